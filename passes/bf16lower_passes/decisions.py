@@ -1,0 +1,47 @@
+"""The record of what the passes changed, what they declined, and why."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Action = Literal[
+    "narrowed",  # A matmul or convolution now takes 16-bit operands.
+    "already-narrow",  # It was written with operands of 16 bits or fewer.
+    "widened",  # A region of fragile 16-bit code now runs in f32; one decision a region.
+    "rounded",  # A piece of state (it has a `path`), or a cast, is rounded stochastically.
+    "compressed",  # A collective now has a 16-bit wire.
+    "stored",  # An f32 argument and its result are now bf16.
+    "rewritten",  # The same maths, in a form that is faster, smaller or safer.
+    "kept",  # Declined: it stays as it was written.
+    "warning",  # Something that the user should look at.
+]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A line of the user's code, or of the IR file where that is all there is."""
+
+    file: str
+    line: int
+    column: int = 0
+
+
+@dataclass(frozen=True)
+class Decision:
+    stage: str  # The pass's flag without its dashes, like "bf16-autocast".
+    action: Action
+    op: str  # Like "dot_general"; empty where the decision is about no single op.
+    reason: str
+    remedy: str = ""  # What would change this decision.
+    id: str = ""  # What `Policy.keep` takes, like "matmul#3".
+    scope: str = ""  # The `jax.named_scope` path.
+    source: Source | None = None
+    path: str = ""  # An argument, like "params['w']".
+    # Counts are for one call, with loop trips included. Bytes are those that one device sends.
+    flops: int = 0
+    bytes_before: int = 0
+    bytes_after: int = 0
+    estimated: bool = False  # A trip count or a size is known only at run time, and counts as 1.
+
+
+class PassError(ValueError):
+    """A program or an option that a pass must refuse. The message names the remedy."""

@@ -1,0 +1,169 @@
+"""Each pass, declared once: its flag, options, help and reference page come from here.
+
+This module imports neither JAX nor MLIR, so that `bf16-opt --help` answers at once. A pass's
+code is the `run` function of the module that its `stem` names.
+"""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from bf16lower_passes.policy import Compute, Matmul, Policy, Rounding
+from bf16lower_passes.target import ACCELERATORS, Target
+
+# An option means the same in every pass that takes it.
+_OPTIONS: dict[str, tuple[Any, str]] = {
+    "compute": (Policy.compute, "the type of matmul operands"),
+    "matmul": (Policy.matmul, "narrow where it pays on the target, wherever it is safe, or never"),
+    "rounding": (Policy.rounding, "round stochastically: state, every cast to bf16, or nothing"),
+    "upcast": (Policy.upcast, "compute fragile bf16 code in f32"),
+    "collectives": (Policy.collectives, "put large float collectives on a 16-bit wire"),
+    "min_collective_bytes": (Policy.min_collective_bytes, "smaller collectives stay as they are"),
+    "widen_results": (Policy.widen_results, "return bf16 results that were computed in f32 as f32"),
+    "keep": (Policy.keep, "scope patterns and op identifiers to leave in f32"),
+    "target": ("gpu", "the hardware; cpu-bf16 is a CPU with bf16 dot instructions"),
+    "state": (None, "the numbers of the arguments that hold state, in place of detecting them"),
+    "seed": (None, "use constant noise from this seed, and add no key argument"),
+    "barriers": ("auto", "fence each dot; auto does so if the installed jaxlib needs it"),
+}
+
+
+def _option(name: str) -> Any:
+    default, text = _OPTIONS[name]
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass(frozen=True)
+class Pass:
+    stem: ClassVar[str]
+
+    @classmethod
+    def flag(cls) -> str:
+        return "bf16-" + cls.stem.replace("_", "-")
+
+    def stages(self) -> tuple["Pass", ...]:
+        """The passes that do this one's work, in order."""
+        return (self,)
+
+
+@dataclass(frozen=True)
+class Autocast(Pass):
+    """Narrow the operands of matmuls and convolutions, and accumulate in f32."""
+
+    stem = "autocast"
+
+    compute: Compute = _option("compute")
+    matmul: Matmul = _option("matmul")
+    keep: tuple[str, ...] = _option("keep")
+    target: Target = _option("target")
+
+
+@dataclass(frozen=True)
+class UpcastSoftmaxXent(Pass):
+    """Compute softmax, losses, long sums and other fragile 16-bit code in f32."""
+
+    stem = "upcast_softmax_xent"
+
+    widen_results: bool = _option("widen_results")
+    keep: tuple[str, ...] = _option("keep")
+    state: tuple[int, ...] | None = _option("state")
+
+
+@dataclass(frozen=True)
+class Collectives(Pass):
+    """Put large float collectives on a 16-bit wire, and add in f32."""
+
+    stem = "collectives"
+
+    min_collective_bytes: int = _option("min_collective_bytes")
+    keep: tuple[str, ...] = _option("keep")
+    state: tuple[int, ...] | None = _option("state")
+    target: Target = _option("target")
+
+
+@dataclass(frozen=True)
+class StochasticRound(Pass):
+    """Compute updates of bf16 state in f32, and round them once, stochastically."""
+
+    stem = "stochastic_round"
+
+    rounding: Rounding = _option("rounding")
+    keep: tuple[str, ...] = _option("keep")
+    state: tuple[int, ...] | None = _option("state")
+    seed: int | None = _option("seed")
+
+
+@dataclass(frozen=True)
+class LegalizeCpu(Pass):
+    """Put 16-bit ops into the forms that XLA's CPU backend runs fast and without crashing."""
+
+    stem = "legalize_cpu"
+
+    target: Literal["cpu", "cpu-bf16"] = field(
+        default="cpu-bf16", metadata={"help": _OPTIONS["target"][1]}
+    )
+    barriers: Literal["auto", "on", "off"] = _option("barriers")
+
+
+@dataclass(frozen=True)
+class StoreState(Pass):
+    """Turn the f32 state of a train step into bf16 arguments and results, rounded stochastically.
+
+    State is the arguments that are aliased to results, or those that `state` names. This changes
+    the signature, so it is never part of the pipeline.
+    """
+
+    stem = "store_state"
+
+    state: tuple[int, ...] | None = _option("state")
+    seed: int | None = _option("seed")
+
+
+@dataclass(frozen=True)
+class Pipeline(Pass):
+    """Run autocast, upcast, collectives, stochastic rounding and, for a CPU, legalization."""
+
+    stem = "pipeline"
+
+    compute: Compute = _option("compute")
+    matmul: Matmul = _option("matmul")
+    rounding: Rounding = _option("rounding")
+    upcast: bool = _option("upcast")
+    collectives: bool = _option("collectives")
+    min_collective_bytes: int = _option("min_collective_bytes")
+    widen_results: bool = _option("widen_results")
+    keep: tuple[str, ...] = _option("keep")
+    target: Target = _option("target")
+    state: tuple[int, ...] | None = _option("state")
+    seed: int | None = _option("seed")
+
+    @classmethod
+    def of(cls, policy: Policy, **options: Any) -> "Pipeline":
+        return cls(**{**dataclasses.asdict(policy), **options})
+
+    def stages(self) -> tuple[Pass, ...]:
+        narrows = self.compute != "float32" and self.matmul != "off"
+        acts = narrows or self.upcast or self.collectives or self.rounding != "nearest"
+        wanted: dict[type[Pass], bool] = {
+            Autocast: True,  # When it is off, it still says so for each matmul.
+            UpcastSoftmaxXent: self.upcast,
+            Collectives: self.collectives,
+            StochasticRound: True,
+            LegalizeCpu: acts and self.target not in ACCELERATORS,
+        }
+        return tuple(self._stage(kind) for kind, is_on in wanted.items() if is_on)
+
+    def _stage(self, kind: type[Pass]) -> Pass:
+        shared = (option.name for option in dataclasses.fields(kind) if hasattr(self, option.name))
+        return kind(**{name: getattr(self, name) for name in shared})
+
+
+PASSES: tuple[type[Pass], ...] = (
+    Autocast,
+    UpcastSoftmaxXent,
+    Collectives,
+    StochasticRound,
+    LegalizeCpu,
+    StoreState,
+    Pipeline,
+)

@@ -1,0 +1,1 @@
+"""The `bf16-opt` command. Private to bf16lower."""
