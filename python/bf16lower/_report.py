@@ -1,0 +1,158 @@
+"""What the passes changed in one program, what they declined, and why."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from bf16lower._report_html import render_fragment, render_page
+from bf16lower._report_summary import Totals, state_paths
+from bf16lower._report_text import render_text
+from bf16lower_passes.decisions import Action, Decision, Source
+from bf16lower_passes.files import write_atomically
+from bf16lower_passes.policy import Policy
+
+FORMAT = "bf16lower-report"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The decisions made for one signature of a function. It prints as one screen.
+
+    Attributes:
+        name: the function, or the file that the module came from.
+        policy: the policy in force, or None where passes were chosen one by one.
+        target: the hardware that the decisions were made for.
+        decisions: everything that was changed or declined, in the order of the passes.
+    """
+
+    name: str
+    policy: Policy | None
+    target: str
+    decisions: tuple[Decision, ...]
+
+    @property
+    def narrowed_share(self) -> float:
+        """The share of matmul and convolution FLOPs with narrow operands; 0 if there are none."""
+        return Totals.of(self.decisions).narrowed_share
+
+    @property
+    def state(self) -> tuple[str, ...]:
+        """The paths of the arguments whose updates are rounded stochastically."""
+        return state_paths(self.decisions)
+
+    @property
+    def regions_widened(self) -> int:
+        """How many regions of fragile 16-bit code now run in f32."""
+        return Totals.of(self.decisions).regions_widened
+
+    @property
+    def wire_bytes_before(self) -> int:
+        """The bytes that one device sends in one call of the program as it was written."""
+        return Totals.of(self.decisions).wire_bytes_before
+
+    @property
+    def wire_bytes_after(self) -> int:
+        """The bytes that one device sends in one call of the lowered program."""
+        return Totals.of(self.decisions).wire_bytes_after
+
+    def __repr__(self) -> str:
+        return self.to_text()
+
+    def to_text(self, full: bool = False) -> str:
+        """One screen of text or, with `full`, every decision and its op identifier."""
+        return render_text(self, full=full)
+
+    def to_html(self) -> str:
+        """A page that shows the decisions beside the source lines, and loads nothing."""
+        return render_page(self)
+
+    def _repr_html_(self) -> str:
+        return render_fragment(self)
+
+    def to_json(self) -> str:
+        """Versioned JSON with the totals and every decision."""
+        totals = Totals.of(self.decisions)
+        document = {
+            "format": FORMAT,
+            "version": FORMAT_VERSION,
+            "name": self.name,
+            "policy": None if self.policy is None else dataclasses.asdict(self.policy),
+            "target": self.target,
+            "totals": {
+                "narrowed_share": totals.narrowed_share,
+                **dataclasses.asdict(totals),
+                "state": self.state,
+            },
+            "decisions": [dataclasses.asdict(decision) for decision in self.decisions],
+        }
+        return json.dumps(document, indent=2)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Report":
+        """Read what `to_json` wrote."""
+        remedy = "pass the text that Report.to_json gives"
+        try:
+            document = json.loads(text)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"This report is not JSON ({error}); {remedy}.") from None
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise ValueError(f"This JSON is not a report; {remedy}.")
+        if document.get("version") != FORMAT_VERSION:
+            raise ValueError(
+                f"This report has format version {document.get('version')}, but this bf16lower "
+                f"reads version {FORMAT_VERSION}; upgrade bf16lower."
+            )
+        try:
+            policy = document["policy"]
+            return cls(
+                name=_checked("name", document["name"], str),
+                policy=None if policy is None else Policy(**policy),
+                target=_checked("target", document["target"], str),
+                decisions=tuple(map(_read_decision, document["decisions"])),
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+            raise ValueError(f"This report is damaged ({cause}); {remedy}.") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole report as `.html`, `.json` or `.txt`, by the extension of `path`."""
+        match Path(path).suffix.lower():
+            case ".html" | ".htm":
+                text = self.to_html()
+            case ".json":
+                text = self.to_json()
+            case ".txt":
+                text = self.to_text(full=True)
+            case _:
+                raise ValueError(
+                    f"The name {os.fspath(path)!r} does not say which form to save; "
+                    "end it in .html, .json or .txt."
+                )
+        write_atomically(path, (text + "\n").encode(errors="backslashreplace"))
+
+
+def _checked(name: str, value: Any, kind: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} cannot be {value!r}")
+    return value
+
+
+def _read_record(kind: Any, entry: Any) -> Any:
+    """Fields that a later release adds to version 1 are skipped."""
+    types = {field.name: field.type for field in dataclasses.fields(kind)} | {"action": str}
+    known = {name: value for name, value in entry.items() if name in types}
+    return kind(**{name: _checked(name, value, types[name]) for name, value in known.items()})
+
+
+def _read_decision(entry: Any) -> Decision:
+    source = _checked("a decision", entry, dict).get("source")
+    if source is not None:
+        source = _read_record(Source, _checked("source", source, dict))
+    decision: Decision = _read_record(Decision, {**entry, "source": source})
+    if decision.action not in get_args(Action):
+        raise ValueError(f"action cannot be {decision.action!r}")
+    return decision

@@ -1,0 +1,218 @@
+"""Boil decisions down to totals and groups: what the text and HTML reports share."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from bf16lower_passes.decisions import Action, Decision
+from bf16lower_passes.declarations import Autocast, Collectives
+
+CHANGES = ("narrowed", "widened", "rounded", "compressed", "stored", "rewritten")
+
+# The digits of a type's name, as in "f32" or "bfloat16", are not a layer number.
+_NUMBER = re.compile(r"\b(?:b?f(?:loat)?|u?i(?:nt)?|u)(?:8|16|32|64)\b|([0-9]{1,18})")
+
+
+@dataclass(frozen=True)
+class Totals:
+    flops: int
+    narrow_flops: int  # With those that were written narrow.
+    already_narrow_flops: int
+    regions_widened: int
+    wire_bytes_before: int
+    wire_bytes_after: int
+    estimated: bool
+
+    @classmethod
+    def of(cls, decisions: Sequence[Decision]) -> "Totals":
+        flops: Counter[str] = Counter()
+        for decision in decisions:
+            if decision.stage == Autocast.flag():
+                flops[decision.action] += decision.flops
+        wire = [decision for decision in decisions if decision.stage == Collectives.flag()]
+        return cls(
+            flops=flops.total(),
+            narrow_flops=flops["narrowed"] + flops["already-narrow"],
+            already_narrow_flops=flops["already-narrow"],
+            regions_widened=sum(decision.action == "widened" for decision in decisions),
+            wire_bytes_before=sum(decision.bytes_before for decision in wire),
+            wire_bytes_after=sum(map(_bytes_after, wire)),
+            estimated=any(decision.estimated for decision in decisions),
+        )
+
+    @property
+    def narrowed_share(self) -> float:
+        return self.narrow_flops / self.flops if self.flops else 0.0
+
+
+def _bytes_after(decision: Decision) -> int:
+    return decision.bytes_before if decision.action == "kept" else decision.bytes_after
+
+
+def is_state(decision: Decision) -> bool:
+    return decision.action == "rounded" and bool(decision.path)
+
+
+def state_paths(decisions: Iterable[Decision]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(decision.path for decision in decisions if is_state(decision)))
+
+
+def headline(decisions: Sequence[Decision]) -> list[tuple[str, str, str]]:
+    """The four figures that a report opens with, each as a label, a value and a remark."""
+    totals = Totals.of(decisions)
+    narrowed, of_flops = "none", "the program has no matmul or convolution"
+    if totals.flops:
+        narrowed = percent(totals.narrowed_share)
+        of_flops = f"of {_scaled(totals.flops, 1000, _FLOP_UNITS)}"
+        if totals.already_narrow_flops:
+            of_flops += f"; {percent(totals.already_narrow_flops / totals.flops)} as written"
+    elif any(decision.stage != Autocast.flag() for decision in decisions):
+        of_flops = "no matmul or convolution was counted"
+    before, after = totals.wire_bytes_before, totals.wire_bytes_after
+    state = len(state_paths(decisions))
+    return [
+        ("matmul FLOPs narrowed", narrowed, of_flops),
+        ("state rounded", counted(state, "array") if state else "none", ""),
+        ("regions widened", str(totals.regions_widened or "none"), ""),
+        (
+            "wire bytes saved",
+            byte_size(before - after) if before != after else "none",
+            f"of {byte_size(before)} a device" if before else "",
+        ),
+    ]
+
+
+def notes(decisions: Sequence[Decision]) -> list[str]:
+    """Sentences that qualify the headline."""
+    found = []
+    if not any(decision.action in CHANGES for decision in decisions):
+        found.append(f"The program runs unchanged: {_why_unchanged(decisions)}.")
+    if any(decision.estimated for decision in decisions):
+        found.append(
+            "Some trip counts or sizes are known only at run time; each counts as 1 in the figures."
+        )
+    return found
+
+
+def _why_unchanged(decisions: Sequence[Decision]) -> str:
+    declines = [decision for decision in decisions if decision.action == "kept"]
+    if declines:
+        weights: Counter[str] = Counter()
+        for decision in declines:
+            weights[decision.reason] += 1 + decision.flops + decision.bytes_before
+        reason = weights.most_common(1)[0][0].rstrip(".")
+        others = len(weights) - 1
+        return reason + (f" (and {counted(others, 'other reason')})" if others else "")
+    if any(decision.action == "already-narrow" for decision in decisions):
+        return "its matmuls are already narrow, and the passes found nothing else to change"
+    return "the passes found no f32 matmul, fragile 16-bit code, bf16 state or large collective"
+
+
+@dataclass(frozen=True)
+class Group:
+    """Decisions at one source line that differ only in numbers, such as those of layers."""
+
+    members: tuple[Decision, ...]
+
+    @property
+    def action(self) -> Action:
+        return self.members[0].action
+
+    @property
+    def place(self) -> tuple[str, int] | None:
+        source = self.members[0].source
+        return None if source is None else (source.file, source.line)
+
+    @property
+    def flops(self) -> int:
+        return sum(member.flops for member in self.members)
+
+    @property
+    def bytes_before(self) -> int:
+        return sum(member.bytes_before for member in self.members)
+
+    @property
+    def ids(self) -> list[str]:
+        return list(dict.fromkeys(member.id for member in self.members if member.id))
+
+    def folded(self, field: str) -> str:
+        return fold([getattr(member, field) for member in self.members])
+
+    def subject(self, total_flops: int) -> str:
+        """Like "12 × dot_general, 41.0% of FLOPs"."""
+        what = " ".join(filter(None, (self.folded("op"), self.folded("path"))))
+        if len(self.members) > 1:
+            what = f"{len(self.members)} × {what}" if what else f"{len(self.members)} times"
+        parts = [what]
+        if self.flops and total_flops:
+            parts.append(f"{percent(self.flops / total_flops)} of FLOPs")
+        if self.bytes_before:
+            after = sum(map(_bytes_after, self.members))
+            change = f" to {byte_size(after)}" if after != self.bytes_before else ""
+            parts.append(byte_size(self.bytes_before) + change)
+        return ", ".join(filter(None, parts))
+
+
+def grouped(decisions: Iterable[Decision]) -> list[Group]:
+    groups: defaultdict[tuple[object, ...], list[Decision]] = defaultdict(list)
+    for one in decisions:
+        place = one.source and (one.source.file, one.source.line)
+        texts = (one.op, one.scope, one.path, one.reason, one.remedy)
+        groups[place, one.stage, one.action, *map(template, texts)].append(one)
+    return [Group(tuple(members)) for members in groups.values()]
+
+
+def template(text: str) -> tuple[str, ...]:
+    """The pieces of `text` between its numbers."""
+    spans = [match.span() for match in _NUMBER.finditer(text) if match[1]]
+    edges = [0, *(edge for span in spans for edge in span), len(text)]
+    return tuple(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+
+
+def fold(texts: Sequence[str]) -> str:
+    """Texts of one template as one: "layer_0", "layer_1" and "layer_2" give "layer_{0..2}"."""
+    rows = [filter(None, _NUMBER.findall(text)) for text in dict.fromkeys(texts)]
+    numbers = [_number_set(column) for column in zip(*rows, strict=True)]
+    return "".join(map("".join, zip(template(texts[0]), [*numbers, ""], strict=True)))
+
+
+def _number_set(column: Iterable[str]) -> str:
+    numbers = sorted(set(column), key=lambda digits: (int(digits), digits))
+    if len(numbers) == 1:
+        return numbers[0]
+    if len(numbers) > 2 and int(numbers[-1]) - int(numbers[0]) + 1 == len(numbers):
+        return f"{{{numbers[0]}..{numbers[-1]}}}"
+    shown = numbers if len(numbers) <= 4 else [*numbers[:2], "...", numbers[-1]]
+    return "{" + ",".join(shown) + "}"
+
+
+def folded_paths(paths: Iterable[str]) -> list[tuple[str, int]]:
+    """Paths with their layer numbers folded, each with how many it stands for."""
+    families: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+    for path in paths:
+        families[template(path)].append(path)
+    return [(fold(family), len(family)) for family in families.values()]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(share: float) -> str:
+    """Only all reads as 100%, and only nothing as 0%."""
+    if share in (0, 1):
+        return f"{share:.0%}"
+    return "<0.1%" if share < 0.001 else f"{min(share, 0.999):.1%}"
+
+
+_FLOP_UNITS = ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP", "EFLOP")
+
+
+def byte_size(count: int) -> str:
+    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def _scaled(count: int, base: int, units: Sequence[str]) -> str:
+    power = max((n for n in range(len(units)) if abs(count) >= base**n), default=0)
+    return f"{count / base**power:.1f} {units[power]}" if power else f"{count} {units[0]}"
