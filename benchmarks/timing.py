@@ -1,0 +1,121 @@
+"""Time contestants fairly, and say on what machine.
+
+The contestants take turns within one run, in an order that rotates, so that a change in the
+machine's load or clock speed falls on all of them alike.
+"""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from bf16lower_passes.target import detect_target
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: tuple[float, ...]  # For one call, from each round.
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range, relative to the median."""
+        if len(self.seconds) < 2:
+            return 0.0
+        low, _, high = statistics.quantiles(self.seconds, n=4, method="inclusive")
+        return (high - low) / self.median
+
+    def speedup_over(self, baseline: "Timing") -> float:
+        """The median of the rounds' own ratios, from which a drift in speed cancels."""
+        pairs = zip(baseline.seconds, self.seconds, strict=True)
+        return statistics.median(theirs / ours for theirs, ours in pairs)
+
+    def __str__(self) -> str:
+        scale, unit = (1e3, "ms") if self.median >= 1e-3 else (1e6, "µs")
+        return f"{self.median * scale:.1f} {unit} ±{self.spread / 2:.0%}"
+
+
+def with_state(step: Callable[..., Any], state: tuple[Any, ...], *rest: Any) -> Callable[[], Any]:
+    """A contestant for `step(*state, *rest)`, whose first results are its next `state`.
+
+    It starts from a copy, so `step` may donate its state and contestants may share an initial one.
+    """
+    current = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, jax.Array) else leaf, state)
+
+    def call() -> Any:
+        nonlocal current
+        results = step(*current, *rest)
+        current = results[: len(state)] if isinstance(results, tuple) else (results,)
+        return results
+
+    return call
+
+
+def race(
+    contestants: Mapping[str, Callable[[], Any]],
+    *,
+    rounds: int = 11,
+    calls: int = 1,
+    warmup: int = 2,
+) -> dict[str, Timing]:
+    """Time each contestant `rounds` times. A turn is `calls` calls, and waits for their results."""
+    for contestant in contestants.values():
+        for _ in range(warmup):
+            jax.block_until_ready(contestant())
+    names = list(contestants)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(rounds):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            contestant = contestants[name]
+            start = time.perf_counter()
+            for _ in range(calls - 1):
+                contestant()
+            jax.block_until_ready(contestant())
+            seconds[name].append((time.perf_counter() - start) / calls)
+    return {name: Timing(tuple(times)) for name, times in seconds.items()}
+
+
+def format_table(
+    timings: Mapping[str, Timing], columns: Mapping[str, Mapping[str, str]] | None = None
+) -> str:
+    """A Markdown table, with speed relative to the first contestant, and any further columns."""
+    columns = columns or {}
+    baseline = next(iter(timings.values()))
+    rows = [["", "time", "speed", *columns]]
+    for name, timing in timings.items():
+        further = (column[name] for column in columns.values())
+        rows.append([name, str(timing), f"{timing.speedup_over(baseline):.2f}×", *further])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
+def describe_machine() -> str:
+    """The hardware and the versions that a figure belongs to, in one line."""
+    device = jax.devices()[0]
+    hardware = f"{jax.device_count()} × {device.device_kind}"
+    if device.platform == "cpu":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        hardware = f"{_processor()}, {cores} cores"
+    return (
+        f"{hardware} (target {detect_target(device.platform)}), "
+        f"jax {jax.__version__}, Python {platform.python_version()}"
+    )
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
