@@ -1,0 +1,5 @@
+import sys
+
+from bf16lower_tools.main import main
+
+sys.exit(main())
