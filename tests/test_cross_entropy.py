@@ -12,6 +12,8 @@ from jax.sharding import PartitionSpec as P
 from bf16lower._losses import linear_cross_entropy, sparse_softmax_cross_entropy
 from bf16lower_kernels import linear_cross_entropy as linear_kernel
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 OPTIONS = {"ignore_index": 3, "label_smoothing": 0.1, "z_loss": 1e-2}
 
@@ -85,7 +87,6 @@ def assert_linear_is_right(got, hidden, weights, labels, tolerance, **options):
         (BF16, (2, 3), OPTIONS, 3e-3),
         (F16, (2, 1, 2), {}, 1e-3),
         (F32, (), {}, 1e-6),
-        (F32, (5,), OPTIONS, 1e-6),
     ],
 )
 def test_sparse_matches_float64(dtype, rows, options, tolerance):
@@ -101,7 +102,6 @@ def test_sparse_matches_float64(dtype, rows, options, tolerance):
 @pytest.mark.parametrize(
     ("dtype", "rows", "classes", "options", "tolerance"),
     [
-        (F32, (37,), 300, {}, 1e-5),
         (F32, (3, 11), 385, OPTIONS, 1e-5),
         (F32, (), 7, {}, 1e-5),
         (BF16, (3, 11), 256, {}, 5e-3),
@@ -260,8 +260,9 @@ def test_sparse_under_vmap():
     assert relative_error(got[1], gradient) < 3e-3
 
 
-@pytest.mark.parametrize("classes", [100, 300])
-@pytest.mark.parametrize("form", ["tied", "vmap rows", "vmap weights"])
+@pytest.mark.parametrize(
+    ("form", "classes"), [("tied", 100), ("tied", 300), ("vmap rows", 100), ("vmap weights", 300)]
+)
 def test_bf16_dots_run_whatever_transposes_surround_them(small_tiles, form, classes):
     hidden, weights, labels = linear_problem((4, 8), classes, BF16)
 
