@@ -1,0 +1,113 @@
+"""Stochastic rounding from f32 to bf16, with noise from a hash of each element's index."""
+
+import hashlib
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import lax
+
+# The two words from which one array's noise is drawn.
+Stream = tuple[jax.Array, jax.Array]
+
+_u32 = np.uint32
+_GOLDEN = 0x9E3779B1  # Spreads consecutive indices over all 32 bits.
+_MULTIPLIERS = (_u32(0x7FEB352D), _u32(0x846CA68B))
+_BF16_MAX_BITS = _u32(0x7F7F0000)
+_INFINITY_BITS = _u32(0x7F800000)
+_QUIET_NAN_BIT = _u32(0x00400000)
+
+
+def _xorshift(word: jax.Array, places: int) -> jax.Array:
+    return lax.bitwise_xor(word, lax.shift_right_logical(word, _u32(places)))
+
+
+def _scramble(word: jax.Array, salt: jax.Array) -> jax.Array:
+    """A bijection of `word`, whose upper half depends on every bit of it and of `salt`."""
+    word = lax.add(lax.mul(_xorshift(word, 16), _MULTIPLIERS[0]), salt)
+    return lax.mul(_xorshift(word, 15), _MULTIPLIERS[1])
+
+
+def fold_in(first: jax.Array, second: jax.Array, word: jax.Array) -> Stream:
+    """An unrelated stream for each value of `word`."""
+    first = _xorshift(_scramble(lax.add(first, word), second), 16)
+    return first, _xorshift(_scramble(lax.add(second, _u32(_GOLDEN)), first), 16)
+
+
+def stream_of(key: jax.Array) -> Stream:
+    """The stream for a key of two words, which may be as regular as a step number."""
+    high, low = (lax.index_in_dim(key, index, keepdims=False) for index in (0, 1))
+    return fold_in(*fold_in(lax.full_like(high, _GOLDEN), high, high), low)
+
+
+def site_words(*names: object) -> tuple[int, int]:
+    """Two words that stand for a place in a program, the same in every process."""
+    digest = hashlib.blake2b(repr(names).encode(), digest_size=8).digest()
+    return int.from_bytes(digest[:4]), int.from_bytes(digest[4:])
+
+
+def at_site(first: jax.Array, second: jax.Array, site: Sequence[jax.Array]) -> Stream:
+    """A stream for one place in the program. The site's words are already a hash."""
+    return lax.add(first, site[0]), lax.bitwise_xor(second, site[1])
+
+
+def _noise(like: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+    """16 random bits for each element, from its index in the whole, unsharded array."""
+    sharding = jax.typeof(like).sharding
+    placed = {"out_sharding": sharding} if any(sharding.spec) else {}
+    words = [first, second]
+    word, stride = 0, 1
+    for axis, size in reversed(list(enumerate(like.shape))):
+        is_static = isinstance(size, int) and isinstance(stride, int)
+        if is_static and size == 1:
+            continue
+        if is_static and stride > 1 and stride * size > 2**32:
+            word, stride = 1, 1  # The leading axes count in the other word.
+        if is_static and size > 2**32:
+            with jax.enable_x64(True):
+                wide = lax.broadcasted_iota(np.uint64, like.shape, axis, **placed)
+                high = lax.shift_right_logical(wide, np.uint64(32)).astype(_u32)
+                index = wide.astype(_u32)
+            words[1] = lax.add(words[1], lax.mul(high, _MULTIPLIERS[0]))
+        else:
+            index = lax.broadcasted_iota(_u32, like.shape, axis, **placed)
+        if isinstance(stride, int):
+            step = _u32(stride * _GOLDEN % 2**32)
+        else:
+            step = lax.mul(jax.numpy.asarray(stride).astype(_u32), _u32(_GOLDEN))
+        words[word] = lax.add(words[word], lax.mul(index, step))
+        stride *= size
+    return lax.shift_right_logical(_scramble(*words), _u32(16))
+
+
+def round_stochastically(x: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+    """One of the two bf16 neighbours of each element, with `x` as its expectation.
+
+    Integer ops throughout: compilers delete float round trips, and flush subnormals.
+    """
+    bits = lax.bitcast_convert_type(x, _u32)
+    magnitude = lax.bitwise_and(bits, _u32(0x7FFFFFFF))
+    # Past bf16's largest value, truncate. A NaN needs a payload bit that survives that.
+    is_nan = lax.gt(magnitude, _INFINITY_BITS)
+    truncated = lax.select(is_nan, lax.bitwise_or(bits, _QUIET_NAN_BIT), bits)
+    noisy = lax.add(bits, _noise(x, first, second))
+    chosen = lax.select(lax.lt(magnitude, _BF16_MAX_BITS), noisy, truncated)
+    upper = lax.convert_element_type(lax.shift_right_logical(chosen, _u32(16)), np.uint16)
+    return lax.bitcast_convert_type(upper, jax.numpy.bfloat16)
+
+
+def round_at_site(x: jax.Array, first: jax.Array, second: jax.Array, *site: jax.Array) -> jax.Array:
+    return round_stochastically(x, *at_site(first, second, site))
+
+
+def saturate(x: jax.Array, limit: float) -> jax.Array:
+    """Clamp the finite elements of `x` to ±`limit`."""
+    bound = np.float32(limit)
+    return lax.select(lax.is_finite(x), lax.clamp(-bound, x, bound), x)
+
+
+def round_if(x: jax.Array, switches: jax.Array, word: int, dtype: str) -> jax.Array:
+    """f32 `x`, rounded to the nearest value of `dtype` if that word of `switches` is not 0."""
+    exponent, mantissa, limit = (8, 7, 3.3895313892515355e38) if dtype == "bf16" else (5, 10, 65504)
+    rounded = lax.reduce_precision(saturate(x, limit), exponent, mantissa)
+    return lax.select(lax.index_in_dim(switches, word, keepdims=False) != 0, rounded, x)

@@ -1,0 +1,89 @@
+"""--bf16-autocast: narrow the operands of matmuls and convolutions, and accumulate in f32."""
+
+from dataclasses import dataclass
+
+from bf16lower_passes import contraction
+from bf16lower_passes.cost_model import reason_not_to_narrow
+from bf16lower_passes.decisions import Action
+from bf16lower_passes.declarations import Autocast
+from bf16lower_passes.guards import Guards
+from bf16lower_passes.narrowing import narrow_operands
+from bf16lower_passes.nodes import Node
+from bf16lower_passes.op_table import HALF, Role
+from bf16lower_passes.program import Keep, Program
+from bf16lower_passes.target import ACCELERATORS
+
+SHORTEST_CONTRACTION = 8
+OPERAND_DTYPES = {"bfloat16": "bf16", "float16": "f16"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    action: Action
+    reason: str
+    remedy: str = ""
+    needs_every_bit: bool = False
+
+
+def run(program: Program, options: Autocast) -> None:
+    verdicts = decide(program, options)
+    for node, verdict in verdicts.items():
+        if verdict.needs_every_bit and options.target in ACCELERATORS:
+            # There, a default f32 matmul would round its operands by itself.
+            program.set_attribute(node, "precision_config", contraction.highest_precision(node))
+    narrowed = [node for node, verdict in verdicts.items() if verdict.action == "narrowed"]
+    if narrowed:
+        narrow_operands(program, narrowed, OPERAND_DTYPES[options.compute])
+
+
+def decide(program: Program, options: Autocast) -> dict[Node, Verdict]:
+    """Judge and record each contraction, without changing any."""
+    keep = Keep(program, options.keep)
+    verdicts = {}
+    for node in program.with_role(Role.CONTRACTION, Role.KERNEL):
+        if keep.is_settled(node):
+            continue
+        if node.role is Role.KERNEL:
+            target = node.attribute("call_target_name").value
+            program.record("kept", node, "a custom kernel keeps the dtypes that it has", op=target)
+            continue
+        verdict = verdicts[node] = _judge(program, node, options, keep)
+        trips, is_guess = program.scalars.trips(node.block)
+        program.record(
+            verdict.action,
+            node,
+            verdict.reason,
+            remedy=verdict.remedy,
+            flops=contraction.extent(node, dynamic_size=1).flops * trips,
+            estimated=is_guess or not all(value.is_static for value in node.inputs),
+        )
+    return verdicts
+
+
+def _judge(program: Program, node: Node, options: Autocast, keep: Keep) -> Verdict:
+    dtypes = {value.dtype for value in node.inputs[:2]}
+    named = " and ".join(sorted(dtypes))
+    if all(dtype in HALF or dtype.startswith(("f8", "f6", "f4")) for dtype in dtypes):
+        return Verdict("already-narrow", f"its operands are {named} as written")
+    if not dtypes <= HALF | {"f32"} or node.output.dtype not in HALF | {"f32"}:
+        return Verdict("kept", f"its operands are {named}, and only f32 is narrowed")
+    if contraction.asks_for_precision(node):
+        return Verdict("kept", "the program asks for its precision", "drop its precision setting")
+    if options.matmul == "off" or options.compute == "float32":
+        return Verdict("kept", "the policy narrows no matmul", "use the default policy")
+    if reason := keep.reason(node):
+        return Verdict("kept", reason, "take it out of keep or keep_f32", needs_every_bit=True)
+    if reason := program.analysis(Guards).reason(node):
+        remedy = "cast its operands yourself if 8 bits are enough"
+        return Verdict("kept", reason, remedy, needs_every_bit=True)
+    size = contraction.extent(node)
+    if size.k < SHORTEST_CONTRACTION or not size.flops:
+        return Verdict("kept", "its contraction is too short to gain")
+    if options.matmul == "auto":
+        if options.compute == "float16" and options.target not in ACCELERATORS:
+            reason = "XLA's CPU matmuls are no faster in float16"
+        else:
+            reason = reason_not_to_narrow(size, contraction.is_convolution(node), options.target)
+        if reason:
+            return Verdict("kept", reason, 'Policy(matmul="all") narrows it anyway')
+    return Verdict("narrowed", f"{options.compute} operands, with f32 accumulation")

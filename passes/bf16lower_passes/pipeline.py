@@ -1,0 +1,60 @@
+"""Run passes over a module."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from jaxlib.mlir import ir
+
+from bf16lower_passes.decisions import Decision
+from bf16lower_passes.declarations import Pass
+from bf16lower_passes.inlining import copy_module
+from bf16lower_passes.program import Caller, Keep, Program
+
+
+@dataclass(frozen=True)
+class Outcome:
+    module: ir.Module  # The very module that came in, if no pass changed anything.
+    decisions: tuple[Decision, ...]
+    changed: bool
+    key_added: bool  # The entry point has a new last argument, of type tensor<2xui32>.
+
+
+def run_passes(
+    module: ir.Module,
+    passes: Sequence[Pass],
+    *,
+    after_stage: Callable[[Pass, ir.Module], None] | None = None,
+    caller: Caller | None = None,
+) -> Outcome:
+    """Run `passes` on a copy of `module`. Raises `PassError` for what they must refuse."""
+    stages = [stage for declared in passes for stage in declared.stages()]
+    with module.context, ir.Location.unknown():
+        program = Program(copy_module(module), caller)
+        for stage in stages:
+            program.stage = stage.flag()
+            importlib.import_module(f"{__package__}.{stage.stem}").run(program, stage)
+            if after_stage is not None:
+                after_stage(stage, program.module if program.version else module)
+        _warn_of_unmatched_patterns(program, stages)
+        changed = program.version > 0
+        if changed:
+            program.module.operation.verify()
+    result = program.module if changed else module
+    return Outcome(result, tuple(program.decisions), changed, program.key_added)
+
+
+def _warn_of_unmatched_patterns(program: Program, stages: Sequence[Pass]) -> None:
+    patterns = tuple(dict.fromkeys(p for stage in stages for p in getattr(stage, "keep", ())))
+    if not program.matched_patterns.issuperset(patterns):
+        keep = Keep(program, patterns)
+        for node in program.in_order():
+            keep.reason(node)
+    for pattern in patterns:
+        if pattern not in program.matched_patterns:
+            program.record(
+                "warning",
+                None,
+                f"the keep entry {pattern!r} matches nothing",
+                remedy="use a scope or an op identifier from this report",
+            )

@@ -1,0 +1,108 @@
+"""Casts and scopes that users write themselves."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bf16lower._keys import key_words
+from bf16lower_kernels.rounding import round_at_site, site_words, stream_of
+from bf16lower_passes.locations import KEEP_F32_SCOPE
+
+Tree = TypeVar("Tree")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@overload
+def keep_f32() -> AbstractContextManager[None]: ...
+@overload
+def keep_f32(fun: Function) -> Function: ...
+def keep_f32(fun: Any = None) -> Any:
+    """Leave a function, or the body of a `with` block, as written: in the backward pass too."""
+    if fun is None:
+        return jax.named_scope(KEEP_F32_SCOPE)
+    check_callable("keep_f32", fun)
+
+    @functools.wraps(fun, updated=())
+    def kept(*args: Any, **kwargs: Any) -> Any:
+        with jax.named_scope(KEEP_F32_SCOPE):
+            return fun(*args, **kwargs)
+
+    return kept
+
+
+def check_callable(caller: str, fun: object) -> None:
+    if not callable(fun):
+        shape = getattr(fun, "shape", None)
+        got = f"a {type(fun).__name__}" if shape is None else f"an array of shape {shape}"
+        raise TypeError(
+            f"{caller} expects a function, but got {got}; pass `loss_fn`, not `loss_fn(params)`."
+        )
+
+
+def to_bf16(tree: Tree) -> Tree:
+    """Cast the f32 leaves of rank 1 or more. Scalars, such as hyperparameters, stay f32."""
+
+    def cast(leaf: Any) -> Any:
+        if getattr(leaf, "dtype", None) != np.float32 or not getattr(leaf, "shape", ()):
+            return leaf
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return leaf.update(dtype=jnp.bfloat16)
+        return leaf.astype(jnp.bfloat16)
+
+    result: Tree = jax.tree.map(cast, tree)
+    return result
+
+
+def stochastic_round(x: Tree, key: Any) -> Tree:
+    """Round f32 to bf16 without bias: up or down, by how near each neighbour is.
+
+    Args:
+        x: an array or a tree. Each leaf draws its own noise. Leaves that are bf16 already, or
+            are not floats, come back as they are.
+        key: a PRNG key or a step number. The same key gives the same bits, however `x` is sharded.
+
+    The gradient passes straight through.
+    """
+    words = key_words(key)
+
+    def rounded(path: Any, leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | float):
+            return leaf
+        dtype = jnp.result_type(leaf)
+        if dtype == jnp.bfloat16 or not jnp.issubdtype(dtype, jnp.floating):
+            return leaf
+        site = site_words("stochastic_round", jax.tree_util.keystr(path))
+        return _round(jnp.asarray(leaf, jnp.float32), words, np.array(site, np.uint32))
+
+    result: Tree = jax.tree.map_with_path(rounded, x)
+    return result
+
+
+@jax.custom_jvp
+@jax.jit
+def _round(x: jax.Array, key: jax.Array, site: jax.Array) -> jax.Array:
+    return _round_lanes(x, key, site)
+
+
+@_round.defjvp
+def _round_jvp(primals: Any, tangents: Any) -> Any:
+    return _round(*primals), tangents[0].astype(jnp.bfloat16)
+
+
+@jax.custom_batching.custom_vmap
+def _round_lanes(x: jax.Array, key: jax.Array, site: jax.Array) -> jax.Array:
+    return round_at_site(x, *stream_of(key), site[0], site[1])
+
+
+@_round_lanes.def_vmap
+def _round_each_lane(lanes: int, batched: list[bool], x: Any, key: Any, site: Any) -> Any:
+    """With one key for all, lanes are one more axis of the array, and so draw different bits."""
+    if not batched[1]:
+        return _round_lanes(x, key, site), True
+    axes = (0 if batched[0] else None, 0)
+    return jax.vmap(lambda x, key: round_at_site(x, *stream_of(key), *site), axes)(x, key), True

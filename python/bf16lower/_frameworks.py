@@ -1,0 +1,122 @@
+"""Carry Flax NNX and Equinox objects across `jax.jit`. Neither library is imported from here.
+
+An NNX object is changed in place, and an Equinox module has leaves that are not arrays. Each
+argument keeps its position, so argument numbers keep their meaning.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+
+@dataclass(frozen=True)
+class _NoKey:
+    def __str__(self) -> str:
+        return ""
+
+
+@dataclass
+class _Box:
+    """Arrays, with what it takes to rebuild their object. It adds nothing to their paths."""
+
+    arrays: Any
+    static: Any
+
+
+jax.tree_util.register_pytree_with_keys(
+    _Box,
+    lambda box: ([(_NoKey(), box.arrays)], box.static),
+    lambda static, children: _Box(*children, static),
+)
+
+
+def _nnx_types() -> tuple[type, ...]:
+    nnx = sys.modules.get("flax.nnx")
+    return () if nnx is None else (nnx.Pytree, nnx.Variable)
+
+
+def has_nnx_object(args: Sequence[Any]) -> bool:
+    """A check that is quick enough for every call."""
+    if "flax.nnx" not in sys.modules:
+        return False
+    return any(hasattr(type(arg), "_pytree__nodes") for arg in args)
+
+
+def _holds(tree: Any, types: tuple[type, ...]) -> bool:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, types))
+    return any(isinstance(node, types) for node in nodes)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | jax.Ref | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def _filter(tree: Any) -> _Box:
+    leaves, structure = jax.tree.flatten(tree)
+    arrays = structure.unflatten([leaf if _is_array(leaf) else None for leaf in leaves])
+    others = tuple((None, None) if _is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
+    return _Box(arrays, (structure, others))
+
+
+def _unfilter(box: _Box) -> Any:
+    structure, others = box.static
+    arrays = iter(jax.tree.leaves(box.arrays))
+    return structure.unflatten([next(arrays) if kind is None else leaf for kind, leaf in others])
+
+
+class Boxed:
+    """One call's arguments, in a form that `pure(fun)` takes and `jax.jit` accepts."""
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], static: set[Any]) -> None:
+        named = {**dict(enumerate(args)), **kwargs}
+        traced = {name: value for name, value in named.items() if name not in static}
+        self._objects = {str(n): v for n, v in traced.items() if _holds(v, _nnx_types())}
+        equinox = sys.modules.get("equinox")
+        filters = equinox is not None and _holds(list(traced.values()), (equinox.Module,))
+        self.is_needed = filters or bool(self._objects)
+        if self._objects:
+            # Split together, so that what they share stays shared.
+            graph, state = sys.modules["flax.nnx"].split(self._objects)
+            for name in traced:
+                if str(name) in self._objects:
+                    named[name] = _Box(state.get(str(name), {}), ("nnx", graph))
+        elif filters:
+            named.update({name: _filter(value) for name, value in traced.items()})
+        self.args = [named[number] for number in range(len(args))]
+        self.kwargs = {name: named[name] for name in kwargs}
+
+    def finish(self, returned: Any) -> Any:
+        """The function's own result. NNX objects take their new state."""
+        if not self._objects:
+            return _unfilter(returned)
+        results, state = returned
+        sys.modules["flax.nnx"].update(self._objects, {box.static: box.arrays for box in state})
+        return results
+
+
+def pure(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """`fun`, for the arguments of a `Boxed`."""
+
+    @functools.wraps(fun, updated=())
+    def unboxing(*args: Any, **kwargs: Any) -> Any:
+        named = {**dict(enumerate(args)), **kwargs}
+        boxes = {name: value for name, value in named.items() if isinstance(value, _Box)}
+        kind, graph = next(iter(boxes.values())).static
+        if kind == "nnx":
+            nnx = sys.modules["flax.nnx"]
+            state = nnx.State({str(name): box.arrays for name, box in boxes.items()})
+            objects = nnx.merge(graph, state, copy=True)
+            named.update({name: objects[str(name)] for name in boxes})
+        else:
+            named.update({name: _unfilter(box) for name, box in boxes.items()})
+        results = fun(*(named[n] for n in range(len(args))), **{n: named[n] for n in kwargs})
+        if kind != "nnx":
+            return _filter(results)
+        return results, [_Box(arrays, name) for name, arrays in nnx.state(objects).items()]
+
+    return unboxing
