@@ -38,7 +38,7 @@ def make_context() -> ir.Context:
 
 def is_decoding_error(error: Exception) -> bool:
     """Whether the bindings met a string in the IR that is not UTF-8."""
-    return isinstance(error, UnicodeDecodeError) or "nanobind::str()" in str(error)
+    return isinstance(error, UnicodeDecodeError) or str(error).endswith("(): conversion error!")
 
 
 def hlo_text_to_proto(text: str) -> bytes:

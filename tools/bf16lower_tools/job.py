@@ -149,8 +149,7 @@ class _Job:
             if not compat.is_decoding_error(error):
                 raise
             raise ToolError(
-                "a name in the module is not UTF-8; put --strip-debuginfo first, or export it "
-                "again if it is damaged."
+                "a name in the module is not UTF-8; correct it, or export the module again."
             ) from None
         if outcome.key_added:
             hlo.add_key_layout(outcome.module)

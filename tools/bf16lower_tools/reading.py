@@ -1,6 +1,6 @@
 """Read a module from any of the formats. An MLIR context must be active."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from jaxlib.mlir import ir
@@ -10,6 +10,7 @@ from bf16lower_tools.diagnostics import ToolError
 from bf16lower_tools.dialects import as_stablehlo
 from bf16lower_tools.formats import Format
 from bf16lower_tools.mlir_errors import explained, located
+from bf16lower_tools.names import HIGH_BYTE, with_readable_names
 from bf16lower_tools.portable import read_artifact
 
 if TYPE_CHECKING:
@@ -31,31 +32,39 @@ def read_program(
     kind: Format, content: bytes | str, name: str, *, needs_values: bool = True
 ) -> Program:
     """Read what `formats.detect` returned. Without `needs_values`, constants may be elided."""
+    program = _read(kind, content, name, needs_values)
+    module = as_stablehlo(program.module)
+    if kind != "mlir" or HIGH_BYTE.search(str(content)):
+        module = with_readable_names(module)
+    return replace(program, module=module)
+
+
+def _read(kind: Format, content: bytes | str, name: str, needs_values: bool) -> Program:
     if isinstance(content, str):
         limits.check_brackets(content)
         if kind == "mlir":
-            return Program(as_stablehlo(_parse_text(content, name)))
+            return Program(_parse_text(content, name))
         module, tuples = hlo.read_text(content, needs_values=needs_values)
-        return Program(as_stablehlo(module), tuples=tuples)
+        return Program(module, tuples=tuples)
     if kind == "hlo-proto":
         module, tuples = hlo.read_proto(content)
-        return Program(as_stablehlo(module), tuples=tuples)
+        return Program(module, tuples=tuples)
     if kind == "portable":
         module, version = read_artifact(content)
-        return Program(as_stablehlo(module), version)
+        return Program(module, version)
     if kind == "jax-export":
         from bf16lower_tools import exports
 
         exported = exports.read_export(content)
         module, version = read_artifact(exported.mlir_module_serialized)
         exports.check_signature(exported, module)
-        return Program(as_stablehlo(module), version, exported=exported, serialized_export=content)
+        return Program(module, version, exported=exported, serialized_export=content)
     with explained(
         "this MLIR bytecode is damaged, cut short, or from another version of MLIR",
         "export it again, as text or as a portable artifact",
     ):
         module = ir.Module.parse(content)
-    return Program(as_stablehlo(module))
+    return Program(module)
 
 
 def _parse_text(text: str, name: str) -> ir.Module:
