@@ -159,7 +159,7 @@ def lower_jaxpr(
         platforms=ctx.platforms or ctx.module_context.platforms,
     )
     constants = [
-        mlir.ir_constants(const, aval=variable.aval)
+        mlir.ir_constant(const, aval=variable.aval)
         for const, variable in zip(jaxpr.consts, jaxpr.jaxpr.constvars, strict=True)
     ]
     results, tokens_out = mlir.jaxpr_subcomp(
