@@ -196,6 +196,8 @@ def combiner(node: Node) -> str | None:
     if len(body.arguments) != 2:
         return None
     (returned,) = body.terminator.inputs
+    while returned.producer.name == "sdy.sharding_constraint":  # As under explicit mesh axes.
+        returned = returned.producer.inputs[0]
     if returned is body.arguments[1]:
         return "set"
     inputs = returned.producer.inputs

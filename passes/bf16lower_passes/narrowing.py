@@ -38,7 +38,7 @@ class Casts:
         self._program = program
         self._dtype = dtype
         self._copies: dict[Value, Value] = {}
-        self._huge = _holding_huge_constants(program, FLOAT_MAX[dtype])
+        self._huge = holding_huge_constants(program, FLOAT_MAX[dtype])
 
     @property
     def sources(self) -> list[Value]:
@@ -114,7 +114,7 @@ def _carriers(program: Program, contractions: set[Node]) -> set[Node]:
     return needed
 
 
-def _holding_huge_constants(program: Program, limit: float) -> set[Value]:
+def holding_huge_constants(program: Program, limit: float) -> set[Value]:
     """The values that may hold a finite constant past `limit`, such as a mask."""
     known = program.scalars.known
 
