@@ -107,7 +107,8 @@ def pure(fun: Callable[..., Any]) -> Callable[..., Any]:
         named = {**dict(enumerate(args)), **kwargs}
         boxes = {name: value for name, value in named.items() if isinstance(value, _Box)}
         kind, graph = next(iter(boxes.values())).static
-        if kind == "nnx":
+        is_nnx = kind == "nnx"  # Not `!=` below: a PyTreeDef is neither equal nor unequal to it.
+        if is_nnx:
             nnx = sys.modules["flax.nnx"]
             state = nnx.State({str(name): box.arrays for name, box in boxes.items()})
             objects = nnx.merge(graph, state, copy=True)
@@ -115,7 +116,7 @@ def pure(fun: Callable[..., Any]) -> Callable[..., Any]:
         else:
             named.update({name: _unfilter(box) for name, box in boxes.items()})
         results = fun(*(named[n] for n in range(len(args))), **{n: named[n] for n in kwargs})
-        if kind != "nnx":
+        if not is_nnx:
             return _filter(results)
         return results, [_Box(arrays, name) for name, arrays in nnx.state(objects).items()]
 
