@@ -1,6 +1,7 @@
 import functools
 import re
 
+import cross_entropy as benchmark
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from bf16lower._losses import linear_cross_entropy, sparse_softmax_cross_entropy
+from bf16lower import linear_cross_entropy, sparse_softmax_cross_entropy
 from bf16lower_kernels import linear_cross_entropy as linear_kernel
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -358,3 +359,10 @@ def test_sparse_saves_no_f32_copy_of_the_logits():
     logits, labels = jnp.zeros((64, 1000), BF16), np.zeros(64, int)
     _, pullback = jax.vjp(lambda x: sparse_softmax_cross_entropy(x, labels), logits)
     assert [leaf.dtype for leaf in jax.tree.leaves(pullback) if leaf.size > 1000] == [BF16]
+
+
+def test_the_benchmark_has_a_row_for_each_loss(capsys):
+    benchmark.main(["--rows=8", "--width=8", "--classes=8", "--rounds=1"])
+    text = capsys.readouterr().out
+    assert text.count("| linear_cross_entropy ") == 2
+    assert text.count("| sparse_softmax_cross_entropy ") == 1
