@@ -57,12 +57,19 @@ def check(program: Program, outcome: Outcome, request: Request) -> tuple[str, li
 
 
 def relative_errors(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> list[float]:
-    """Each result's L2 error, relative to its norm. A new NaN or infinity counts as infinite."""
+    """Each result's L2 error, relative to its norm. A new NaN or infinity counts as infinite.
+
+    Indices and flags have no distance, so their error is the share of elements that differ.
+    """
     norms = [float(np.linalg.norm(_wide(array)[np.isfinite(_wide(array))])) for array in before]
     floats = (norm for norm, array in zip(norms, before, strict=True) if is_inexact(array.dtype))
     floor = max(NORM_FLOOR * max(floats, default=0), np.finfo(np.float64).tiny)
     errors = []
-    for old, new, norm in zip(map(_wide, before), map(_wide, after), norms, strict=True):
+    for old, new, norm in zip(before, after, norms, strict=True):
+        if not is_inexact(old.dtype):
+            errors.append(np.count_nonzero(old != new) / max(old.size, 1))
+            continue
+        old, new = _wide(old), _wide(new)
         differs = (old != new) & ~(np.isnan(old) & np.isnan(new))
         distance = float(np.linalg.norm(old[differs] - new[differs]))
         errors.append(distance / max(norm, float(floor)) if np.isfinite(distance) else np.inf)

@@ -1,5 +1,6 @@
 """Bring VHLO and MHLO to StableHLO, the only dialect that the passes look into."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -88,8 +89,11 @@ def _inline_fusion(op: ir.Operation) -> None:
 def _spell_out_bitcast(op: ir.Operation) -> None:
     """A bitcast is a reshape in the order of memory, which the layouts give from minor to major."""
     source, result = op.operands[0], op.result.type
-    if source.type.element_type != result.element_type:
+    if math.prod(source.type.shape) != math.prod(result.shape):
         return
+    if source.type.element_type != result.element_type:
+        retyped = ir.RankedTensorType.get(source.type.shape, result.element_type)
+        source = stablehlo.bitcast_convert(retyped, source)
 
     def major_to_minor(name: str, rank: int) -> list[int]:
         if name not in op.attributes or rank < 2:

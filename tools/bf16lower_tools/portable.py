@@ -29,11 +29,12 @@ def read_artifact(data: bytes) -> tuple[ir.Module, str]:
 
 def write_artifact(module: ir.Module, version: str | None = None) -> bytes:
     """Write for `version` if it has every op, so that what read the input reads the output."""
-    if version:
-        with contextlib.suppress(ToolError):
-            return _serialize(module, version)
     month_old = stablehlo.StablehloCompatibilityRequirement.WEEK_4  # As jax.export chooses.
-    return _serialize(module, stablehlo.get_version_from_compatibility_requirement(month_old))
+    for older in (version, stablehlo.get_version_from_compatibility_requirement(month_old)):
+        if older:
+            with contextlib.suppress(ToolError):
+                return _serialize(module, older)
+    return _serialize(module, stablehlo.get_current_version())
 
 
 def _serialize(module: ir.Module, version: str) -> bytes:
