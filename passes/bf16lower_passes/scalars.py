@@ -95,17 +95,18 @@ def _fold(node: Node, copies: bool, numbers: list[float]) -> float | None:
 
 
 def splat_value(constant: Node) -> float | None:
-    attribute = constant.attribute("value")
     is_real = constant.output.is_float or constant.output.dtype.startswith(("i", "ui"))
-    if is_real and isinstance(attribute, ir.DenseElementsAttr) and attribute.is_splat:
+    # MLIR's bindings raise as they read a complex constant.
+    attribute = constant.attribute("value") if is_real else None
+    if isinstance(attribute, ir.DenseElementsAttr) and attribute.is_splat:
         return float(attribute.get_splat_value().value)
     return None
 
 
 def f32_table(constant: Node) -> np.ndarray | None:
     """The elements of an f32 constant that is not a splat, without copying them."""
-    attribute = constant.attribute("value")
+    attribute = constant.attribute("value") if constant.output.dtype == "f32" else None
     is_dense = isinstance(attribute, ir.DenseElementsAttr) and not attribute.is_splat
-    if is_dense and constant.output.dtype == "f32" and constant.output.size:
+    if is_dense and constant.output.size:
         return np.asarray(attribute).reshape(-1)
     return None
