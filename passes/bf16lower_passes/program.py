@@ -33,6 +33,7 @@ class Caller:
     manual_axes: tuple[str, ...] = ()  # Those of an enclosing `shard_map`.
     varying: tuple[frozenset[str], ...] = ()  # For each argument, the axes along which it differs.
     id_prefix: str = ""
+    hides_shardings: bool = False  # An enclosing trace will decide how some argument is sharded.
 
 
 @dataclass(frozen=True)

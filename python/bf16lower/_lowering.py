@@ -44,7 +44,7 @@ def lower(platform: str, ctx: Any, *values: Any, body: Any, call: Call) -> Any:
             module = _emit(ctx, body, call, inputs, widening_rules(body, ctx))
         except Exception:
             raise error from None
-    module = _rewrite(module, platform, body, call)
+    module = _rewrite(module, platform, body, call, any(map(_is_hidden, values[:count])))
     entry = _entry(module)
     for name in ("arg_attrs", "res_attrs"):  # They were there for the passes only.
         del entry.attributes[name]
@@ -57,7 +57,9 @@ def lower(platform: str, ctx: Any, *values: Any, body: Any, call: Call) -> Any:
     return results[:count]
 
 
-def _rewrite(module: ir.Module, platform: str, body: Any, call: Call) -> ir.Module:
+def _rewrite(
+    module: ir.Module, platform: str, body: Any, call: Call, hides_shardings: bool
+) -> ir.Module:
     target = call.target or detect_target(platform)
     # Results have their types by now, so none can be widened.
     pipeline = Pipeline.of(call.policy, target=target, state=call.state, widen_results=False)
@@ -69,6 +71,7 @@ def _rewrite(module: ir.Module, platform: str, body: Any, call: Call) -> ir.Modu
         manual_axes=call.manual_axes,
         varying=tuple(map(compat.varying_axes, body.in_avals)),
         id_prefix=call.id_prefix,
+        hides_shardings=hides_shardings,
     )
     if call.inspect is not None:
         call.inspect(module, pipeline, caller)
@@ -133,6 +136,17 @@ def _describe_results(entry: Any, call: Call) -> None:
             if "sdy.sharding" in given:
                 attributes["sdy.sharding"] = given["sdy.sharding"]
     entry.attributes["res_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, described)))
+
+
+def _is_hidden(value: ir.Value) -> bool:
+    """Whether an array's sharding depends on ops that the passes will not see."""
+    if not getattr(value.type, "shape", None) or _sharding_of(value) is not None:
+        return False
+    owner = value.owner
+    if not isinstance(owner, ir.Block):
+        return bool(owner.operation.name != "stablehlo.constant")
+    attributes = owner.owner.attributes
+    return "sym_name" not in attributes or attributes["sym_name"].value != "main"
 
 
 def _sharding_of(value: ir.Value) -> Any:
