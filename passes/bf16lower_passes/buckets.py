@@ -1,0 +1,101 @@
+"""Gather sums into buckets that share an exchange, and reorder each block so that they can."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from bf16lower_passes.graph import identity
+from bf16lower_passes.nodes import Block, Node
+from bf16lower_passes.program import Program
+from bf16lower_passes.sums import Sum
+from bf16lower_passes.wire_cost import BUCKET_BYTES
+
+_EFFECTS = frozenset({"send", "recv", "infeed", "outfeed"})
+
+
+@dataclass(eq=False)
+class _Bucket:
+    sums: list[Sum] = field(default_factory=list)
+    bytes: int = 0
+    dependents: list[Node] = field(default_factory=list)  # In their order in the block.
+
+
+def form_buckets(program: Program, sums: Sequence[Sum]) -> list[list[Sum]]:
+    """Afterwards a bucket's ops are adjacent, and a bucket comes after those that it reads."""
+    by_block: dict[Block, list[Sum]] = defaultdict(list)
+    for total in sums:
+        by_block[total.node.block].append(total)
+    buckets = []
+    for block, members in by_block.items():
+        buckets += [members] if len(members) == 1 else _Scheduler(program, block).run(members)
+    return buckets
+
+
+class _Scheduler:
+    """Walks a block once. A sum waits in an open bucket, and so does whatever reads it, until the
+    bucket is full or another sum needs its result."""
+
+    def __init__(self, program: Program, block: Block) -> None:
+        self._program, self._block = program, block
+        self._open: dict[object, _Bucket] = {}
+        self._waits_for: dict[Node, set[_Bucket]] = defaultdict(set)
+        self._closed: list[list[Sum]] = []
+
+    def run(self, sums: Sequence[Sum]) -> list[list[Sum]]:
+        by_node = {total.node: total for total in sums}
+        for node in self._program.ops_of(self._block):
+            if node in by_node:
+                self._close(self._waits_for[node], node)
+                self._add(by_node[node])
+            elif node is self._block.terminator:
+                self._close(self._open.values(), node)
+            elif _has_effects(node) and self._open:
+                self._close(self._open.values(), node)  # Effects keep their order.
+            elif awaited := self._waits_for[node].intersection(self._open.values()):
+                self._waits_for[node] = awaited
+                for bucket in awaited:
+                    bucket.dependents.append(node)
+                self._make_readers_wait(node, awaited)
+        return self._closed
+
+    def _add(self, total: Sum) -> None:
+        route, size = total.route, 2 * total.size.elements
+        if route in self._open and self._open[route].bytes + size > BUCKET_BYTES:
+            self._close([self._open[route]], total.node)
+        bucket = self._open.setdefault(route, _Bucket())
+        bucket.sums.append(total)
+        bucket.bytes += size
+        self._make_readers_wait(total.node, {bucket})
+
+    def _close(self, buckets: Iterable[_Bucket], cursor: Node) -> None:
+        closing = set(buckets)
+        for route, bucket in list(self._open.items()):
+            if bucket not in closing:
+                continue
+            del self._open[route]
+            self._closed.append(bucket.sums)
+            for total in bucket.sums:
+                total.node.op.move_before(cursor.op)
+            for node in bucket.dependents:
+                self._waits_for[node].discard(bucket)
+                if not self._waits_for[node]:
+                    node.op.move_before(cursor.op)
+        self._program.version += 1
+
+    def _make_readers_wait(self, node: Node, buckets: set[_Bucket]) -> None:
+        for reader in self._readers(node):
+            self._waits_for[reader] |= buckets
+
+    def _readers(self, node: Node) -> Iterator[Node]:
+        """The ops of this block that read `node`, in their regions or directly."""
+        for result in node.op.results:
+            for use in result.uses:
+                reader = self._program.nodes[identity(use.owner.operation)]
+                while reader.block is not self._block and reader.block.owner is not None:
+                    reader = reader.block.owner
+                yield reader
+
+
+def _has_effects(node: Node) -> bool:
+    flag = node.attribute("has_side_effect") if node.name == "custom_call" else None
+    return node.name in _EFFECTS or (flag is not None and bool(flag.value))

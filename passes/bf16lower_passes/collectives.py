@@ -1,0 +1,60 @@
+"""--bf16-collectives: put large float collectives on a 16-bit wire, and add in f32."""
+
+from bf16lower_passes.auto_sharding import AutoSharding
+from bf16lower_passes.buckets import form_buckets
+from bf16lower_passes.declarations import Collectives
+from bf16lower_passes.explicit_collectives import ExplicitCollectives, split_operands
+from bf16lower_passes.op_table import COLLECTIVES
+from bf16lower_passes.program import Program
+from bf16lower_passes.propagation import Propagation, has_free_axes
+from bf16lower_passes.replica_groups import device_counts
+from bf16lower_passes.sums import Sum, merge_added, replace_by_exchange
+from bf16lower_passes.wire import move_encoded
+from bf16lower_passes.wire_cost import fan_out
+from bf16lower_passes.wire_guards import WireGuards
+from bf16lower_passes.wire_ledger import Ledger
+
+
+def run(program: Program, options: Collectives) -> None:
+    is_automatic = _shows_shardings(program) and has_free_axes(program)
+    if not is_automatic and not program.with_role(*COLLECTIVES):
+        return
+    split_operands(program, options)
+    propagation = _propagate(program) if is_automatic else None
+    guards, ledger = WireGuards(program, options), Ledger(program)
+    explicit = ExplicitCollectives(program, options, guards, ledger, propagation)
+    sums = explicit.sums
+    if propagation is not None:
+        sums += AutoSharding(program, options, guards, ledger, propagation).rewrite()
+    _exchange(program, merge_added(sums), options, ledger)
+    for node in explicit.moves:
+        move_encoded(program, node)
+
+
+def _shows_shardings(program: Program) -> bool:
+    caller = program.caller
+    if caller is None or not (caller.hides_shardings or caller.manual_axes):
+        return True
+    if not caller.manual_axes and device_counts(program.module)[1] > 1:
+        reason = "an enclosing trace hides how its arguments are sharded, so XLA's collectives stay"
+        program.record("kept", None, reason, remedy="decorate the outermost jitted function")
+    return False
+
+
+def _propagate(program: Program) -> Propagation | None:
+    propagation = Propagation(program)
+    if not propagation.succeeded:
+        program.record("kept", None, "Shardy cannot tell what automatic sharding will send")
+    return propagation if propagation.succeeded else None
+
+
+def _exchange(program: Program, sums: list[Sum], options: Collectives, ledger: Ledger) -> None:
+    exchanges = []
+    for bucket in form_buckets(program, sums):
+        elements = sum(total.size.elements for total in bucket)
+        neighbours = fan_out(elements, bucket[0].groups.size, options.target)
+        exchanges.append((bucket, neighbours))
+        for total in bucket:
+            ledger.summed(total, neighbours, is_shared=len(bucket) > 1)
+    for bucket, neighbours in reversed(exchanges):  # A sum's operand may be an earlier total.
+        replace_by_exchange(program, bucket, neighbours)

@@ -1,0 +1,234 @@
+"""Which data must cross the wire exactly, and why."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from bf16lower_passes import contraction
+from bf16lower_passes.declarations import Collectives
+from bf16lower_passes.flow import downstream, upstream, with_roles
+from bf16lower_passes.guards import Guards
+from bf16lower_passes.narrowing import holding_huge_constants
+from bf16lower_passes.nodes import Node, Value
+from bf16lower_passes.op_table import (
+    COLLECTIVES,
+    FLOAT_BYTES,
+    FLOAT_MAX,
+    HALF,
+    MOVEMENT,
+    PLAIN,
+    Role,
+)
+from bf16lower_passes.program import Keep, Program
+from bf16lower_passes.scalars import f32_table
+from bf16lower_passes.state import State
+from bf16lower_passes.target import ACCELERATORS
+
+_MAKES_WHOLE = frozenset(
+    {"floor", "ceil", "round_nearest_even", "round_nearest_afz", "sign", "iota", "dynamic_iota"}
+)
+_KEEPS_WHOLE = (
+    PLAIN | COLLECTIVES | {Role.SUM, Role.EXTREME, Role.SCATTER_ADD, Role.CONTRACTION, Role.BUFFER}
+)
+# An exponential or a sine would turn the wire's relative error into a much larger one.
+_BENIGN = PLAIN | COLLECTIVES | {Role.FUNCTION}
+# A gradient may hold this much of its weight, as an L2 penalty adds, and still be a gradient.
+_TRACE_OF_STATE = 1 / 16
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+    remedy: str = ""
+
+
+TOO_SMALL = Refusal("it is smaller than min_collective_bytes", "lower min_collective_bytes")
+
+
+class WireGuards:
+    """Ask before editing the program. Each analysis runs only if a large collective needs it."""
+
+    def __init__(self, program: Program, options: Collectives) -> None:
+        self._program, self._options = program, options
+        self.keep = Keep(program, options.keep)
+
+    def against_sum(self, node: Node, elements: int, devices: int) -> Refusal | None:
+        """`node` adds up `elements` from each of `devices`."""
+        refusal = self._against(node, node.output, elements, devices)
+        if refusal is None and self._options.target in ACCELERATORS and self._is_accumulated(node):
+            return Refusal("a loop only accumulates it, so XLA sends it once, after the loop")
+        return refusal
+
+    def against_move(self, node: Node, value: Value, elements: int) -> Refusal | None:
+        """`node` needs `value` from other devices."""
+        if refusal := self._against(node, value, elements, 1):
+            return refusal
+        is_near = (
+            value.dtype in HALF
+            or node.role is Role.CONTRACTION
+            or value in self._from_contractions
+            or node.output in self._to_contractions
+        )
+        reason = "it is only moved, and neither comes from nor goes to a matmul or convolution"
+        return None if is_near else Refusal(reason, "cast it to bf16 yourself if 8 bits are enough")
+
+    def _against(self, node: Node, value: Value, elements: int, terms: int) -> Refusal | None:
+        if not value.is_float:
+            return Refusal(f"its elements are {value.dtype}, and only floats are compressed")
+        if value.dtype == "f64":
+            return Refusal("its elements are f64, and only f32 is narrowed")
+        if not (value.is_static and node.output.is_static):
+            return Refusal("its size is known only at run time", "export it with static shapes")
+        if not elements or elements * FLOAT_BYTES[value.dtype] < self._smallest(value):
+            return TOO_SMALL
+        if reason := self.keep.reason(node):
+            return Refusal(reason, "take it out of keep or keep_f32")
+        if self._state.get(node.output, 0) * terms > _TRACE_OF_STATE:
+            return Refusal("it is state on its way to its updated result")
+        if (
+            value.dtype in HALF
+            and node.role is not Role.COLLECTIVE_SUM
+            and value is not node.output
+        ):
+            return None  # Moving it rounds nothing.
+        if value not in self._fractions:
+            return Refusal("it holds counts, which 8 bits cannot tell apart")
+        if value.dtype in HALF:
+            return None  # An f32 addition only gains bits.
+        if reason := self._program.analysis(Guards).reason(node):
+            return Refusal(reason)
+        if value in self._beside_exact or node.output in self._beside_exact:
+            return Refusal("it belongs to a matmul or convolution that needs every bit")
+        if value in self._huge:
+            return Refusal("it may hold a constant that is too large for bf16")
+        return None
+
+    def _smallest(self, value: Value) -> int:
+        """An operand that autocast narrowed counts with the size that the program gave it."""
+        smallest = self._options.min_collective_bytes
+        return smallest // 2 if value.dtype in HALF and value in self._narrowed else smallest
+
+    def was_f32(self, value: Value) -> bool:
+        return value.dtype == "f32" or value in self._narrowed
+
+    @cached_property
+    def _narrowed(self) -> set[Value]:
+        casts = self._program.with_role(Role.CAST)
+        narrow = [n.output for n in casts if n.output.dtype in HALF and n.inputs[0].dtype == "f32"]
+        return downstream(narrow, with_roles(MOVEMENT))
+
+    @cached_property
+    def _state(self) -> dict[Value, float]:
+        """For each value on the way from state to its result, a bound on the state's factor in it.
+
+        bf16 state counts too: its update is to be rounded once, and stochastically.
+        """
+        program = self._program
+        analyses = [program.analysis(State, t, self._options.state) for t in ("f32", "bf16")]
+        factors = {value: 1.0 for state in analyses for value in state.path}
+        for node in program.in_order():
+            if node.outputs and node.output in factors and not node.is_carry:
+                factor = _factor_of_state(node, factors, program.scalars.known)
+                factors.update((value, factor) for value in node.outputs if value in factors)
+        for state in analyses:  # However it is scaled, state with no other way must cross exactly.
+            arguments = [piece.entry.body.arguments[piece.argument] for piece in state.pieces]
+            local = downstream(
+                arguments, lambda node, v: v in factors and node.role not in COLLECTIVES
+            )
+            sent = sum(1 << n for n, piece in enumerate(state.pieces) if piece.value not in local)
+            factors.update((value, math.inf) for value, bits in state.path.items() if bits & sent)
+        return factors
+
+    @cached_property
+    def _huge(self) -> set[Value]:
+        return holding_huge_constants(self._program, FLOAT_MAX["bf16"])
+
+    @cached_property
+    def _fractions(self) -> set[Value]:
+        """The floats that may be other than whole numbers."""
+        program = self._program
+        sources = [
+            value
+            for value in program.values.values()
+            if value.is_float and self._makes_fractions(value.producer)
+        ]
+        return downstream(sources, lambda node, _: node.name not in _MAKES_WHOLE)
+
+    def _makes_fractions(self, node: Node) -> bool:
+        if node.role is Role.CONSTANT:
+            number, table = self._program.scalars.known.get(node.output), f32_table(node)
+            if table is not None:  # The first few elements settle it for weights.
+                return any(np.any(part != np.round(part)) for part in (table[:64], table))
+            return number is None or not number.is_integer()
+        if node.name in _MAKES_WHOLE or node.name in ("abs", "chlo.square"):
+            return False
+        return node.role not in _KEEPS_WHOLE or node.name == "divide"
+
+    @cached_property
+    def _from_contractions(self) -> set[Value]:
+        results = [node.output for node in self._program.with_role(Role.CONTRACTION)]
+        return downstream(results, with_roles(_BENIGN | {Role.EXPONENTIAL}))
+
+    @cached_property
+    def _to_contractions(self) -> set[Value]:
+        return upstream(_operands(self._program.with_role(Role.CONTRACTION)), with_roles(_BENIGN))
+
+    @cached_property
+    def _beside_exact(self) -> set[Value]:
+        """The operands and results, up to layout and scale, of contractions that stay exact."""
+        program = self._program
+        guards, uniform = program.analysis(Guards), program.scalars.uniform
+        exact = [
+            node
+            for node in program.with_role(Role.CONTRACTION)
+            if contraction.asks_for_precision(node) or self.keep.reason(node) or guards.reason(node)
+        ]
+
+        def passable(node: Node, value: Value) -> bool:
+            if node.role in MOVEMENT or node.role in COLLECTIVES:
+                return True
+            return node.role in PLAIN and all(v is value or v in uniform for v in node.data)
+
+        results = [node.output for node in exact]
+        return upstream(_operands(exact), passable) | downstream(results, passable)
+
+    def _is_accumulated(self, node: Node) -> bool:
+        """Whether a loop does nothing with the result but add it to a carry that it never reads."""
+        scalars, value = self._program.scalars, node.output
+        is_added = False
+        while len(value.users) == 1:
+            (user,) = value.users
+            if user.is_carry:
+                inside = user.outputs[1]
+                return is_added and len(inside.users) == 1 and user.inputs[1] is value
+            is_scaled = user.name in ("multiply", "divide") and any(
+                other in scalars.uniform for other in user.inputs
+            )
+            if user.name == "add":
+                is_added |= any(v.producer.is_carry and v.block is node.block for v in user.inputs)
+            elif (is_added and user.role is not Role.LAYOUT) or (not is_scaled and user.role not in (Role.LAYOUT, Role.CAST)):
+                return False
+            value = user.output
+        return False
+
+
+def _factor_of_state(node: Node, factors: dict[Value, float], known: dict[Value, float]) -> float:
+    carried = [factors[value] for value in node.data if value in factors]
+    if not carried:
+        return 1.0
+    if node.name in ("add", "subtract"):
+        return sum(carried)
+    scales = [known[value] for value in node.inputs if value in known]
+    if node.name == "multiply" and scales:
+        return carried[0] * abs(scales[0])
+    if node.name == "divide" and node.inputs[1] in known and scales[0]:
+        return carried[0] / abs(scales[0])
+    copies = node.role in MOVEMENT | COLLECTIVES | {Role.CAST, Role.SELECT} or node.name == "negate"
+    return max(carried) if copies else math.inf
+
+
+def _operands(contractions: Iterable[Node]) -> list[Value]:
+    return [value for node in contractions for value in node.data]
