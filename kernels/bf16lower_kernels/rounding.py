@@ -36,7 +36,7 @@ def fold_in(first: jax.Array, second: jax.Array, word: jax.Array) -> Stream:
 
 def stream_of(key: jax.Array) -> Stream:
     """The stream for a key of two words, which may be as regular as a step number."""
-    high, low = (lax.index_in_dim(key, index, keepdims=False) for index in (0, 1))
+    high, low = word_of(key, 0), word_of(key, 1)
     return fold_in(*fold_in(lax.full_like(high, _GOLDEN), high, high), low)
 
 
@@ -110,4 +110,15 @@ def round_if(x: jax.Array, switches: jax.Array, word: int, dtype: str) -> jax.Ar
     """f32 `x`, rounded to the nearest value of `dtype` if that word of `switches` is not 0."""
     exponent, mantissa, limit = (8, 7, 3.3895313892515355e38) if dtype == "bf16" else (5, 10, 65504)
     rounded = lax.reduce_precision(saturate(x, limit), exponent, mantissa)
-    return lax.select(lax.index_in_dim(switches, word, keepdims=False) != 0, rounded, x)
+    return lax.select(word_of(switches, word) != 0, rounded, x)
+
+
+def word_of(key: jax.Array, word: int) -> jax.Array:
+    return lax.index_in_dim(key, word, keepdims=False)
+
+
+def fill_mantissa(x: jax.Array, words: jax.Array, free: int) -> jax.Array:
+    """f32 `x`, whose last `free` bits are 0, with the first bits of `words` there."""
+    filling = lax.shift_right_logical(words, _u32(32 - free))
+    bits = lax.bitwise_or(lax.bitcast_convert_type(x, _u32), filling)
+    return lax.bitcast_convert_type(bits, np.float32)

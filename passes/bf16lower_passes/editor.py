@@ -71,7 +71,7 @@ class Editor(Graph):
         return fence.links[0].output
 
     def constant(self, place: Place, array: np.ndarray | np.generic) -> Value:
-        attribute = ir.DenseElementsAttr.get(np.asarray(array))
+        attribute = ir.DenseElementsAttr.get(np.asarray(array), signless=array.dtype.kind != "u")
         return self.create(place, "constant", [], [attribute.type], {"value": attribute}).output
 
     def set_input(self, node: Node, index: int, value: Value) -> None:

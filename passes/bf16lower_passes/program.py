@@ -30,6 +30,7 @@ class Caller:
     # `manual_axes`. "missing": there is none. "outer": an enclosing decorator will round.
     key: Literal["given", "missing", "outer"] = "missing"
     lanes: int = 0  # How many leading axes `vmap` may have added to the results.
+    scalars: tuple[int, ...] = ()  # The arguments that are one number in each lane.
     manual_axes: tuple[str, ...] = ()  # Those of an enclosing `shard_map`.
     varying: tuple[frozenset[str], ...] = ()  # For each argument, the axes along which it differs.
     id_prefix: str = ""
@@ -73,6 +74,8 @@ class Program(Editor):
         self.kernels: dict[Any, ir.Module] = {}
         self.matched_patterns: set[str] = set()
         self._analyses: dict[Any, tuple[int, Any]] = {}
+        numbers = caller.scalars if caller else ()
+        self._lane_scalars = tuple(self.entries[0].body.arguments[n] for n in numbers)
         self.ids = self._number_contractions()
 
     def analysis(self, compute: Callable[..., Analysis], *arguments: Any) -> Analysis:
@@ -85,7 +88,7 @@ class Program(Editor):
 
     @property
     def scalars(self) -> Scalars:
-        return self.analysis(Scalars)
+        return self.analysis(Scalars, self._lane_scalars)
 
     def has_dtype(self, dtypes: Iterable[str]) -> bool:
         wanted = frozenset(dtypes)

@@ -77,6 +77,18 @@ def retype(
     return exits
 
 
+def widen(editor: Editor, nodes: Collection[Node], dtype: str) -> dict[Value, Value]:
+    """Make `nodes` compute in f32 where they computed in `dtype`, between marked casts."""
+    return retype(
+        editor,
+        nodes,
+        dtype,
+        "f32",
+        enter=lambda place, value: marked_cast(editor, place, value, "f32"),
+        leave=lambda place, value: marked_cast(editor, place, value, dtype),
+    )
+
+
 def trim_movement(nodes: set[Node], keep: Callable[[Node], bool] = lambda node: False) -> None:
     """Drop the data movement at the edges of a region: it gains nothing from more bits."""
 

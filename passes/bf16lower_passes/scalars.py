@@ -25,8 +25,8 @@ _KEEPS_UNIFORM = ELEMENTWISE | {Role.COMPARE}
 
 
 class Scalars:
-    def __init__(self, graph: Graph) -> None:
-        self.uniform: set[Value] = set()  # All of its elements are equal.
+    def __init__(self, graph: Graph, given: tuple[Value, ...] = ()) -> None:
+        self.uniform: set[Value] = set(given)  # All of its elements are equal.
         self.known: dict[Value, float] = {}  # Before any rounding by a cast.
         self.reduced: set[Value] = set()  # Uniform, and computed from a reduction.
         for body in graph.functions.values():

@@ -1,16 +1,19 @@
 """Run a JAX program in bfloat16 without editing it and without losing its result."""
 
 from bf16lower._casts import keep_f32, stochastic_round, to_bf16
+from bf16lower._compare import compare
 from bf16lower._decorator import precision_lower
 from bf16lower._loss_scale import DynamicLossScale, all_finite
 from bf16lower._losses import linear_cross_entropy, sparse_softmax_cross_entropy
 from bf16lower._policies import get_policy, policy_scope, set_policy
+from bf16lower._tune import tune
 from bf16lower_passes.policy import Policy
 
 __all__ = [
     "DynamicLossScale",
     "Policy",
     "all_finite",
+    "compare",
     "get_policy",
     "keep_f32",
     "linear_cross_entropy",
@@ -20,4 +23,5 @@ __all__ = [
     "sparse_softmax_cross_entropy",
     "stochastic_round",
     "to_bf16",
+    "tune",
 ]

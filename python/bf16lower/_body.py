@@ -28,6 +28,7 @@ class Operand:
     path: str = ""
     is_donated: bool = False
     is_state: bool = False
+    is_scalar: bool = False  # Before any vmap.
 
 
 @dataclass(frozen=True, repr=False)

@@ -90,15 +90,7 @@ class LoweredFunction:
     def report(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Report:
         """What the passes change for these arguments, what they decline, and why."""
         function, boxed = self._for_arguments(args, kwargs)
-        # JAX would not lower a function that it has lowered before.
-        fresh = function._new_jits(self._policy or get_policy(), len(args))
-        with collecting_reports() as reports:
-            fresh.keyed.lower(step_words(0), *boxed.args, **boxed.kwargs)
-        if not reports:  # JAX drops a body that has neither results nor effects.
-            return Report(self._name, self._policy or get_policy(), self._target or "", ())
-        outer = reports[-1]
-        decisions = tuple(d for report in reversed(reports) for d in report.decisions)
-        return Report(outer.name, outer.policy, outer.target, decisions)
+        return function._report(self._policy or get_policy(), boxed.args, boxed.kwargs)
 
     def clear_cache(self) -> None:
         """As `jax.jit`'s."""
@@ -133,6 +125,15 @@ class LoweredFunction:
         if is_tracing and compat.is_staging():  # The counter would be frozen into the trace.
             return jits.keyless(*args, **kwargs)
         return jits.keyed(self._counter.take(), *args, **kwargs)
+
+    def _report(self, policy: Policy, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
+        fresh = self._new_jits(policy, len(args))  # JAX would not lower the same jit again.
+        with collecting_reports() as reports:
+            fresh.keyed.lower(step_words(0), *args, **kwargs)
+        if not reports:  # JAX drops a body that has neither results nor effects.
+            return Report(self._name, policy, self._target or "any target", ())
+        decisions = tuple(d for report in reversed(reports) for d in report.decisions)
+        return Report(self._name, policy, reports[-1].target, decisions)
 
     def _call_plain(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not self._has_warned:

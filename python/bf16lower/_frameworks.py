@@ -90,13 +90,16 @@ class Boxed:
         self.args = [named[number] for number in range(len(args))]
         self.kwargs = {name: named[name] for name in kwargs}
 
+    def results(self, returned: Any) -> Any:
+        """The function's own results, of all that its pure form returns."""
+        return returned[0] if self._objects else _unfilter(returned)
+
     def finish(self, returned: Any) -> Any:
-        """The function's own result. NNX objects take their new state."""
-        if not self._objects:
-            return _unfilter(returned)
-        results, state = returned
-        sys.modules["flax.nnx"].update(self._objects, {box.static: box.arrays for box in state})
-        return results
+        """As `results`, and NNX objects take their new state."""
+        if self._objects:
+            state = {box.static: box.arrays for box in returned[1]}
+            sys.modules["flax.nnx"].update(self._objects, state)
+        return self.results(returned)
 
 
 def pure(fun: Callable[..., Any]) -> Callable[..., Any]:

@@ -68,6 +68,7 @@ def _rewrite(
         seed=call.seed,
         key=call.key,
         lanes=call.lanes,
+        scalars=tuple(n for n, operand in enumerate(call.operands) if operand.is_scalar),
         manual_axes=call.manual_axes,
         varying=tuple(map(compat.varying_axes, body.in_avals)),
         id_prefix=call.id_prefix,

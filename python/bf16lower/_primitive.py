@@ -4,6 +4,7 @@ Each transform of it wraps the transformed body in the primitive again, so the p
 derivatives and batched code too.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,8 +27,12 @@ lowered_p.multiple_results = True
 def bind(body: Any, call: Call, operands: Sequence[Any], key: Any) -> list[Any]:
     """Apply `body` to `operands`, through the passes. `key` is None where there is none."""
     body, used = compat.prune(body)
-    described = call.operands or (Operand(),) * len(operands)
-    call = call.replace(operands=tuple(_chosen(described, used)))
+    given = _chosen(call.operands or (Operand(),) * len(operands), used)
+    described = [
+        dataclasses.replace(operand, is_scalar=aval.shape == ())
+        for operand, aval in zip(given, body.in_avals, strict=True)
+    ]
+    call = call.replace(operands=tuple(described))
     keys = [key] if key is not None and may_round(body, call) else []
     if call.key != "outer":
         call = call.replace(key="given" if keys else "missing")
@@ -161,7 +166,7 @@ def _one_key(keys: jax.Array) -> jax.Array:
 def _without_refs(pure: Any, *values: Any, body: Any, call: Call) -> Any:
     """A ref's last value is a further result, which is evidently the same thing as the ref."""
     operands = tuple(
-        Operand(operand.path, True, operand.is_state)
+        dataclasses.replace(operand, is_donated=True)
         if isinstance(aval, jax.ref.AbstractRef)
         else operand
         for operand, aval in zip(call.operands, body.in_avals, strict=True)

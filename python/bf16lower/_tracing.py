@@ -47,7 +47,8 @@ class Tracer:
 
     def apply(self, call: Call, key: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         is_nested = enclosing_policy.value is not None
-        call = call.replace(key="outer" if is_nested else "missing")
+        if is_nested:
+            call = call.replace(key="outer", id_prefix=f"{call.name}.")
         try:
             traced = self._trace(call, args, kwargs)
         except Exception as error:

@@ -1,0 +1,142 @@
+"""Grow fragile 16-bit ops into the regions that are computed in f32.
+
+A region ends at contractions, at the program's own casts to 16 bits, at a residual stream, and at
+a loop carry that other ops read. Comparisons stay outside: both of their sides are then rounded
+alike, so that `x == max(x)` still holds somewhere.
+"""
+
+from collections.abc import Callable, Iterable
+
+from bf16lower_passes.flow import downstream, other_input, readers, repeats
+from bf16lower_passes.nodes import Node, Value
+from bf16lower_passes.op_table import HALF, MOVEMENT, RETYPABLE, Role
+from bf16lower_passes.program import Program
+from bf16lower_passes.retype import can_retype, is_edge
+
+
+class Growth:
+    def __init__(self, program: Program, dtype: str, is_free: Callable[[Node], bool]) -> None:
+        self.nodes: set[Node] = set()
+        self._dtype = dtype
+        self._is_free = is_free
+        self._uniform = program.scalars.uniform
+        products = [node.output for node in program.with_role(Role.CONTRACTION)]
+        self._streams = downstream(products, _only_adds)
+
+    def add_sensitive(self, seeds: Iterable[Node]) -> None:
+        """Take in all that feeds `seeds`, and all that follows from it."""
+        fresh = self._backward([node for node in seeds if self._is_free(node)])
+        while fresh:
+            self._private_inputs(self._forward(fresh, crosses_loops=True))
+            fresh = self._closed_carries()
+
+    def add_accumulating(self, seeds: Iterable[Node]) -> None:
+        """Take in what exists only to feed `seeds`, and what follows from them."""
+        fresh = [node for node in seeds if self._is_free(node) and node not in self.nodes]
+        self.nodes.update(fresh)
+        self._private_inputs(self._forward(fresh, crosses_loops=False))
+
+    def _may_join(self, node: Node) -> bool:
+        is_open = node.role is not Role.COMPARE and can_retype(node) and not is_edge(node)
+        return is_open and self._is_free(node)
+
+    def _may_feed(self, value: Value) -> bool:
+        node = value.producer
+        if value.dtype != self._dtype or node.is_carry:
+            return False
+        if node.role is Role.CONTRACTION:  # It hands over its accumulator.
+            is_plain = all(operand.dtype in HALF for operand in node.inputs[:2])
+            return is_plain and node.attribute("algorithm") is None and self._is_free(node)
+        is_own_rounding = node.role is Role.CAST and node.inputs[0].is_float
+        return self._may_join(node) and (not is_own_rounding or value in self._uniform)
+
+    def _backward(self, seeds: list[Node]) -> list[Node]:
+        found = list(seeds)
+        self.nodes.update(seeds)
+        for node in found:
+            for value in _data(node):
+                if value.producer not in self.nodes and self._may_feed(value):
+                    self.nodes.add(value.producer)
+                    found.append(value.producer)
+        return found
+
+    def _forward(self, seeds: list[Node], crosses_loops: bool) -> list[Node]:
+        found = list(seeds)
+        for node in found:
+            for value in node.outputs:
+                for user in self._followers(value):
+                    if user in self.nodes or not self._may_join(user):
+                        continue
+                    if user.name == "while" and not (crosses_loops and _only_stores(user)):
+                        continue
+                    if not self._joins_stream(user, value):
+                        self.nodes.add(user)
+                        found.append(user)
+        return found
+
+    def _followers(self, value: Value) -> list[Node]:
+        if value.dtype == self._dtype:
+            return value.users
+        if value.dtype != "f32" or value.producer.role is not Role.CAST:
+            return []
+
+        # The gradient of a sum or a mean goes through f32 and back.
+        def spreads(node: Node, source: Value) -> bool:
+            is_scaling = node.role is Role.ARITHMETIC and all(
+                other is source or other in self._uniform for other in node.data
+            )
+            return node.role is Role.LAYOUT or is_scaling
+
+        users = (user for spread in downstream([value], spreads) for user in spread.users)
+        return [u for u in users if u.role is Role.CAST and u.output.dtype == self._dtype]
+
+    def _joins_stream(self, node: Node, value: Value) -> bool:
+        if node.name != "add" or repeats(value.producer):
+            return False
+        other = other_input(node, value)
+        is_stream = other in self._streams and other.producer not in self.nodes
+        goes_on = any(
+            user.role is Role.CONTRACTION or user.role in RETYPABLE for user in node.output.users
+        )
+        return is_stream and goes_on
+
+    def _private_inputs(self, nodes: list[Node]) -> None:
+        """Take in the producers that nothing else reads, and scalars, which cost nothing."""
+        pending = list(nodes)
+        while pending:
+            for value in _data(pending.pop()):
+                node = value.producer
+                if node in self.nodes or not self._may_feed(value):
+                    continue
+                if value in self._uniform or self.nodes.issuperset(readers(node)):
+                    self.nodes.add(node)
+                    pending.append(node)
+
+    def _closed_carries(self) -> list[Node]:
+        """Carries that never leave the region, like the running maximum of a softmax."""
+        carries = {user for node in self.nodes for user in readers(node) if user.is_carry}
+        closed = [
+            carry
+            for carry in carries - self.nodes
+            if carry.output.dtype == self._dtype
+            and carry.inputs[1].producer in self.nodes
+            and all(u in self.nodes or u.role is Role.COMPARE for u in carry.outputs[1].users)
+            and self._may_join(carry)
+        ]
+        self.nodes.update(closed)
+        return closed
+
+
+def _data(node: Node) -> list[Value]:
+    return [] if node.role is Role.CONTRACTION else node.data
+
+
+def _only_adds(node: Node, _: Value) -> bool:
+    return node.name == "add" or node.role in MOVEMENT
+
+
+def _only_stores(link: Node) -> bool:
+    """Whether a loop just reads this value, or just writes slices into it."""
+    writer = link.inputs[1].producer
+    is_stack = writer.name == "dynamic_update_slice" and link.outputs[1].users == [writer]
+    return link.is_invariant or is_stack

@@ -1,0 +1,96 @@
+"""Along which mesh axes a value under `shard_map` is known to differ between devices.
+
+Where that is in doubt the answer is "none": replicas that drew different noise would drift apart,
+while shards that share their noise are still rounded without bias.
+"""
+
+import numpy as np
+from jaxlib.mlir.dialects import sdy
+
+from bf16lower_passes.nodes import Node, Value
+from bf16lower_passes.op_table import COLLECTIVES, MOVEMENT, Role
+from bf16lower_passes.program import Program
+from bf16lower_passes.replica_groups import GroupReader
+from bf16lower_passes.shardings import MANUAL, enclosing_mesh, manual_axes, per_value
+
+Axes = frozenset[str]
+_NONE: Axes = frozenset()
+
+
+class Variation:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._groups = GroupReader(program.module)
+        self._varies: dict[Value, Axes] = {}
+        # A ring of permutes can make values equal again, which no local rule can see.
+        self._permuted: dict[Value, Axes] = {}
+        caller = program.caller
+        if caller is not None and caller.manual_axes:
+            self._varies.update(zip(program.entries[0].body.arguments, caller.varying, strict=False))
+        nodes = program.in_order()
+        if self._varies or any(node.name == MANUAL for node in nodes):
+            while sum(map(self._visit, nodes)):
+                pass
+
+    def axes(self, value: Value) -> Axes:
+        """Those along which `value` differs, or will be sent to be summed or gathered."""
+        axes = self._varies.get(value, _NONE) - self._permuted.get(value, _NONE)
+        pending, seen = [value], {value}
+        while pending:
+            for user in pending.pop().users:
+                if user.name in ("all_to_all", "all_gather", "all_reduce", "reduce_scatter"):
+                    axes |= self._joined(user) or _NONE
+                elif user.name == "bitcast_convert" or user.role in MOVEMENT - {Role.LINK}:
+                    pending += [output for output in user.outputs if output not in seen]
+                    seen.update(user.outputs)
+        return axes
+
+    def _visit(self, node: Node) -> bool:
+        varies = _NONE.union(*(self._varies.get(value, _NONE) for value in node.inputs))
+        permuted = _NONE.union(*(self._permuted.get(value, _NONE) for value in node.inputs))
+        if node.name == MANUAL and node.role is Role.LINK:
+            holder, index = node.wire(0)
+            if holder.name == MANUAL:
+                varies |= _split_axes(holder, index)
+            else:
+                left = frozenset(manual_axes(node))
+                varies, permuted = varies - left, permuted - left
+        elif node.name == "collective_permute":
+            permuted |= varies
+        elif node.role in COLLECTIVES:
+            joined = self._joined(node)
+            if joined is None:
+                varies = _NONE
+            elif node.name in ("all_to_all", "reduce_scatter"):
+                varies |= joined
+            else:
+                varies -= joined
+        elif node.role is Role.OTHER and "collective" in node.name:
+            varies = _NONE
+        changed = False
+        for output in node.outputs:
+            for known, axes in ((self._varies, varies), (self._permuted, permuted)):
+                changed |= known.get(output, _NONE) != axes
+                known[output] = axes
+        return changed
+
+    def _joined(self, collective: Node) -> Axes | None:
+        """The axes whose devices a collective joins, if they are whole axes."""
+        groups = self._groups.groups(collective)
+        mesh = enclosing_mesh(collective.block, self._program.module)
+        if groups is None or mesh is None:
+            return None
+        row = set(groups.rows[0])
+        axes = tuple(
+            name
+            for name in mesh.names
+            if any(np.isin(line, list(row)).sum() > 1 for line in mesh.groups((name,)))
+        )
+        return frozenset(axes) if mesh.count(axes) == groups.size else None
+
+
+def _split_axes(manual: Node, operand: int) -> Axes:
+    sharding = sdy.TensorShardingAttr(per_value(manual.attribute("in_shardings"))[operand])
+    dimensions = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
+    named = {sdy.AxisRefAttr(axis).name for dimension in dimensions for axis in dimension.axes}
+    return frozenset(named.intersection(manual_axes(manual)))
