@@ -44,7 +44,7 @@ def lower(platform: str, ctx: Any, *values: Any, body: Any, call: Call) -> Any:
             module = _emit(ctx, body, call, inputs, widening_rules(body, ctx))
         except Exception:
             raise error from None
-    module = _rewrite(module, platform, body, call, any(map(_is_hidden, values[:count])))
+    module = _rewrite(module, platform, body, call, _hides_shardings(ctx, call, values[:count]))
     entry = _entry(module)
     for name in ("arg_attrs", "res_attrs"):  # They were there for the passes only.
         del entry.attributes[name]
@@ -137,6 +137,13 @@ def _describe_results(entry: Any, call: Call) -> None:
             if "sdy.sharding" in given:
                 attributes["sdy.sharding"] = given["sdy.sharding"]
     entry.attributes["res_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, described)))
+
+
+def _hides_shardings(ctx: Any, call: Call, operands: Sequence[ir.Value]) -> bool:
+    if call.manual_axes:
+        sizes = ctx.module_context.axis_context.mesh.shape
+        return any(size > 1 for axis, size in sizes.items() if axis not in call.manual_axes)
+    return any(map(_is_hidden, operands))
 
 
 def _is_hidden(value: ir.Value) -> bool:
