@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from optax import softmax_cross_entropy_with_integer_labels as optax_loss
-from timing import describe_machine, format_table, race
 
 from bf16lower import linear_cross_entropy, sparse_softmax_cross_entropy
+from timing import describe_machine, format_table, race
 
 Loss = Callable[..., Any]
 

@@ -8,10 +8,11 @@ from bf16lower_passes.op_table import COLLECTIVES
 from bf16lower_passes.program import Program
 from bf16lower_passes.propagation import Propagation, has_free_axes
 from bf16lower_passes.replica_groups import device_counts
+from bf16lower_passes.sharded_ops import spell_out
 from bf16lower_passes.sums import Sum, merge_added, replace_by_exchange
 from bf16lower_passes.wire import move_encoded
 from bf16lower_passes.wire_cost import fan_out
-from bf16lower_passes.wire_guards import WireGuards
+from bf16lower_passes.wire_guards import HIDDEN, WireGuards
 from bf16lower_passes.wire_ledger import Ledger
 
 
@@ -25,7 +26,7 @@ def run(program: Program, options: Collectives) -> None:
     explicit = ExplicitCollectives(program, options, guards, ledger, propagation)
     sums = explicit.sums
     if propagation is not None:
-        sums += AutoSharding(program, options, guards, ledger, propagation).rewrite()
+        sums += spell_out(program, AutoSharding(program, options, guards, ledger, propagation).ops)
     _exchange(program, merge_added(sums), options, ledger)
     for node in explicit.moves:
         move_encoded(program, node)
@@ -35,9 +36,8 @@ def _shows_shardings(program: Program) -> bool:
     caller = program.caller
     if caller is None or not (caller.hides_shardings or caller.manual_axes):
         return True
-    if not caller.manual_axes and device_counts(program.module)[1] > 1:
-        reason = "an enclosing trace hides how its arguments are sharded, so XLA's collectives stay"
-        program.record("kept", None, reason, remedy="decorate the outermost jitted function")
+    if caller.hides_shardings and device_counts(program.module)[1] > 1:
+        program.record("kept", None, HIDDEN.reason, remedy=HIDDEN.remedy)
     return False
 
 

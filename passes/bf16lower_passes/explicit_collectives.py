@@ -15,7 +15,7 @@ from bf16lower_passes.sums import Sum, Term
 from bf16lower_passes.variation import Variation
 from bf16lower_passes.wire import WIRE_MARK, Cuts
 from bf16lower_passes.wire_cost import SumSize, reason_not_to_exchange
-from bf16lower_passes.wire_guards import TOO_SMALL, Refusal, WireGuards
+from bf16lower_passes.wire_guards import ALREADY_NARROW, HIDDEN, TOO_SMALL, Refusal, WireGuards
 from bf16lower_passes.wire_ledger import Ledger, item_bytes
 
 
@@ -84,7 +84,7 @@ class ExplicitCollectives:
         value = node.inputs[0]
         elements = sum(math.prod(self._shard(result)) for result in node.outputs)
         if value.dtype in HALF:
-            refusal: Refusal | None = Refusal("it is 16 bits wide as written")
+            refusal: Refusal | None = ALREADY_NARROW
         else:
             refusal = self._guards.against_move(node, value, elements // len(node.outputs))
         sent = elements * remote // parts
@@ -105,9 +105,7 @@ class ExplicitCollectives:
             self._ledger.kept(node, node.name, refusal, size.ring_bytes(item_bytes(value.dtype)))
             return
         # The exchange lays each array out anew, which only a device's own shard can bear.
-        mesh = shardings.enclosing_mesh(node.block, self._program.module)
-        if mesh is not None and not shardings.free_axes(mesh, node.block):
-            mesh = None
+        mesh = self._mesh_with_free_axes(node)
         dims = () if mesh is None else self._sharding(value).dims
         term = Term(node, value, self._shard(value), dims)
         varying = self._program.analysis(Variation).axes(value).union(*dims)
@@ -125,11 +123,24 @@ class ExplicitCollectives:
             return TOO_SMALL
         if value.dtype != node.output.dtype:
             return Refusal(f"it already sends {value.dtype} and adds in {node.output.dtype}")
+        caller = self._program.caller
+        if caller and caller.hides_shardings and (caller.manual_axes or self._mesh_with_free_axes(node)):
+            return HIDDEN
         sharding = self._sharding(value)
         if not sharding.divides(value.shape) or any(sharding.dims[axis] for axis, _ in cuts):
             return Refusal("automatic axes split it unevenly, or where it is scattered")
         reason = reason_not_to_exchange(size, value.dtype, self._options.target)
         return Refusal(reason) if reason else None
+
+    def _mesh_with_free_axes(self, node: Node) -> shardings.Mesh | None:
+        mesh = shardings.enclosing_mesh(node.block, self._program.module)
+        if mesh is None or mesh.count(self._free_axes(mesh, node)) == 1:
+            return None
+        return mesh
+
+    def _free_axes(self, mesh: shardings.Mesh, node: Node) -> set[str]:
+        outer = self._program.caller.manual_axes if self._program.caller else ()
+        return set(shardings.free_axes(mesh, node.block)).difference(outer)
 
     def _sharding(self, value: Value) -> Sharding:
         if self._propagation is None:

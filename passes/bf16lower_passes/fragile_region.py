@@ -7,7 +7,7 @@ alike, so that `x == max(x)` still holds somewhere.
 
 from collections.abc import Callable, Iterable
 
-from bf16lower_passes.flow import downstream, other_input, readers, repeats
+from bf16lower_passes.flow import downstream, origin, other_input, readers, repeats
 from bf16lower_passes.nodes import Node, Value
 from bf16lower_passes.op_table import HALF, MOVEMENT, RETYPABLE, Role
 from bf16lower_passes.program import Program
@@ -40,8 +40,16 @@ class Growth:
         is_open = node.role is not Role.COMPARE and can_retype(node) and not is_edge(node)
         return is_open and self._is_free(node)
 
+    def _inputs(self, node: Node) -> list[Value]:
+        if node.role is Role.CAST and node.output in self._uniform:
+            # A scalar that went to f32 only to be spread out.
+            return [origin(v) if v.dtype == "f32" else v for v in node.inputs]
+        return [] if node.role is Role.CONTRACTION else node.data
+
     def _may_feed(self, value: Value) -> bool:
         node = value.producer
+        if value in self._uniform and node.role is Role.CAST and value.dtype == "f32":
+            return node.inputs[0].dtype == self._dtype and self._may_join(node)
         if value.dtype != self._dtype or node.is_carry:
             return False
         if node.role is Role.CONTRACTION:  # It hands over its accumulator.
@@ -54,7 +62,7 @@ class Growth:
         found = list(seeds)
         self.nodes.update(seeds)
         for node in found:
-            for value in _data(node):
+            for value in self._inputs(node):
                 if value.producer not in self.nodes and self._may_feed(value):
                     self.nodes.add(value.producer)
                     found.append(value.producer)
@@ -85,7 +93,7 @@ class Growth:
             is_scaling = node.role is Role.ARITHMETIC and all(
                 other is source or other in self._uniform for other in node.data
             )
-            return node.role is Role.LAYOUT or is_scaling
+            return node.role in (Role.LAYOUT, Role.SUM) or is_scaling
 
         users = (user for spread in downstream([value], spreads) for user in spread.users)
         return [u for u in users if u.role is Role.CAST and u.output.dtype == self._dtype]
@@ -104,7 +112,7 @@ class Growth:
         """Take in the producers that nothing else reads, and scalars, which cost nothing."""
         pending = list(nodes)
         while pending:
-            for value in _data(pending.pop()):
+            for value in self._inputs(pending.pop()):
                 node = value.producer
                 if node in self.nodes or not self._may_feed(value):
                     continue
@@ -125,10 +133,6 @@ class Growth:
         ]
         self.nodes.update(closed)
         return closed
-
-
-def _data(node: Node) -> list[Value]:
-    return [] if node.role is Role.CONTRACTION else node.data
 
 
 def _only_adds(node: Node, _: Value) -> bool:

@@ -26,6 +26,7 @@ def call_kernel(
     if key not in program.kernels:
         program.kernels[key] = ir.Module.parse(_lowered(*key))
         inline_calls(program.kernels[key])
+        _drop_shape_assertions(program.kernels[key])
     main = ir.SymbolTable(program.kernels[key].operation)["main"]
     copy = main.operation.clone(ir.InsertionPoint(main)).operation
     body = copy.regions[0].blocks[0]
@@ -40,6 +41,14 @@ def call_kernel(
     results = [program.values[returned] for returned in terminator.operands]
     copy.erase()
     return results
+
+
+def _drop_shape_assertions(module: ir.Module) -> None:
+    """An export insists that each dynamic size is 1 or more, which a kernel does not need."""
+    for op in nested_ops(module.operation):
+        is_call = op.name == "stablehlo.custom_call"
+        if is_call and op.attributes["call_target_name"].value == "shape_assertion":
+            op.erase()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -64,6 +73,5 @@ def _lower(kernel: Callable[..., Any], signature: _Signature) -> str:
     with jax.enable_x64(True):
         if all(n >= 0 for shape, _ in signature for n in shape):
             return str(jitted.trace(*specs).lower(lowering_platforms=("cuda",)).as_text())
-        unchecked = [jax.export.DisabledSafetyCheck.shape_assertions()]
-        exported = jax.export.export(jitted, platforms=("cuda",), disabled_checks=unchecked)(*specs)
+        exported = jax.export.export(jitted, platforms=("cuda",))(*specs)
         return str(exported.mlir_module())

@@ -175,9 +175,9 @@ def elements_moved(mesh: Mesh, shape: Shape, source: Dims, target: Dims) -> int:
     return max(0, round(math.prod(shape) / mesh.count(itertools.chain(*target)) - held))
 
 
-def follow_result(operands: tuple[Array, ...], result: Array) -> Plan:
-    """XLA's plan for an op that sums nothing: bring each operand to where the result is."""
-    return _plan(dict(zip(result.labels, result.dims, strict=True)), operands, result)
+def plan_like(leader: Array, operands: tuple[Array, ...], result: Array) -> Plan:
+    """XLA's plan for a simple op: split it as `leader`, which has all the labels, is split."""
+    return _plan(dict(zip(leader.labels, leader.dims, strict=True)), operands, result)
 
 
 @functools.lru_cache(maxsize=4096)

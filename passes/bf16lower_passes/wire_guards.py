@@ -46,6 +46,11 @@ class Refusal:
 
 
 TOO_SMALL = Refusal("it is smaller than min_collective_bytes", "lower min_collective_bytes")
+ALREADY_NARROW = Refusal("it is 16 bits wide as written")
+HIDDEN = Refusal(
+    "an enclosing trace hides how automatic axes shard the arguments, so XLA's collectives stay",
+    "decorate the outermost jitted function",
+)
 
 
 class WireGuards:
@@ -69,6 +74,7 @@ class WireGuards:
         is_near = (
             value.dtype in HALF
             or node.role is Role.CONTRACTION
+            or (node.role is Role.SCATTER_ADD and value is not node.output)  # In place of a sum.
             or value in self._from_contractions
             or node.output in self._to_contractions
         )
@@ -102,7 +108,7 @@ class WireGuards:
             return Refusal(reason)
         if value in self._beside_exact or node.output in self._beside_exact:
             return Refusal("it belongs to a matmul or convolution that needs every bit")
-        if value in self._huge:
+        if not self._huge.isdisjoint((value, *node.data)):
             return Refusal("it may hold a constant that is too large for bf16")
         return None
 
@@ -204,12 +210,11 @@ class WireGuards:
             if user.is_carry:
                 inside = user.outputs[1]
                 return is_added and len(inside.users) == 1 and user.inputs[1] is value
-            is_scaled = user.name in ("multiply", "divide") and any(
-                other in scalars.uniform for other in user.inputs
-            )
+            is_scaled = not scalars.uniform.isdisjoint(user.inputs)
+            is_linear = user.role is Role.CAST or (user.name in ("multiply", "divide") and is_scaled)
             if user.name == "add":
                 is_added |= any(v.producer.is_carry and v.block is node.block for v in user.inputs)
-            elif (is_added and user.role is not Role.LAYOUT) or (not is_scaled and user.role not in (Role.LAYOUT, Role.CAST)):
+            elif user.role is not Role.LAYOUT and (is_added or not is_linear):
                 return False
             value = user.output
         return False

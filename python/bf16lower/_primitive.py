@@ -72,7 +72,7 @@ def _bind_derivative(
 
 @lowered_p.def_effectful_abstract_eval
 def _abstract_eval(*_: Any, body: Any, call: Call) -> Any:
-    return body.out_avals, compat.effects_of(body)
+    return list(body.out_avals), compat.effects_of(body)
 
 
 @lowered_p.def_impl

@@ -1,0 +1,44 @@
+"""What several test files share."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bf16lower import Policy, precision_lower
+
+ALL = Policy(matmul="all")
+BF16 = jnp.bfloat16
+
+
+def normal(*shape, seed=0, dtype=jnp.float32):
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape).astype(dtype))
+
+
+def f64(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def error(actual, expected):
+    """The relative L2 error, over all leaves together."""
+    a, b = (np.concatenate([f64(x).ravel() for x in jax.tree.leaves(t)]) for t in (actual, expected))
+    return np.linalg.norm(a - b) / np.linalg.norm(b)
+
+
+def same_bits(one, other):
+    pairs = zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True)
+    return all(a.dtype == b.dtype and np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in pairs)
+
+
+def gpu_text(fun, *args, policy=None, **options):
+    return precision_lower(fun, policy, target="gpu", **options).lower(*args).as_text()
+
+
+def dot_operands(text):
+    """The dtype of each matmul's or convolution's left operand."""
+    return re.findall(r"stablehlo\.(?:dot_general|convolution).* : \(tensor<(?:\w+x)?(\w+)>", text)
+
+
+def decisions(report, action):
+    return [decision for decision in report.decisions if decision.action == action]

@@ -1,0 +1,97 @@
+import dataclasses
+import importlib
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import demo
+import flow
+import gpt2
+import gumbel_flipout
+from bf16lower import precision_lower
+from training import POLICY, compare_with_f32
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+def numbers_after(label, text):
+    return [float(number) for number in re.findall(rf"{label} +(\d+\.\d+)", text)]
+
+
+def test_the_demo_shows_plain_bf16_stalling(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(demo, "LAYERS", 1)
+    monkeypatch.setattr(demo, "BATCH", 2)
+    plot = tmp_path / "build" / "demo.png"
+    f32, plain, lowered = demo.main(["--steps", "100", "--plot", str(plot)]).values()
+    assert lowered.final_loss == pytest.approx(f32.final_loss, rel=2e-3)
+    assert plain.final_loss > 1.01 * f32.final_loss
+    assert lowered.state_bytes == pytest.approx(f32.state_bytes / 2, rel=1e-3)
+    assert "State, rounded stochastically" in capsys.readouterr().out
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["gumbel_flipout", "segmenter", "classifier"])
+def test_an_example_is_narrowed_and_learns_as_f32_does(name):
+    example = importlib.import_module(name).EXAMPLE
+    lowered = precision_lower(example.step, POLICY)
+    report = lowered.report(*example.arguments(bf16=example.bf16))
+    assert report.narrowed_share >= 0.9
+    assert bool(report.state) == example.bf16
+
+    def losses(step, state, batch):
+        history = []
+        for _ in range(4):
+            state, loss = step(state, batch)
+            history.append(float(loss))
+        return history
+
+    want = losses(jax.jit(example.step), *example.arguments())
+    got = losses(lowered, *example.arguments(bf16=example.bf16))
+    assert got[-1] < got[0]
+    np.testing.assert_allclose(got, want, rtol=0.03)
+
+
+def test_the_flow_is_traced_once_a_run_and_follows_f32(capsys):
+    traces = []
+
+    def loss(params, noise):
+        traces.append(None)
+        return flow.reverse_kl(params, noise)
+
+    compare_with_f32(dataclasses.replace(flow.EXAMPLE, loss=loss), ["--steps=10", "--seeds=1"])
+    f32, lowered = numbers_after("seed 0", capsys.readouterr().out)
+    assert lowered == pytest.approx(f32, rel=0.02)
+    assert len(traces) == 2, "once for f32, and once for the decorator and its report"
+
+
+def test_the_decorator_repairs_what_fails_in_bf16(capsys):
+    gumbel_flipout.show_failures()
+    text = capsys.readouterr().out
+    assert numbers_after("plain bf16", text)[0] < 0.02
+    assert numbers_after("@precision_lower", text) == [pytest.approx(0.110, abs=0.015)]
+    assert "NotImplementedError" in text
+    assert "@precision_lower  [2 4]" in text
+
+
+def test_gpt2_keeps_its_perplexity():
+    try:
+        folder = gpt2.fetch(gpt2.MODEL)
+    except OSError as error:
+        pytest.skip(f"{gpt2.MODEL} cannot be downloaded: {error}")
+    model, weights, tokens = gpt2.load(folder)
+    text, _ = gpt2.passages(tokens, rows=1, length=64)
+    lowered = precision_lower(model.logits, POLICY)
+    original, logits = jax.jit(model.logits)(weights, text), lowered(weights, text)
+    assert lowered.report(weights, text).narrowed_share == 1
+    want, got = (float(gpt2.perplexity(each, text)) for each in (original, logits))
+    assert want < 1000, "chance is 50,257"
+    assert got == pytest.approx(want, rel=0.03)
+    assert 0 < gpt2.kl_divergence(original, logits) < 5e-3
+
+
+def test_gpt2_names_a_folder_that_holds_no_model(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        gpt2.main(["--model", str(tmp_path)])
+    assert "config.json" in capsys.readouterr().err

@@ -1,0 +1,70 @@
+"""Native code that aborts, hangs or eats memory ends in a message, like any other failure."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+# A stand-in for the job, so that the faults do not depend on bugs in one version of jaxlib.
+SCRIPT = """
+import json, os, sys, time, types
+from bf16lower_tools import limits, main
+from bf16lower_tools.isolation import READING
+import contextlib, io
+
+FAULTS = {
+    "abort": (READING, os.abort),
+    "hang": (READING, lambda: time.sleep(600)),
+    "memory": (READING, lambda: bytearray(2**32)),
+    "late abort": ("running the passes", os.abort),
+    "bug": ("running the passes", lambda: {}["key"]),
+}
+
+def run_job(request, data, console):
+    activity, fault = FAULTS[name]
+    console.begin(activity)
+    os.write(2, b"noise from native code")
+    fault()
+
+sys.modules["bf16lower_tools.job"] = types.SimpleNamespace(run_job=run_job)
+seen = {}
+for name in FAULTS:
+    limits.seconds_to_read = lambda size: 1 if name == "hang" else 60
+    with contextlib.redirect_stderr(io.StringIO()) as messages:
+        seen[name] = main.main([]), messages.getvalue()
+print(json.dumps(seen))
+"""
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT],
+        input=b"",
+        capture_output=True,
+        timeout=120,
+        cwd=tmp_path_factory.mktemp("faults"),
+    )
+    assert done.stderr == b""
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "remedy"),
+    [
+        ("abort", "reading the input failed (native code stopped with SIGABRT)", "export it again"),
+        ("hang", "reading the input failed (it took more than 1 s)", "export it again"),
+        ("memory", "reading the input failed (MemoryError", "export it again"),
+        ("late abort", "running the passes failed (native code stopped with SIGABRT)", "--debug"),
+        ("bug", "running the passes failed (KeyError: 'key')", "--debug"),
+    ],
+)
+def test_a_fault_becomes_one_message(seen, fault, cause, remedy):
+    if fault == "memory" and sys.platform != "linux":
+        pytest.skip("memory is capped only on Linux")
+    status, messages = seen[fault]
+    (line,) = messages.splitlines()
+    assert status == 1
+    assert line.startswith(f"<stdin>: error: {cause}")
+    assert remedy in line
