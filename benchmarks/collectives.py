@@ -112,7 +112,9 @@ def slow_link() -> Iterator[list[list[str]]]:
         pair = f"ip link add {LINK} type veth peer name {LINK} netns {holder.pid}"
         subprocess.run(pair.split(), check=True)
         prefixes = []
-        for side, address in zip(([], ["nsenter", f"-t{holder.pid}", "-n"]), ADDRESSES, strict=True):
+        for side, address in zip(
+            ([], ["nsenter", f"-t{holder.pid}", "-n"]), ADDRESSES, strict=True
+        ):
             for command in (
                 "ip link set lo up",
                 f"ip address add {address}/24 dev {LINK}",
@@ -133,7 +135,12 @@ def run_workers(prefixes: Sequence[list[str]], host: str, interface: str) -> int
     with socket.socket() as probe:
         probe.bind((host, 0))
         coordinator = f"{host}:{probe.getsockname()[1]}"
-    command = [sys.executable, *sys.argv, f"--coordinator={coordinator}", f"--interface={interface}"]
+    command = [
+        sys.executable,
+        *sys.argv,
+        f"--coordinator={coordinator}",
+        f"--interface={interface}",
+    ]
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
     workers = [

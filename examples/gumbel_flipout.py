@@ -107,8 +107,8 @@ def show_failures() -> None:
     print("Correlated noise, from a Cholesky factor")
     try:
         print(f"  plain bf16        {jax.jit(correlated)(covariance, noise)}")
-    except NotImplementedError as error:
-        print(f"  plain bf16        NotImplementedError: {error}")
+    except (NotImplementedError, TypeError) as error:  # Which one depends on JAX's version.
+        print(f"  plain bf16        fails: {str(error).splitlines()[0]}")
     print(f"  @precision_lower  {precision_lower(correlated)(covariance, noise)}\n")
 
 

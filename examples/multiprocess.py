@@ -113,7 +113,9 @@ def launch(options: argparse.Namespace) -> int:
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    return supervise([[*command, f"--process-id={n}"] for n in range(options.processes)], environment)
+    return supervise(
+        [[*command, f"--process-id={n}"] for n in range(options.processes)], environment
+    )
 
 
 def main() -> int:

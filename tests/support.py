@@ -22,13 +22,17 @@ def f64(x):
 
 def error(actual, expected):
     """The relative L2 error, over all leaves together."""
-    a, b = (np.concatenate([f64(x).ravel() for x in jax.tree.leaves(t)]) for t in (actual, expected))
+    a, b = (
+        np.concatenate([f64(x).ravel() for x in jax.tree.leaves(t)]) for t in (actual, expected)
+    )
     return np.linalg.norm(a - b) / np.linalg.norm(b)
 
 
 def same_bits(one, other):
     pairs = zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True)
-    return all(a.dtype == b.dtype and np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in pairs)
+    return all(
+        a.dtype == b.dtype and np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in pairs
+    )
 
 
 def gpu_text(fun, *args, policy=None, **options):

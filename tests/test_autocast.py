@@ -2,11 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import transformer
 from jax import lax
-from support import ALL, BF16, decisions, dot_operands, error, f64, gpu_text, normal, same_bits
 
+import transformer
 from bf16lower import Policy, keep_f32, precision_lower
+from support import ALL, BF16, decisions, dot_operands, error, f64, gpu_text, normal, same_bits
 
 
 def forced(fun, **options):
@@ -187,7 +187,9 @@ def test_a_keep_entry_that_matches_nothing_is_reported():
 
 def test_flops_count_loop_trips_and_point_at_the_users_line():
     def repeated(x):
-        return lax.fori_loop(0, 5, lambda _, y: lax.scan(lambda z, _: (z @ x, 0), y, length=3)[0], x)
+        return lax.fori_loop(
+            0, 5, lambda _, y: lax.scan(lambda z, _: (z @ x, 0), y, length=3)[0], x
+        )
 
     (narrowed,) = decisions(forced(repeated).report(normal(64, 64)), "narrowed")
     assert narrowed.flops == 15 * 2 * 64**3

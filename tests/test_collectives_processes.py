@@ -6,8 +6,9 @@ import subprocess
 import sys
 
 import jax
-import multiprocess
 import pytest
+
+import multiprocess
 
 
 def test_two_processes_keep_equal_weights_and_match_one_process_in_f32():
@@ -24,7 +25,7 @@ def test_two_processes_keep_equal_weights_and_match_one_process_in_f32():
         params, loss = step(params, *multiprocess.batch(number, 64))
         losses.append(float(loss))
     assert float(first[0]) == pytest.approx(losses[-1], abs=1e-2)
-    assert losses[-1] < 0.6 * losses[0]
+    assert losses[-1] < losses[0] - 0.5, "or the match above would say nothing"
 
 
 def test_one_worker_failing_stops_the_others(tmp_path, capfd):

@@ -7,12 +7,12 @@ import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from sharded_models import LAYOUTS, sharded_model, wire_bytes
-from test_collectives import BOTH, FAST, Run, error, grid, normal
 
 from bf16lower import Policy, precision_lower
 from bf16lower_passes.declarations import Collectives
 from bf16lower_passes.pipeline import run_passes
+from sharded_models import LAYOUTS, sharded_model, wire_bytes
+from test_collectives import BOTH, FAST, Run, error, grid, normal
 
 
 def put(x, *spec, mesh=None):
@@ -109,7 +109,9 @@ def test_a_table_whose_rows_are_split_with_ids_out_of_range(mode):
 
 def test_a_sum_that_is_scattered_along_one_axis_and_replicated_along_another():
     x = put(normal(8, 202, 101), BOTH)
-    run = Comparison(lambda x: x.sum(0).T, x, out_shardings=put(normal(101, 202), None, "b").sharding)
+    run = Comparison(
+        lambda x: x.sum(0).T, x, out_shardings=put(normal(101, 202), None, "b").sharding
+    )
     assert error(run.result, np.asarray(x).sum(0).T) < 3e-3
     assert run.sent == {"u16": pytest.approx(2 * (7 + 3) * 202 * 101 / 8, rel=1e-3)}
 
@@ -169,7 +171,9 @@ def test_nan_on_one_device_reaches_every_device():
 
 def test_an_accelerator_is_left_to_hoist_a_sum_that_a_loop_only_accumulates():
     def accumulate(batches):
-        return lax.scan(lambda total, x: (total + x.T @ x / 4, None), jnp.zeros((128, 128)), batches)
+        return lax.scan(
+            lambda total, x: (total + x.T @ x / 4, None), jnp.zeros((128, 128)), batches
+        )
 
     batches = put(normal(4, 64, 128), None, BOTH)
     actions = {

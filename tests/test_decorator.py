@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import NamedSharding
-from support import ALL, BF16, dot_operands, error, normal, same_bits
 
 from bf16lower import Policy, get_policy, policy_scope, precision_lower, set_policy, to_bf16
+from support import ALL, BF16, dot_operands, error, normal, same_bits
 
 W, X = normal(32, 32) / 6, normal(16, 32, seed=1)
 MESH = jax.make_mesh((8,), ("d",), (jax.sharding.AxisType.Auto,))
@@ -266,7 +266,9 @@ def test_f64_is_left_alone_and_state_still_works():
     with jax.enable_x64(True):
         w, x = W.astype(jnp.float64), X.astype(jnp.float64)
         assert same_bits(precision_lower(layer, ALL)(w, x), jax.jit(layer)(w, x))
-        decayed = precision_lower(lambda w: w * 0.999)(jnp.ones(4096, BF16), rounding_key=jnp.int64(1))
+        decayed = precision_lower(lambda w: w * 0.999)(
+            jnp.ones(4096, BF16), rounding_key=jnp.int64(1)
+        )
         assert decayed.astype("float32").mean() == pytest.approx(0.999, abs=2e-4)
 
 
@@ -326,7 +328,9 @@ def test_a_policy_prints_as_code_and_survives_a_file(tmp_path):
     assert eval(repr(policy)) == policy
     policy.save(tmp_path / "policy.json")
     assert Policy.load(tmp_path / "policy.json") == policy
-    (tmp_path / "old.json").write_text('{"format": "bf16lower-policy", "version": 1, "keep": ["a"]}')
+    (tmp_path / "old.json").write_text(
+        '{"format": "bf16lower-policy", "version": 1, "keep": ["a"]}'
+    )
     assert Policy.load(tmp_path / "old.json") == Policy(keep=("a",))
     (tmp_path / "new.json").write_text('{"format": "bf16lower-policy", "version": 2}')
     with pytest.raises(ValueError, match="upgrade"):
@@ -334,5 +338,7 @@ def test_a_policy_prints_as_code_and_survives_a_file(tmp_path):
 
 
 def test_to_bf16_leaves_scalars_and_integers():
-    tree = to_bf16({"w": W, "n": np.ones(2, np.float32), "rate": jnp.float32(1), "i": jnp.arange(2)})
+    tree = to_bf16(
+        {"w": W, "n": np.ones(2, np.float32), "rate": jnp.float32(1), "i": jnp.arange(2)}
+    )
     assert [tree[key].dtype for key in ("w", "n", "rate", "i")] == [BF16, BF16, "float32", "int32"]

@@ -71,7 +71,7 @@ def test_the_decorator_repairs_what_fails_in_bf16(capsys):
     text = capsys.readouterr().out
     assert numbers_after("plain bf16", text)[0] < 0.02
     assert numbers_after("@precision_lower", text) == [pytest.approx(0.110, abs=0.015)]
-    assert "NotImplementedError" in text
+    assert "plain bf16        fails" in text
     assert "@precision_lower  [2 4]" in text
 
 

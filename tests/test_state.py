@@ -10,9 +10,9 @@ import optax
 import pytest
 from jax import lax
 from jax.sharding import NamedSharding
-from support import BF16, decisions, f64, gpu_text, normal, same_bits
 
 from bf16lower import Policy, precision_lower, to_bf16
+from support import BF16, decisions, f64, gpu_text, normal, same_bits
 
 ONES = np.ones(4096, BF16)
 MESH = jax.make_mesh((4, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2)
@@ -61,7 +61,9 @@ def test_a_rate_that_was_rounded_anyway_is_restored():
         return jnp.asarray(0.999, BF16) * e + jnp.asarray(0.001, BF16) * x
 
     step = precision_lower(average)
-    assert f64(repeat(lambda e: step(e, 2 * ONES), ONES, 2000)).mean() == pytest.approx(1.8648, abs=0.01)
+    assert f64(repeat(lambda e: step(e, 2 * ONES), ONES, 2000)).mean() == pytest.approx(
+        1.8648, abs=0.01
+    )
     assert "restored" in decisions(step.report(ONES, ONES), "warning")[0].reason
     decay = precision_lower(lambda w: w * jnp.asarray(0.9999, BF16))
     assert "exactly 1" in decisions(decay.report(ONES), "warning")[0].reason

@@ -7,9 +7,9 @@ import pytest
 from gfloat import RoundMode, round_ndarray
 from gfloat.formats import format_info_bfloat16
 from jax.sharding import NamedSharding
-from support import BF16, f64, normal, same_bits
 
 from bf16lower import precision_lower, stochastic_round
+from support import BF16, f64, normal, same_bits
 
 COUNT = 2**16
 HALFWAY = np.full(COUNT, 1 + 2**-8, np.float32)
@@ -74,7 +74,7 @@ def test_special_values():
     x = np.repeat(from_bits(nans + kept + finite)[:, None], 1024, 1)
     rounded = np.asarray(stochastic_round(x, 0))
     assert np.isnan(f64(rounded[:5])).all() and np.isfinite(f64(rounded[9:])).all()
-    assert (rounded[5:9].view(np.uint16).T == np.array(kept) >> 16).all()
+    assert (np.array(kept) >> 16 == rounded[5:9].view(np.uint16).T).all()
 
 
 def test_the_compiler_keeps_the_rounding():
@@ -87,7 +87,9 @@ def test_transforms():
     lanes = jax.vmap(lambda x: stochastic_round(x, 0))(x)
     assert not same_bits(lanes[0], lanes[1])
     assert (jax.grad(lambda x: 3 * stochastic_round(x, 0).astype("float32").sum())(x) == 3).all()
-    _, scanned = jax.lax.scan(lambda _, step: (None, stochastic_round(x, step)), None, jnp.arange(2))
+    _, scanned = jax.lax.scan(
+        lambda _, step: (None, stochastic_round(x, step)), None, jnp.arange(2)
+    )
     assert same_bits(scanned[1], stochastic_round(x, 1))
 
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ALL, BF16, decisions, error, normal, same_bits
 
 from bf16lower import Policy, compare, precision_lower, tune
+from support import ALL, BF16, decisions, error, normal, same_bits
 
 W, X = normal(64, 64) / 8, normal(32, 64, seed=1)
 
@@ -34,7 +34,10 @@ def test_compare_counts_new_infinities():
 
 
 def test_compare_consumes_nothing_and_leaves_the_counter():
-    step, w = precision_lower(lambda w, n: w + n / 1024, donate_argnums=0, static_argnums=1), W.astype(BF16)
+    step, w = (
+        precision_lower(lambda w, n: w + n / 1024, donate_argnums=0, static_argnums=1),
+        W.astype(BF16),
+    )
     assert compare(step, w, 1).error > 0
     assert not w.is_deleted() and step.rounding_step == 0
 
@@ -65,7 +68,9 @@ def test_tune_reaches_matmuls_in_loops_with_the_users_metric():
     def worst(a, b):
         return abs(a - b).max()
 
-    assert tune(scanned, layers(3, {0}), X, tolerance=0.01, policy=ALL, metric=worst).keep == ("matmul#0",)
+    assert tune(scanned, layers(3, {0}), X, tolerance=0.01, policy=ALL, metric=worst).keep == (
+        "matmul#0",
+    )
     assert tune(scanned, layers(3, ()), X, tolerance=0.01, policy=ALL, metric=worst) == ALL
 
 
@@ -91,7 +96,12 @@ def test_a_saved_policy_means_the_same_in_a_new_process_at_any_batch_size_and_in
     (tmp_path / "model").write_bytes(jax.export.export(jax.jit(deep))(params, X[:8]).serialize())
     flags = ["--bf16-pipeline", "--policy", str(tmp_path / "policy.json"), "--report=json"]
     from_tool = subprocess.run(
-        [sys.executable, "-m", "bf16lower_tools", tmp_path / "model", *flags], check=True, capture_output=True
+        [sys.executable, "-m", "bf16lower_tools", tmp_path / "model", *flags],
+        check=True,
+        capture_output=True,
     )
-    made = [[(d.id, d.action, d.flops) for d in r.decisions] for r in (report, report.from_json(from_tool.stdout))]
+    made = [
+        [(d.id, d.action, d.flops) for d in r.decisions]
+        for r in (report, report.from_json(from_tool.stdout))
+    ]
     assert made[0] == made[1]

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import transformer
 from jax import lax
-from support import BF16, dot_operands, error, f64, gpu_text, normal, same_bits
 
+import transformer
 from bf16lower import Policy, keep_f32, precision_lower, to_bf16
+from support import BF16, dot_operands, error, f64, gpu_text, normal, same_bits
 
 CLASSES = 50257
 integer_loss = optax.softmax_cross_entropy_with_integer_labels
@@ -151,13 +151,17 @@ def test_every_spelling_matches_float64(name):
         distance = np.linalg.norm(f64(gradient) - exact_gradient)
         assert distance <= max(1e-5, 0.005 * np.linalg.norm(exact_gradient))
     text = lowered.lower(ordinary, labels).as_text()
-    assert not re.search(r"stablehlo\.(exponential|log)\w* .*bf16>|applies stablehlo.add.*bf16>", text)
+    assert not re.search(
+        r"stablehlo\.(exponential|log)\w* .*bf16>|applies stablehlo.add.*bf16>", text
+    )
 
 
 def test_labels_out_of_range_give_what_they_gave():
     logits, labels = normal(3, 8, dtype=BF16), jnp.array([-1, 8, -100])
     expected = jax.jit(integer_loss)(logits, labels)
-    np.testing.assert_allclose(f64(precision_lower(integer_loss)(logits, labels)), f64(expected), 0.02)
+    np.testing.assert_allclose(
+        f64(precision_lower(integer_loss)(logits, labels)), f64(expected), 0.02
+    )
 
 
 def test_a_matmul_keeps_bf16_operands_and_hands_over_its_accumulator():
@@ -192,7 +196,9 @@ def test_a_threshold_from_top_k_still_admits_k():
         p = jax.nn.softmax(x @ w)
         return (p >= lax.top_k(p, 2)[0][:, -1:]).sum(1)
 
-    assert precision_lower(admitted)(normal(256, 16, dtype=BF16), normal(16, 8, dtype=BF16)).min() >= 2
+    assert (
+        precision_lower(admitted)(normal(256, 16, dtype=BF16), normal(16, 8, dtype=BF16)).min() >= 2
+    )
 
 
 def test_plain_code_and_kept_code_stay_bf16():

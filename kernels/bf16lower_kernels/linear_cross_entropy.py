@@ -60,10 +60,12 @@ def _product(
     )
     if lhs.dtype != jnp.bfloat16:
         return dot(lhs, rhs)
-    # Before jax 0.12.1 the CPU cannot run this dot once a later transpose is folded into it.
-    return lax.platform_dependent(
-        lhs, rhs, cpu=lambda *operands: lax.optimization_barrier(dot(*operands)), default=dot
-    )
+
+    # Before jax 0.12.1 the CPU cannot run this dot once a transpose is folded into it.
+    def fenced(*operands: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(dot(*map(lax.optimization_barrier, operands)))
+
+    return lax.platform_dependent(lhs, rhs, cpu=fenced, default=dot)
 
 
 def _tile(

@@ -54,7 +54,9 @@ class AutoSharding:
         if self._guards.keep.is_settled(node):
             return None
         op = None
-        is_even = all(v.is_static and s.divides(v.shape) for v, s in zip(values, found, strict=True))
+        is_even = all(
+            v.is_static and s.divides(v.shape) for v, s in zip(values, found, strict=True)
+        )
         if is_even and len(meshes) == 1:
             op = self._plan(node, meshes.pop())
         if op is None:

@@ -1,10 +1,9 @@
 """Gather sums into buckets that share an exchange, and reorder each block so that they can."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from bf16lower_passes.graph import identity
 from bf16lower_passes.nodes import Block, Node
 from bf16lower_passes.program import Program
 from bf16lower_passes.sums import Sum
@@ -83,17 +82,8 @@ class _Scheduler:
         self._program.version += 1
 
     def _make_readers_wait(self, node: Node, buckets: set[_Bucket]) -> None:
-        for reader in self._readers(node):
+        for reader in self._program.ops_reading(node):
             self._waits_for[reader] |= buckets
-
-    def _readers(self, node: Node) -> Iterator[Node]:
-        """The ops of this block that read `node`, in their regions or directly."""
-        for result in node.op.results:
-            for use in result.uses:
-                reader = self._program.nodes[identity(use.owner.operation)]
-                while reader.block is not self._block and reader.block.owner is not None:
-                    reader = reader.block.owner
-                yield reader
 
 
 def _has_effects(node: Node) -> bool:

@@ -134,6 +134,19 @@ def ordered_tokens(ctx: Any) -> dict[Any, Any]:
     return dict(ctx.tokens_in.items())
 
 
+def lower_per_platform(ctx: Any, rule: Any, values: Sequence[Any], **params: Any) -> Any:
+    """`rule(platform, ctx, *values, **params)`, for each platform that is being lowered for."""
+    from jax._src.interpreters import mlir
+
+    platforms = ctx.platforms or ctx.module_context.platforms
+    if len(platforms) == 1:
+        return rule(platforms[0], ctx, *values, **params)
+    rules = {platform: functools.partial(rule, platform) for platform in platforms}
+    ctx.avals_out = list(ctx.avals_out)  # JAX gives an uncached rule a tuple, and fails on it here.
+    effects = effects_of(params["body"])
+    return mlir.lower_per_platform(ctx, "precision_lower", rules, None, effects, *values, **params)
+
+
 def lower_jaxpr(
     ctx: Any,
     module: Any,

@@ -60,13 +60,17 @@ class Autocast(Pass):
 
 @dataclass(frozen=True)
 class UpcastSoftmaxXent(Pass):
-    """Compute softmax, losses, long sums and other fragile 16-bit code in f32."""
+    """Compute softmax, losses, long sums and other fragile 16-bit code in f32.
+
+    A large head that feeds only a softmax loss is computed, with its gradients, a few rows at a time.
+    """
 
     stem = "upcast_softmax_xent"
 
     widen_results: bool = _option("widen_results")
     keep: tuple[str, ...] = _option("keep")
     state: tuple[int, ...] | None = _option("state")
+    target: Target = _option("target")
 
 
 @dataclass(frozen=True)

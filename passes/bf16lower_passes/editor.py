@@ -74,6 +74,12 @@ class Editor(Graph):
         attribute = ir.DenseElementsAttr.get(np.asarray(array), signless=array.dtype.kind != "u")
         return self.create(place, "constant", [], [attribute.type], {"value": attribute}).output
 
+    def zeros(self, place: Place, shape: Sequence[int], dtype: str) -> Value:
+        type_ = tensor(list(shape), dtype)
+        zero = ir.Attribute.parse(f"0{'' if 'i' in dtype else '.0'} : {dtype}")
+        attributes = {"value": ir.DenseElementsAttr.get_splat(type_, zero)}
+        return self.create(place, "constant", [], [type_], attributes).output
+
     def set_input(self, node: Node, index: int, value: Value) -> None:
         holder, operand = node.wire(index)
         holder.op.operands[operand] = value.handle

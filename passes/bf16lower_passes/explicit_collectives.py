@@ -124,7 +124,11 @@ class ExplicitCollectives:
         if value.dtype != node.output.dtype:
             return Refusal(f"it already sends {value.dtype} and adds in {node.output.dtype}")
         caller = self._program.caller
-        if caller and caller.hides_shardings and (caller.manual_axes or self._mesh_with_free_axes(node)):
+        if (
+            caller
+            and caller.hides_shardings
+            and (caller.manual_axes or self._mesh_with_free_axes(node))
+        ):
             return HIDDEN
         sharding = self._sharding(value)
         if not sharding.divides(value.shape) or any(sharding.dims[axis] for axis, _ in cuts):

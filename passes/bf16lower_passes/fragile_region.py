@@ -7,7 +7,7 @@ alike, so that `x == max(x)` still holds somewhere.
 
 from collections.abc import Callable, Iterable
 
-from bf16lower_passes.flow import downstream, origin, other_input, readers, repeats
+from bf16lower_passes.flow import downstream, origin, other_input, readers, repeats, with_roles
 from bf16lower_passes.nodes import Node, Value
 from bf16lower_passes.op_table import HALF, MOVEMENT, RETYPABLE, Role
 from bf16lower_passes.program import Program
@@ -41,22 +41,33 @@ class Growth:
         return is_open and self._is_free(node)
 
     def _inputs(self, node: Node) -> list[Value]:
-        if node.role is Role.CAST and node.output in self._uniform:
-            # A scalar that went to f32 only to be spread out.
-            return [origin(v) if v.dtype == "f32" else v for v in node.inputs]
+        if self._is_round_trip(node):
+            return [origin(node.inputs[0])]
         return [] if node.role is Role.CONTRACTION else node.data
+
+    def _is_round_trip(self, node: Node) -> bool:
+        """Whether `node` narrows again what went to f32 only to be spread out."""
+        is_narrowing = node.role is Role.CAST and node.output.dtype == self._dtype
+        return is_narrowing and self._is_widening(origin(node.inputs[0]).producer)
+
+    def _is_widening(self, node: Node) -> bool:
+        is_cast = node.role is Role.CAST
+        return is_cast and (node.inputs[0].dtype, node.output.dtype) == (self._dtype, "f32")
 
     def _may_feed(self, value: Value) -> bool:
         node = value.producer
-        if value in self._uniform and node.role is Role.CAST and value.dtype == "f32":
-            return node.inputs[0].dtype == self._dtype and self._may_join(node)
+        if self._is_widening(node):
+            spread = downstream([value], with_roles({Role.LAYOUT}))
+            returns = any(self._is_round_trip(user) for each in spread for user in each.users)
+            return (returns or value in self._uniform) and self._may_join(node)
         if value.dtype != self._dtype or node.is_carry:
             return False
         if node.role is Role.CONTRACTION:  # It hands over its accumulator.
             is_plain = all(operand.dtype in HALF for operand in node.inputs[:2])
             return is_plain and node.attribute("algorithm") is None and self._is_free(node)
         is_own_rounding = node.role is Role.CAST and node.inputs[0].is_float
-        return self._may_join(node) and (not is_own_rounding or value in self._uniform)
+        is_exact = not is_own_rounding or self._is_round_trip(node)
+        return self._may_join(node) and (is_exact or value in self._uniform)
 
     def _backward(self, seeds: list[Node]) -> list[Node]:
         found = list(seeds)

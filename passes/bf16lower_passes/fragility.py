@@ -44,11 +44,15 @@ def _is_in_sigmoid(program: Program, exponential: Node) -> bool:
     """1 / (1 + exp(x)) on its own is as accurate as its input."""
     known = program.scalars.known
     sums = exponential.output.users
-    return exponential.name == "exponential" and bool(sums) and all(
-        add.name == "add"
-        and known.get(other_input(add, exponential.output)) == 1
-        and all(u.name == "divide" and u.inputs[1] is add.output for u in add.output.users)
-        for add in sums
+    return (
+        exponential.name == "exponential"
+        and bool(sums)
+        and all(
+            add.name == "add"
+            and known.get(other_input(add, exponential.output)) == 1
+            and all(u.name == "divide" and u.inputs[1] is add.output for u in add.output.users)
+            for add in sums
+        )
     )
 
 

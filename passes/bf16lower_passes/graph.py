@@ -60,6 +60,15 @@ class Graph:
     def ops_of(self, block: Block) -> list[Node]:
         return [self.nodes[identity(op.operation)] for op in block.handle.operations]
 
+    def ops_reading(self, node: Node) -> Iterator[Node]:
+        """The ops of `node`'s own block that read it, in their regions or directly."""
+        for result in node.op.results:
+            for use in result.uses:
+                reader = self.nodes[identity(use.owner.operation)]
+                while reader.block is not node.block and reader.block.owner is not None:
+                    reader = reader.block.owner
+                yield reader
+
     def describe(self, type_: ir.Type) -> tuple[tuple[int, ...], str]:
         described = self._types.get(type_)
         if described is None:

@@ -32,7 +32,9 @@ class Guards:
             for operand in node.data
         ]
         sinks = {
-            "becomes an integer": [v for node in nodes if _casts_to_integer(node) for v in node.data],
+            "becomes an integer": [
+                v for node in nodes if _casts_to_integer(node) for v in node.data
+            ],
             "is an angle for sin or cos": [
                 value for node in program.with_role(Role.PERIODIC) for value in node.data
             ],

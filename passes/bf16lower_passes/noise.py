@@ -64,7 +64,9 @@ class Noise:
         for scope in reversed(scopes):
             if scope not in self._streams:
                 is_call = scope.owner is None
-                self._streams[scope] = self._of_call(scope) if is_call else self._of_trip(scope, outer)
+                self._streams[scope] = (
+                    self._of_call(scope) if is_call else self._of_trip(scope, outer)
+                )
             outer = self._streams[scope]
         return outer
 

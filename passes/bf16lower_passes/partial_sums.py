@@ -9,7 +9,6 @@ from bf16lower_passes.partitioning import Plan
 from bf16lower_passes.program import Program
 from bf16lower_passes.shardings import Dims, Mesh, Shape, on_each_device
 from bf16lower_passes.sums import Term
-from bf16lower_passes.wire import zeros
 
 
 def partial_sum(
@@ -32,11 +31,11 @@ def partial_sum(
             part = _look_up(program, inside, node, local, shape, first_row)
         else:
             if node.name == "scatter":
-                local[0] = zeros(program, inside, shape, result.dtype)
+                local[0] = program.zeros(inside, shape, result.dtype)
                 if first_row is not None:  # A scatter drops the rows of other devices.
                     local[1] = _subtract(program, inside, local[1], first_row)
             elif node.name == "reduce":
-                local[1] = zeros(program, inside, (), result.dtype)
+                local[1] = program.zeros(inside, (), result.dtype)
             part = _copy(program, inside, node, local, shape)
         return [program.reshape(inside, part, (1, *shape))]
 
@@ -95,7 +94,7 @@ def _look_up(
     outside = [axis for axis in range(len(shape)) if axis not in window]
     is_here = program.reshape(place, is_here, [shape[axis] for axis in outside])
     choices = [_broadcast(program, place, is_here, shape, outside), rows]
-    choices.append(zeros(program, place, shape, rows.dtype))
+    choices.append(program.zeros(place, shape, rows.dtype))
     return program.create(place, "select", choices, [rows.handle.type]).output
 
 

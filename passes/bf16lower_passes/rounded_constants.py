@@ -33,11 +33,15 @@ def find_repairs(program: Program, state: State) -> list[Repair]:
             path = state.pieces_and_bits(value)[0][0].name
             if is_literal and fitting and 1 - fitting[0] != a:
                 repairs.append((product, index, 1 - fitting[0]))
-                reason = f"a decay rate was rounded to {a:.6g}, and is restored to {1 - fitting[0]:.6g}"
+                reason = (
+                    f"a decay rate was rounded to {a:.6g}, and is restored to {1 - fitting[0]:.6g}"
+                )
             elif a == 1:
                 reason = "state is multiplied by exactly 1, perhaps a rate that was rounded to bf16"
             elif is_literal and not fitting:
-                reason = f"state is multiplied by {a:.6g}, a constant that was already rounded to bf16"
+                reason = (
+                    f"state is multiplied by {a:.6g}, a constant that was already rounded to bf16"
+                )
             else:
                 continue
             program.record("warning", product, reason, remedy=_REMEDY, path=path)

@@ -99,7 +99,7 @@ def _add_table_afterwards(program: Program, scatter: Node) -> None:
     readers = list(result.users)
     total = program.create(Place.after(result), "add", [table, result], [table.handle.type])
     program.replace(result, total.output, readers)
-    empty = wire.zeros(program, Place.before(scatter), table.shape, table.dtype)
+    empty = program.zeros(Place.before(scatter), table.shape, table.dtype)
     program.set_input(scatter, 0, empty)
 
 

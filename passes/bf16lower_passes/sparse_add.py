@@ -2,9 +2,9 @@
 
 from jaxlib.mlir.dialects import stablehlo
 
+from bf16lower_passes.graph import combiner
 from bf16lower_passes.kernel_calls import call_kernel
 from bf16lower_passes.nodes import Node, Place
-from bf16lower_passes.graph import combiner
 from bf16lower_passes.program import Program
 
 # Below this ratio of table to updates, sorting the indices costs more than widening the table.

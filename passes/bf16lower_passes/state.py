@@ -180,7 +180,14 @@ class State:
         reason = next((text for text, holds in reasons.items() if holds), "")
         is_free = number not in taken
         # JAX aliases by shape alone, so a donation says least about which result is whose.
-        return (bool(reason), has_path and is_stepped, has_path, is_free, is_stepped, is_alias), reason
+        return (
+            bool(reason),
+            has_path and is_stepped,
+            has_path,
+            is_free,
+            is_stepped,
+            is_alias,
+        ), reason
 
     def _pair_by_shape(self, entry: Entry, numbers: list[int]) -> None:
         """Named state that reaches its result only through a matmul, a sum or the like."""

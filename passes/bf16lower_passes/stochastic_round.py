@@ -84,9 +84,7 @@ def _pieces_leaving(node: Node, region: set[Node], state: State) -> list[Piece]:
             for output in user.outputs:
                 onward |= state.path.get(output, 0)
     return [
-        piece
-        for piece, bit in state.pieces_and_bits(value)
-        if onward & bit or piece.value is value
+        piece for piece, bit in state.pieces_and_bits(value) if onward & bit or piece.value is value
     ]
 
 

@@ -33,7 +33,9 @@ def _pairs(program: Program, entry: Entry, named: tuple[int, ...] | None) -> dic
         for number in range(len(arguments))
         if (alias := entry.attribute("arg_attrs", number, "tf.aliasing_output")) is not None
     }
-    donors = [n for n in range(len(arguments)) if entry.attribute("arg_attrs", n, "jax.buffer_donor")]
+    donors = [
+        n for n in range(len(arguments)) if entry.attribute("arg_attrs", n, "jax.buffer_donor")
+    ]
     chosen = tuple(sorted({*aliases, *donors})) if named is None else named
     pieces = [p for p in State(program, "f32", chosen).pieces if p.entry is entry]
     updated = {p.argument: p.result for p in reversed(pieces) if p.value.dtype == "f32"}
@@ -63,11 +65,15 @@ def _store(program: Program, entry: Entry, pairs: dict[int, int]) -> dict[Node, 
         argument = entry.body.arguments[number]
         users = list(argument.users)
         program.set_dtype(argument, "bf16")
-        program.replace(argument, marked_cast(program, Place.after(argument), argument, "f32"), users)
+        program.replace(
+            argument, marked_cast(program, Place.after(argument), argument, "f32"), users
+        )
     casts = {}
     for result, number in {result: number for number, result in pairs.items()}.items():
         value, name = entry.results[result], entry.argument_path(number)
-        program.record("stored", value.producer, "it is now bf16, rounded stochastically", path=name)
+        program.record(
+            "stored", value.producer, "it is now bf16, rounded stochastically", path=name
+        )
         cast = program.convert(Place.before(terminator), value, "bf16")
         program.set_input(terminator, result, cast)
         casts[cast.producer] = name

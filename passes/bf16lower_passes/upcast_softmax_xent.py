@@ -11,6 +11,7 @@ from bf16lower_passes.op_table import HALF, MOVEMENT, Role
 from bf16lower_passes.program import Keep, Program
 from bf16lower_passes.retype import trim_movement, widen
 from bf16lower_passes.state import State
+from bf16lower_passes.tiled_logits import tile_logits
 
 _EXACT = MOVEMENT | {Role.SELECT, Role.CAST, Role.EXTREME, Role.CONTRACTION}
 
@@ -19,6 +20,7 @@ def run(program: Program, options: UpcastSoftmaxXent) -> None:
     for dtype in sorted(HALF):
         if program.has_dtype({dtype}):
             _upcast(program, dtype, options)
+    tile_logits(program, options.target, Keep(program, options.keep))
 
 
 def _upcast(program: Program, dtype: str, options: UpcastSoftmaxXent) -> None:
@@ -97,5 +99,7 @@ def _gains(region: set[Node], dtype: str) -> bool:
     """Whether widening a region saves any rounding."""
     if any(node.role not in _EXACT for node in region):
         return True
-    rounds = any(n.role in (Role.CAST, Role.CONTRACTION) and n.output.dtype == dtype for n in region)
+    rounds = any(
+        n.role in (Role.CAST, Role.CONTRACTION) and n.output.dtype == dtype for n in region
+    )
     return rounds and any(n.role is Role.CAST and n.output.dtype != dtype for n in region)

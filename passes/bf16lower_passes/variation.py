@@ -26,7 +26,9 @@ class Variation:
         self._permuted: dict[Value, Axes] = {}
         caller = program.caller
         if caller is not None and caller.manual_axes:
-            self._varies.update(zip(program.entries[0].body.arguments, caller.varying, strict=False))
+            self._varies.update(
+                zip(program.entries[0].body.arguments, caller.varying, strict=False)
+            )
         nodes = program.in_order()
         if self._varies or any(node.name == MANUAL for node in nodes):
             while sum(map(self._visit, nodes)):

@@ -68,15 +68,8 @@ def create_adding(
     return editor.adopt(op, place.block).output
 
 
-def zeros(editor: Editor, place: Place, shape: Sequence[int], dtype: str) -> Value:
-    type_ = tensor(list(shape), dtype)
-    zero = ir.Attribute.parse(f"0{'' if 'i' in dtype else '.0'} : {dtype}")
-    attributes = {"value": ir.DenseElementsAttr.get_splat(type_, zero)}
-    return editor.create(place, "constant", [], [type_], attributes).output
-
-
 def sum_over(editor: Editor, place: Place, value: Value, axis: int) -> Value:
-    inputs = [value, zeros(editor, place, (), value.dtype)]
+    inputs = [value, editor.zeros(place, (), value.dtype)]
     shape = value.shape[:axis] + value.shape[axis + 1 :]
     return create_adding(editor, place, "reduce", inputs, shape, {"dimensions": _array([axis])})
 
@@ -137,7 +130,7 @@ class Exchange:
         share = -(-value.size // devices)
         if padding := (share * devices - value.size) // shards:
             value = editor.reshape(place, value, (shards, value.size // shards))
-            inputs = [value, zeros(editor, place, (), value.dtype)]
+            inputs = [value, editor.zeros(place, (), value.dtype)]
             attributes = {
                 "edge_padding_low": _array([0, 0]),
                 "edge_padding_high": _array([0, padding]),

@@ -211,7 +211,9 @@ class WireGuards:
                 inside = user.outputs[1]
                 return is_added and len(inside.users) == 1 and user.inputs[1] is value
             is_scaled = not scalars.uniform.isdisjoint(user.inputs)
-            is_linear = user.role is Role.CAST or (user.name in ("multiply", "divide") and is_scaled)
+            is_linear = user.role is Role.CAST or (
+                user.name in ("multiply", "divide") and is_scaled
+            )
             if user.name == "add":
                 is_added |= any(v.producer.is_carry and v.block is node.block for v in user.inputs)
             elif user.role is not Role.LAYOUT and (is_added or not is_linear):

@@ -51,7 +51,10 @@ class Comparison:
         def row(name: str, *cells: object) -> str:
             return f"  {name:<{width}}" + "".join(f"{cell:>16}" for cell in cells)
 
-        times = (f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.3g} s" for seconds in self.seconds)
+        times = (
+            f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.3g} s"
+            for seconds in self.seconds
+        )
         sizes = (f"{size / 2**20:,.2f} MiB" for size in self.memory)
         lines = [
             f"Under {self.policy}, the largest error is {self.error:.2e}",
@@ -63,7 +66,9 @@ class Comparison:
             *(row(r.path, f"{r.error:.2e}", r.new_nans, r.new_infinities) for r in worst),
         ]
         if len(self.results) > len(worst):
-            lines.append(f"  and {len(self.results) - len(worst)} more with less error, in .results")
+            lines.append(
+                f"  and {len(self.results) - len(worst)} more with less error, in .results"
+            )
         return "\n".join(lines)
 
 

@@ -13,7 +13,7 @@ import jax
 from bf16lower import _frameworks
 from bf16lower._body import Call, enclosing_policy
 from bf16lower._casts import check_callable
-from bf16lower._jitting import Jits, resolve_jit_options
+from bf16lower._jitting import Jits, resolve_jit_options, signature_of, with_rounding_key
 from bf16lower._keys import Counter, is_step, key_words, step_words
 from bf16lower._lowering import collecting_reports
 from bf16lower._policies import get_policy
@@ -41,6 +41,7 @@ class LoweredFunction:
         counter: Counter | None = None,
     ) -> None:
         functools.update_wrapper(self, fun, updated=())
+        self.__signature__ = with_rounding_key(fun)  # Equinox checks calls against it.
         self._fun, self._options = resolve_jit_options(fun, options)
         self._policy, self._seed, self._state, self._target = policy, seed, state, target
         self._tracer = Tracer(self._fun, self._options, state)
@@ -223,12 +224,13 @@ def _argument_numbers(state: Any) -> tuple[int, ...] | None:
     return tuple(map(int, given))
 
 
+def _is_lowered(fun: Callable[..., Any]) -> bool:
+    inner = inspect.unwrap(fun, stop=lambda each: isinstance(each, LoweredFunction))
+    return isinstance(getattr(inner, "__func__", getattr(inner, "func", inner)), LoweredFunction)
+
+
 def _check_reserved_name(fun: Callable[..., Any]) -> None:
-    try:
-        parameters = inspect.signature(fun).parameters
-    except (TypeError, ValueError):
-        return
-    if "rounding_key" in parameters:
+    if "rounding_key" in signature_of(fun).parameters and not _is_lowered(fun):
         raise TypeError(
             "precision_lower keeps the argument rounding_key for itself and would not pass it on; "
             "give the function's parameter another name."

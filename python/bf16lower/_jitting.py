@@ -56,13 +56,28 @@ class Jits:
         self.plain = jax.jit(fun, **options)
 
 
-def _with_leading_key(fun: Callable[..., Any]) -> inspect.Signature:
+def signature_of(fun: Callable[..., Any]) -> inspect.Signature:
     try:
-        signature = inspect.signature(fun)
+        return inspect.signature(fun)
     except (TypeError, ValueError):
-        signature = inspect.signature(lambda *args, **kwargs: None)
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def with_rounding_key(fun: Callable[..., Any]) -> inspect.Signature:
+    """The signature that users call."""
+    key = inspect.Parameter("rounding_key", inspect.Parameter.KEYWORD_ONLY, default=None)
+    return _with_parameter(fun, key)
+
+
+def _with_leading_key(fun: Callable[..., Any]) -> inspect.Signature:
     key = inspect.Parameter("rounding_key", inspect.Parameter.POSITIONAL_ONLY)
-    return signature.replace(parameters=[key, *signature.parameters.values()])
+    return _with_parameter(fun, key)
+
+
+def _with_parameter(fun: Callable[..., Any], added: inspect.Parameter) -> inspect.Signature:
+    signature = signature_of(fun)
+    others = [each for each in signature.parameters.values() if each.name != added.name]
+    return signature.replace(parameters=sorted([added, *others], key=lambda each: each.kind))
 
 
 def _shifted(options: dict[str, Any], count: int) -> dict[str, Any]:

@@ -33,7 +33,11 @@ def collecting_reports() -> Iterator[list[Report]]:
         _reports.reset(token)
 
 
-def lower(platform: str, ctx: Any, *values: Any, body: Any, call: Call) -> Any:
+def lower(ctx: Any, *values: Any, body: Any, call: Call) -> Any:
+    return compat.lower_per_platform(ctx, _lower_for, values, body=body, call=call)
+
+
+def _lower_for(platform: str, ctx: Any, *values: Any, body: Any, call: Call) -> Any:
     tokens = compat.ordered_tokens(ctx)
     count = len(body.in_avals)
     inputs = [*values[:count], *ctx.dim_var_values, *tokens.values(), *values[count:]]

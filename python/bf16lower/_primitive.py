@@ -72,14 +72,15 @@ def _bind_derivative(
 
 @lowered_p.def_effectful_abstract_eval
 def _abstract_eval(*_: Any, body: Any, call: Call) -> Any:
-    return list(body.out_avals), compat.effects_of(body)
+    return body.out_avals, compat.effects_of(body)
 
 
 @lowered_p.def_impl
 def _evaluate(*values: Any, body: Any, call: Call) -> Any:
     flags = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
     if any(getattr(jax.config, flag) for flag in flags):
-        return run_body(body, *_split_key(values, call)[0])  # Op by op, to find the culprit.
+        # Op by op, to find the culprit. `run_body` would turn the checks off.
+        return jax.core.eval_jaxpr(body.jaxpr, body.consts, *_split_key(values, call)[0])
     return jax.jit(functools.partial(lowered_p.bind, body=body, call=call))(*values)
 
 
@@ -178,7 +179,4 @@ ad.primitive_jvps[lowered_p] = _jvp
 ad.primitive_transposes[lowered_p] = _transpose
 batching.fancy_primitive_batchers[lowered_p] = _batch
 compat.register_ref_discharge(lowered_p, _without_refs)
-mlir.register_lowering(lowered_p, functools.partial(lower, "gpu"), cacheable=False)
-for _platform in ("cpu", "tpu"):
-    _rule = functools.partial(lower, _platform)
-    mlir.register_lowering(lowered_p, _rule, platform=_platform, cacheable=False)
+mlir.register_lowering(lowered_p, lower, cacheable=False)

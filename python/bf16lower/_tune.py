@@ -61,7 +61,9 @@ class _Judge:
         try:
             error = float(measured)
         except (TypeError, ValueError):
-            raise TypeError("The metric must return one number; reduce it, as with .mean().") from None
+            raise TypeError(
+                "The metric must return one number; reduce it, as with .mean()."
+            ) from None
         if kept is not None:
             self._progress.set_postfix(kept=kept, error=f"{error:.3g}", refresh=False)
         self._progress.update()
@@ -95,7 +97,9 @@ def _tune(trials: Trials, judge: _Judge, tolerance: float) -> Policy:
 
 
 class _Search:
-    def __init__(self, costs: dict[str, int], run: Callable[[set[str]], Any], judge: _Judge) -> None:
+    def __init__(
+        self, costs: dict[str, int], run: Callable[[set[str]], Any], judge: _Judge
+    ) -> None:
         self._costs, self._run, self._judge = costs, run, judge
         self._errors: dict[frozenset[str], float] = {}
         self._ranking = self._worst_first()

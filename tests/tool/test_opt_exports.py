@@ -118,7 +118,9 @@ def test_the_key_is_the_last_positional_argument(shape, platforms):
     assert (first == again).all()
     assert (first != other).any()
     twice = rewritten(bytes(exported.serialize()), FORCED)
-    assert twice.in_avals == exported.in_avals
+    assert str(twice.in_avals) == str(
+        exported.in_avals
+    )  # Symbols of two scopes never compare equal.
 
 
 def test_a_seed_adds_no_key():

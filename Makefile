@@ -1,0 +1,55 @@
+# Each target makes the virtual environment that it needs.
+
+# Python 3.11 gets the oldest supported JAX, and a later Python the newest.
+usable = $(firstword $(foreach python,$(1),$(shell $(python) -c '' 2>/dev/null && echo $(python))))
+pyenv = $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/$(1).*/bin/python)
+OLD_PYTHON ?= $(call usable,python3.11 $(call pyenv,3.11))
+NEW_PYTHON ?= $(call usable,$(foreach v,3.12 3.13 3.14,python$(v) $(call pyenv,$(v))))
+ENDS := $(if $(OLD_PYTHON),oldest) $(if $(NEW_PYTHON),newest)
+PYTHON ?= $(or $(NEW_PYTHON),$(OLD_PYTHON),$(error bf16lower needs Python 3.11 or later: install it))
+
+.PHONY: demo test test-oldest test-newest bench
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/demo.py
+
+test:
+	@$(PYTHON) -c ''
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going $(addprefix test-,$(ENDS))
+
+test-oldest test-newest: test-%: .venv-%/installed
+	.venv-$*/bin/ruff check --no-cache .
+	.venv-$*/bin/ruff format --no-cache --check .
+	.venv-$*/bin/mypy --cache-dir build/mypy-$*
+	.venv-$*/bin/lit --succinct --verbose lit_tests
+	.venv-$*/bin/pytest -q -o cache_dir=build/pytest-$*
+
+# PyTorch joins in once it is installed here: .venv-bench/bin/pip install torch
+bench: .venv-bench/installed
+	.venv-bench/bin/python benchmarks/speed.py $(WORKLOADS)
+
+.venv-oldest/installed: PYTHON = $(OLD_PYTHON)
+.venv-oldest/installed: PACKAGES = '.[test]' 'jax==0.10.2' 'jaxlib==0.10.2'
+.venv-newest/installed: PACKAGES = '.[test]'
+.venv-demo/installed: PACKAGES = '.[demo]'
+.venv-bench/installed: PACKAGES = '.[bench]'
+.venv-gpu/installed: PACKAGES = '.[examples]' 'jax[cuda13]'
+.venv-tpu/installed: PACKAGES = '.[examples]' 'jax[tpu]'
+.venv-%/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable $(PACKAGES)
+	touch $@
+
+# Compile for four H100s and four TPU v5e chips, with no device present: see docs/accelerators.md.
+GPU_SPEC ?= ../shared/corpus/gpu-specs/h100_sxm.txtpb
+# libtpu would ask a cloud metadata server about its machine, so neither compiler gets a network.
+# Only root may make a network namespace without a user namespace round it.
+OFFLINE = unshare -n $(if $(filter 0,$(shell id -u)),,-r) env PYTHONPATH=examples
+
+.PHONY: check-accelerators check-gpu check-tpu
+check-accelerators: check-tpu check-gpu
+
+check-gpu: .venv-gpu/installed
+	$(OFFLINE) .venv-gpu/bin/python benchmarks/accelerators.py gpu --gpu-spec '$(GPU_SPEC)'
+
+check-tpu: .venv-tpu/installed
+	$(OFFLINE) .venv-tpu/bin/python benchmarks/accelerators.py tpu

@@ -1,0 +1,71 @@
+"""What `make bench` runs."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+import models
+import transformer
+from transformer import Config, Params
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Training on `model(params, *batch)`, or decoding with `model(cache, params, *batch)`."""
+
+    model: Callable[..., Any]
+    params: Params
+    batch: tuple[Any, ...]
+    cache: Any = None
+    in_bf16: bool = False  # Whether the parameters and all state are stored in bf16.
+
+
+def _language(config: Config, in_bf16: bool = False) -> Workload:
+    batch = (transformer.tokens(config),)
+    return Workload(transformer.loss, transformer.init(config), batch, in_bf16=in_bf16)
+
+
+def _llama() -> Workload:
+    return Workload(models.llama_loss, models.init_llama(Config()), (transformer.tokens(Config()),))
+
+
+def _labelled(shape: tuple[int, ...], classes: int) -> tuple[Any, ...]:
+    rng = np.random.default_rng(1)
+    labels = rng.integers(classes, size=shape[0], dtype=np.int32)
+    return jnp.asarray(rng.standard_normal(shape, np.float32)), jnp.asarray(labels)
+
+
+def _mlp(rows: int, *widths: int) -> Workload:
+    batch = _labelled((rows, widths[0]), widths[-1])
+    return Workload(models.mlp_loss, models.init_mlp(widths), batch)
+
+
+def _resnet() -> Workload:
+    params = models.init_resnet((32, 64, 128, 256), classes=10)
+    return Workload(models.resnet_loss, params, _labelled((32, 32, 32, 3), 10))
+
+
+def _decoding(batch: int, in_bf16: bool) -> Workload:
+    config = dataclasses.replace(Config(), batch=batch)
+    inputs = (transformer.tokens(config)[:, 0], jnp.int32(config.length - 1))
+    cache = models.init_cache(config)
+    return Workload(models.decode, transformer.init(config), inputs, cache, in_bf16)
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "transformer": lambda: _language(Config()),
+    "transformer-bf16": lambda: _language(Config(), in_bf16=True),
+    "large-vocabulary": lambda: _language(Config(2, 256, 32768, batch=32)),
+    "llama": _llama,
+    "mlp": lambda: _mlp(1024, 1024, 2048, 2048, 1024, 10),
+    "resnet": _resnet,
+    "decode-1": lambda: _decoding(1, in_bf16=False),
+    "decode-1-bf16": lambda: _decoding(1, in_bf16=True),
+    "decode-32": lambda: _decoding(32, in_bf16=False),
+    "decode-32-bf16": lambda: _decoding(32, in_bf16=True),
+    "tiny": lambda: _mlp(32, 16, 32, 32, 4),
+}

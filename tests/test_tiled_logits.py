@@ -1,0 +1,158 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P
+
+from bf16lower import Policy, keep_f32, precision_lower, to_bf16
+from bf16lower_passes import tiled_logits
+from support import ALL, decisions, error, normal
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+F32 = Policy(matmul="off")
+CLASSES, WIDTH = 101, 8
+by_label = optax.softmax_cross_entropy_with_integer_labels
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(tiled_logits, "FEWEST_LOGITS", 1024)
+    monkeypatch.setattr(tiled_logits, "CPU_TILE_ROWS", 8)
+
+
+def masked(logits, labels):
+    return (by_label(logits, labels) * (labels >= 0)).sum() / (labels >= 0).sum()
+
+
+def by_hand(logits, labels):
+    picked = jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1)
+    return -picked.mean()
+
+
+def smoothed(logits, labels):
+    targets = optax.smooth_labels(jax.nn.one_hot(labels, CLASSES), 0.1)
+    return optax.softmax_cross_entropy(logits, targets).mean()
+
+
+LOSSES = {
+    "masked": masked,
+    "by hand": by_hand,
+    "smoothed": smoothed,
+    "flattened": lambda z, y: by_label(z.reshape(-1, CLASSES), y.reshape(-1)).mean(),
+    "shifted": lambda z, y: by_label(z[:, :-1], y[:, 1:]).mean(),
+    "capped, with z-loss": lambda z, y: (
+        by_label(30 * jnp.tanh(z / 30), y).mean()
+        + 1e-2 * jnp.square(jax.nn.logsumexp(z, -1)).mean()
+    ),
+}
+
+
+def arguments(rows=(8, 8)):
+    params = normal(*rows, WIDTH), normal(WIDTH, CLASSES, seed=1), normal(CLASSES, seed=2)
+    return params, jnp.asarray(np.random.default_rng(0).integers(CLASSES, size=rows), "int32")
+
+
+def gradient_of(loss):
+    def with_accuracy(params, labels):
+        logits = params[0] @ params[1] + params[2]
+        return loss(logits, labels), (logits.argmax(-1) == labels).mean()
+
+    return jax.value_and_grad(with_accuracy, has_aux=True)
+
+
+def is_tiled(lowered, *args):
+    return any("rows at a time" in d.reason for d in decisions(lowered.report(*args), "rewritten"))
+
+
+def assert_tiled_and_equal(fun, *args):
+    lowered = precision_lower(fun, F32)
+    assert is_tiled(lowered, *args)
+    for got, want in zip(*map(jax.tree.leaves, (lowered(*args), jax.jit(fun)(*args))), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_each_spelling_is_tiled_and_keeps_its_result(name, small_tiles):
+    assert_tiled_and_equal(gradient_of(LOSSES[name]), *arguments())
+
+
+@pytest.mark.parametrize("rows", [(67,), (1, 61), (2, 48), (7, 5)])
+def test_rows_that_the_tile_does_not_divide(rows, small_tiles):
+    assert_tiled_and_equal(gradient_of(masked), *arguments(rows))
+
+
+def test_padding_and_bad_labels_give_what_they_gave(small_tiles):
+    params, labels = arguments()
+    labels = labels.at[0, :4].set(jnp.array([-1, -100, CLASSES, -CLASSES - 1]))
+
+    def rows_and_gradient(params, labels):
+        def total(params):
+            losses = by_label(params[0] @ params[1], labels)
+            return jnp.where(labels >= 0, losses, 0).sum(), losses
+
+        return jax.grad(total, has_aux=True)(params)
+
+    assert np.isnan(rows_and_gradient(params, labels)[1][0, 2])
+    assert_tiled_and_equal(rows_and_gradient, params, labels)
+
+
+def test_inside_a_loop_and_under_shard_map(small_tiles):
+    params, labels = arguments((32, 8))
+    step = gradient_of(masked)
+    assert_tiled_and_equal(lambda p, y: jax.lax.map(lambda y: step(p, y), y), params, labels[None])
+    specs = {"in_specs": ((P("x"), P(), P()), P("x")), "out_specs": P("x")}
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    sharded = jax.shard_map(lambda p, y: step(p, y)[1][0], mesh=mesh, **specs)
+    assert_tiled_and_equal(sharded, params, labels)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cpu-bf16"])
+def test_narrowed_and_bf16_heads(target, small_tiles):
+    params, labels = arguments()
+    step = gradient_of(masked)
+    lowered = precision_lower(step, ALL, target=target, state=())
+    for given in (params, to_bf16(params)):
+        assert is_tiled(lowered, given, labels)
+        assert error(lowered(given, labels)[1], step(params, labels)[1]) < 0.02
+
+
+def kept(logits, labels):
+    with keep_f32():
+        return masked(logits, labels)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        kept,
+        lambda z, y: jnp.log(masked(z, y)),  # Each row's gradient needs the total.
+        lambda z, y: masked(z - z.mean((0, 1)), y),
+        lambda z, y: jnp.square(z).mean(),
+    ],
+)
+def test_what_cannot_be_tiled_runs_whole(loss, small_tiles):
+    lowered = precision_lower(gradient_of(loss), F32)
+    assert not is_tiled(lowered, *arguments())
+    assert error(lowered(*arguments()), gradient_of(loss)(*arguments())) < 1e-5
+
+
+def test_logits_that_are_returned_or_sharded_stay_whole(small_tiles):
+    params, labels = arguments()
+    both = precision_lower(lambda p, y: (z := p[0] @ p[1], masked(z, y)), F32)
+    assert not is_tiled(both, params, labels)
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    labels = jax.device_put(labels, jax.NamedSharding(mesh, P("x")))
+    report = precision_lower(gradient_of(masked), F32).report(params, labels)
+    assert any("compiler shards" in d.reason for d in decisions(report, "kept"))
+
+
+def test_a_real_vocabulary_needs_a_fraction_of_the_memory():
+    shapes = [(32, 128, 256), (256, 32768), (32768,)]
+    params = tuple(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)
+    plain, lowered = (
+        jit(gradient_of(masked)).lower(params, jnp.zeros((32, 128), "int32")).compile()
+        for jit in (jax.jit, precision_lower)
+    )
+    sizes = [each.memory_analysis().temp_size_in_bytes for each in (plain, lowered)]
+    assert sizes[1] < sizes[0] / 4
