@@ -5,31 +5,15 @@ import importlib.metadata
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import jax
-import numpy as np
 
 from bf16lower import Policy
 from contestants import Contestant, contestants
-from timing import describe_machine, markdown, race
+from timing import describe_machine, markdown, race, relative_error, total_bytes
 from workloads import WORKLOADS
 
 SHORTEST_TURN = 0.05  # Seconds.
-
-
-def relative_error(answer: Any, reference: Any) -> float:
-    """In the L2 norm, over all leaves together."""
-    ours, theirs = (
-        np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in jax.tree.leaves(tree)])
-        for tree in (answer, reference)
-    )
-    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
-
-
-def total_bytes(memory: Any) -> int:
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes
-    return held + memory.temp_size_in_bytes - memory.alias_size_in_bytes
 
 
 def rows_of(name: str, entered: dict[str, Contestant], rounds: int) -> list[list[str]]:

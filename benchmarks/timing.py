@@ -1,4 +1,4 @@
-"""Time contestants fairly, and say on what machine.
+"""Measure contestants fairly, and say on what machine.
 
 The contestants take turns within one run, in an order that rotates, so that a change in the
 machine's load or clock speed falls on all of them alike.
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from bf16lower_passes.target import detect_target
 
@@ -103,6 +104,20 @@ def markdown(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in ruled)
+
+
+def relative_error(answer: Any, reference: Any) -> float:
+    """In the L2 norm, over all leaves together."""
+    ours, theirs = (
+        np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in jax.tree.leaves(tree)])
+        for tree in (answer, reference)
+    )
+    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+
+
+def total_bytes(memory: Any) -> int:
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes
+    return held + memory.temp_size_in_bytes - memory.alias_size_in_bytes
 
 
 def describe_machine() -> str:

@@ -22,7 +22,7 @@ def add_to_rows(
     sums = jax.ops.segment_sum(rows.astype(jnp.float32), leader, len(leader))
     row_axes, collapsed = tuple(range(1, 1 + len(window))), tuple(sorted(indexed))
     sizes = [1 if axis in indexed else size for axis, size in enumerate(table.shape)]
-    mode = lax.GatherScatterMode.PROMISE_IN_BOUNDS  # Which leaves them to XLA's own rules.
+    mode = "promise_in_bounds"  # Which leaves them to XLA's own rules.
     reading = lax.GatherDimensionNumbers(row_axes, collapsed, indexed)
     old = lax.gather(table, places, reading, sizes, mode=mode).astype(jnp.float32)
     new = (old - sums if negated else old + sums).astype(table.dtype)

@@ -26,7 +26,7 @@ _ONLY_XLA = Refusal("it is sharded in a way that only XLA's partitioner can spli
 
 
 class AutoSharding:
-    """Lists in `ops` those to rewrite."""
+    """Lists in `ops` those to rewrite, and in `left_to_xla` those whose sums it may add."""
 
     def __init__(
         self,
@@ -40,6 +40,7 @@ class AutoSharding:
         self._guards, self._ledger, self._propagation = guards, ledger, propagation
         self._recorded: set[tuple[Value, Dims, Dims, Block, bool]] = set()
         self._readers: dict[Value, int] = {}
+        self.left_to_xla: list[Node] = []
         self.ops = [op for node in program.in_order() if (op := self._judge(node))]
 
     def _judge(self, node: Node) -> ShardedOp | None:
@@ -60,6 +61,7 @@ class AutoSharding:
         if is_even and len(meshes) == 1:
             op = self._plan(node, meshes.pop())
         if op is None:
+            self.left_to_xla.append(node)
             if _has_choices(node) or node.name in CONSTRAINTS:
                 self._ledger.kept(node, "collectives", _ONLY_XLA, 0)
             return None
@@ -77,7 +79,8 @@ class AutoSharding:
         rule = partitioning.rule_for(node)
         if rule is None:
             return None
-        wanted, bypassed = self._propagation.of(node.output).dims, ()
+        wanted = self._propagation.of(node.output).dims
+        bypassed: tuple[Node, ...] = ()
         if _has_choices(node) or node.role is Role.SUM:
             wanted, bypassed = self._wanted(node.output, mesh)
         operands = tuple(self._array(node.inputs[i], dims) for i, dims in rule.operands.items())
@@ -157,6 +160,7 @@ class AutoSharding:
             reason = reason_not_to_exchange(size, result.dtype, self._options.target)
             refusal = Refusal(reason) if reason else None
         if refusal is not None:
+            self.left_to_xla.append(node)
             sent = size.ring_bytes(item_bytes(result.dtype))
             self._ledger.kept(node, name_of_sum(size), refusal, sent)
         return refusal is None

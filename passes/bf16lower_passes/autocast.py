@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from bf16lower_passes import contraction
+from bf16lower_passes.activations import Activations
 from bf16lower_passes.cost_model import reason_not_to_narrow
 from bf16lower_passes.decisions import Action
 from bf16lower_passes.declarations import Autocast
@@ -10,7 +11,11 @@ from bf16lower_passes.guards import Guards
 from bf16lower_passes.narrowing import narrow_operands
 from bf16lower_passes.nodes import Node
 from bf16lower_passes.op_table import HALF, Role
+from bf16lower_passes.orientation import absorb_transpose
 from bf16lower_passes.program import Keep, Program
+from bf16lower_passes.propagation import has_free_axes
+from bf16lower_passes.rebuilding import rebuild_saved
+from bf16lower_passes.replica_groups import device_counts
 from bf16lower_passes.target import ACCELERATORS
 
 SHORTEST_CONTRACTION = 8
@@ -28,12 +33,45 @@ class Verdict:
 def run(program: Program, options: Autocast) -> None:
     verdicts = decide(program, options)
     for node, verdict in verdicts.items():
-        if verdict.needs_every_bit and options.target in ACCELERATORS:
+        is_unset = verdict.needs_every_bit and not contraction.asks_for_precision(node)
+        if is_unset and options.target in ACCELERATORS:
             # There, a default f32 matmul would round its operands by itself.
             program.set_attribute(node, "precision_config", contraction.highest_precision(node))
-    narrowed = [node for node, verdict in verdicts.items() if verdict.action == "narrowed"]
+    narrowed = [
+        absorb_transpose(program, node)
+        for node, verdict in verdicts.items()
+        if verdict.action == "narrowed"
+    ]
     if narrowed:
         narrow_operands(program, narrowed, OPERAND_DTYPES[options.compute])
+    if (
+        options.compute == "bfloat16" and options.matmul != "off"
+    ):  # A float16 result could overflow.
+        exact = {node for node, verdict in verdicts.items() if verdict.needs_every_bit}
+        _shrink_activations(program, narrowed, exact, options)
+
+
+def _shrink_activations(
+    program: Program, narrowed: list[Node], exact: set[Node], options: Autocast
+) -> None:
+    keep = Keep(program, options.keep)
+    results = [node.output for node in program.with_role(Role.CONTRACTION)]
+    stored = [result for result in results if result.dtype == "bf16"]
+    if narrowed and not _has_unseen_sums(program, options):
+        activations = Activations(program, dict.fromkeys(narrowed), exact, keep, options.target)
+        activations.narrow_stacks()
+        stored += activations.round_results()
+    rebuild_saved(program, stored, keep)
+
+
+def _has_unseen_sums(program: Program, options: Autocast) -> bool:
+    """Whether XLA might add up the devices' parts of a bf16 result in bf16."""
+    if device_counts(program.module)[1] == 1:
+        return False
+    caller = program.caller
+    if caller is not None and (caller.hides_shardings or caller.manual_axes):
+        return caller.hides_shardings
+    return not options.collectives and has_free_axes(program)
 
 
 def decide(program: Program, options: Autocast) -> dict[Node, Verdict]:
@@ -68,7 +106,8 @@ def _judge(program: Program, node: Node, options: Autocast, keep: Keep) -> Verdi
     if not dtypes <= HALF | {"f32"} or node.output.dtype not in HALF | {"f32"}:
         return Verdict("kept", f"its operands are {named}, and only f32 is narrowed")
     if contraction.asks_for_precision(node):
-        return Verdict("kept", "the program asks for its precision", "drop its precision setting")
+        reason, remedy = "the program asks for its precision", "drop its precision setting"
+        return Verdict("kept", reason, remedy, needs_every_bit=True)
     if options.matmul == "off" or options.compute == "float32":
         return Verdict("kept", "the policy narrows no matmul", "use the default policy")
     if reason := keep.reason(node):

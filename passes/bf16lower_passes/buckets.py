@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from bf16lower_passes.nodes import Block, Node
 from bf16lower_passes.program import Program
 from bf16lower_passes.sums import Sum
-from bf16lower_passes.wire_cost import BUCKET_BYTES
+from bf16lower_passes.target import Target
+from bf16lower_passes.wire_cost import BUCKET_BYTES, LARGEST_SHARED_ON_TPU
 
 _EFFECTS = frozenset({"send", "recv", "infeed", "outfeed"})
 
@@ -19,14 +20,16 @@ class _Bucket:
     dependents: list[Node] = field(default_factory=list)  # In their order in the block.
 
 
-def form_buckets(program: Program, sums: Sequence[Sum]) -> list[list[Sum]]:
+def form_buckets(program: Program, sums: Sequence[Sum], target: Target) -> list[list[Sum]]:
     """Afterwards a bucket's ops are adjacent, and a bucket comes after those that it reads."""
     by_block: dict[Block, list[Sum]] = defaultdict(list)
     for total in sums:
         by_block[total.node.block].append(total)
     buckets = []
     for block, members in by_block.items():
-        buckets += [members] if len(members) == 1 else _Scheduler(program, block).run(members)
+        buckets += (
+            [members] if len(members) == 1 else _Scheduler(program, block, target).run(members)
+        )
     return buckets
 
 
@@ -34,8 +37,8 @@ class _Scheduler:
     """Walks a block once. A sum waits in an open bucket, and so does whatever reads it, until the
     bucket is full or another sum needs its result."""
 
-    def __init__(self, program: Program, block: Block) -> None:
-        self._program, self._block = program, block
+    def __init__(self, program: Program, block: Block, target: Target) -> None:
+        self._program, self._block, self._target = program, block, target
         self._open: dict[object, _Bucket] = {}
         self._waits_for: dict[Node, set[_Bucket]] = defaultdict(set)
         self._closed: list[list[Sum]] = []
@@ -58,7 +61,8 @@ class _Scheduler:
         return self._closed
 
     def _add(self, total: Sum) -> None:
-        route, size = total.route, 2 * total.size.elements
+        size = 2 * total.size.elements
+        route = total if self._target == "tpu" and size > LARGEST_SHARED_ON_TPU else total.route
         if route in self._open and self._open[route].bytes + size > BUCKET_BYTES:
             self._close([self._open[route]], total.node)
         bucket = self._open.setdefault(route, _Bucket())

@@ -4,7 +4,8 @@ from bf16lower_passes.auto_sharding import AutoSharding
 from bf16lower_passes.buckets import form_buckets
 from bf16lower_passes.declarations import Collectives
 from bf16lower_passes.explicit_collectives import ExplicitCollectives, split_operands
-from bf16lower_passes.op_table import COLLECTIVES
+from bf16lower_passes.nodes import Node, Place
+from bf16lower_passes.op_table import COLLECTIVES, Role
 from bf16lower_passes.program import Program
 from bf16lower_passes.propagation import Propagation, has_free_axes
 from bf16lower_passes.replica_groups import device_counts
@@ -25,11 +26,23 @@ def run(program: Program, options: Collectives) -> None:
     guards, ledger = WireGuards(program, options), Ledger(program)
     explicit = ExplicitCollectives(program, options, guards, ledger, propagation)
     sums = explicit.sums
+    left_to_xla = program.with_role(Role.CONTRACTION) if is_automatic else []
     if propagation is not None:
-        sums += spell_out(program, AutoSharding(program, options, guards, ledger, propagation).ops)
+        automatic = AutoSharding(program, options, guards, ledger, propagation)
+        sums += spell_out(program, automatic.ops)
+        left_to_xla = automatic.left_to_xla
     _exchange(program, merge_added(sums), options, ledger)
     for node in explicit.moves:
         move_encoded(program, node)
+    for node in program.rounded_results.intersection(left_to_xla):
+        _round_after_sum(program, node)
+
+
+def _round_after_sum(program: Program, node: Node) -> None:
+    """XLA would add the devices' parts in the type of the result."""
+    result, users = node.output, list(node.output.users)
+    program.set_dtype(result, "f32")
+    program.replace(result, program.convert(Place.after(result), result, "bf16"), users)
 
 
 def _shows_shardings(program: Program) -> bool:
@@ -50,7 +63,7 @@ def _propagate(program: Program) -> Propagation | None:
 
 def _exchange(program: Program, sums: list[Sum], options: Collectives, ledger: Ledger) -> None:
     exchanges = []
-    for bucket in form_buckets(program, sums):
+    for bucket in form_buckets(program, sums, options.target):
         elements = sum(total.size.elements for total in bucket)
         neighbours = fan_out(elements, bucket[0].groups.size, options.target)
         exchanges.append((bucket, neighbours))

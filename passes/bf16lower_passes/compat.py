@@ -45,13 +45,20 @@ def guard_constant_folding(declines: Callable[[Any], bool]) -> None:
     partial_eval.const_fold_rules[lax.convert_element_type_p] = guarded
 
 
+@functools.cache
+def _jit_type() -> Any:
+    import jax
+
+    return type(jax.jit(abs))
+
+
 def unwrap_jit(fun: Any) -> tuple[Any, dict[str, Any]]:
     """The function inside `jax.jit(fun, **options)`, and those options with their argument
     numbers and names resolved. Anything else comes back with no options."""
     import jax
     from jax.experimental.layout import Format
 
-    if type(fun) is not type(jax.jit(abs)):
+    if not isinstance(fun, _jit_type()):
         return fun, {}
     info = fun._jit_info
     names = "static_argnums static_argnames donate_argnums donate_argnames keep_unused"
@@ -60,7 +67,8 @@ def unwrap_jit(fun: Any) -> tuple[Any, dict[str, Any]]:
     for name in ("in", "out"):
         shardings = getattr(info, f"{name}_shardings_leaves")
         layouts = getattr(info, f"{name}_layouts_leaves")
-        known = [s if isinstance(s, jax.sharding.Sharding | jax.P) else None for s in shardings]
+        kinds = jax.sharding.Sharding | jax.P
+        known: list[Any] = [s if isinstance(s, kinds) else None for s in shardings]
         leaves = [s if at is None else Format(at, s) for s, at in zip(known, layouts, strict=True)]
         if any(leaf is not None for leaf in leaves):
             tree = getattr(info, f"{name}_shardings_treedef")
@@ -141,7 +149,7 @@ def lower_per_platform(ctx: Any, rule: Any, values: Sequence[Any], **params: Any
     platforms = ctx.platforms or ctx.module_context.platforms
     if len(platforms) == 1:
         return rule(platforms[0], ctx, *values, **params)
-    rules = {platform: functools.partial(rule, platform) for platform in platforms}
+    rules: Any = {platform: functools.partial(rule, platform) for platform in platforms}
     ctx.avals_out = list(ctx.avals_out)  # JAX gives an uncached rule a tuple, and fails on it here.
     effects = effects_of(params["body"])
     return mlir.lower_per_platform(ctx, "precision_lower", rules, None, effects, *values, **params)

@@ -48,7 +48,11 @@ class Pass:
 
 @dataclass(frozen=True)
 class Autocast(Pass):
-    """Narrow the operands of matmuls and convolutions, and accumulate in f32."""
+    """Narrow the operands of matmuls and convolutions, and accumulate in f32.
+
+    A large result that only goes on to another narrowed operand, or to an optimizer's step, is
+    stored in bf16. What the backward pass needs of it is rebuilt from that copy.
+    """
 
     stem = "autocast"
 
@@ -56,13 +60,18 @@ class Autocast(Pass):
     matmul: Matmul = _option("matmul")
     keep: tuple[str, ...] = _option("keep")
     target: Target = _option("target")
+    collectives: bool = field(
+        default=False,
+        metadata={"help": "--bf16-collectives follows, so sharded results may be bf16"},
+    )
 
 
 @dataclass(frozen=True)
 class UpcastSoftmaxXent(Pass):
     """Compute softmax, losses, long sums and other fragile 16-bit code in f32.
 
-    A large head that feeds only a softmax loss is computed, with its gradients, a few rows at a time.
+    A large matmul that feeds only a softmax loss is computed, with the loss and its gradients, a
+    few rows at a time.
     """
 
     stem = "upcast_softmax_xent"

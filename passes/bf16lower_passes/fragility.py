@@ -1,7 +1,7 @@
 """Find the 16-bit ops from which a widened region grows, and say why each is fragile."""
 
 from bf16lower_passes.cancellation import Cancellations
-from bf16lower_passes.flow import downstream, origin, other_input, repeats
+from bf16lower_passes.flow import downstream, origin, repeats
 from bf16lower_passes.nodes import Node, Value
 from bf16lower_passes.op_table import ELEMENTWISE, MOVEMENT, NO_16_BIT_KERNEL, Role
 from bf16lower_passes.program import Program
@@ -14,7 +14,7 @@ def sensitive_ops(program: Program, dtype: str) -> dict[Node, str]:
     for node in program.in_order():
         if not node.outputs or node.output.dtype != dtype:
             continue
-        if node.role is Role.EXPONENTIAL and not _is_in_sigmoid(program, node):
+        if magnifies_errors(program, node):
             found[node] = "exp and log, as in a softmax or a loss, magnify rounding errors"
         elif node.name in NO_16_BIT_KERNEL:
             found[node] = "a factorization or solve has no 16-bit kernel"
@@ -40,25 +40,32 @@ def _is_long(node: Node) -> bool:
     return node.name != "reduce" or node.inputs[0].size > node.output.size
 
 
+def magnifies_errors(program: Program, node: Node) -> bool:
+    return node.role is Role.EXPONENTIAL and not _is_in_sigmoid(program, node)
+
+
 def _is_in_sigmoid(program: Program, exponential: Node) -> bool:
-    """1 / (1 + exp(x)) on its own is as accurate as its input."""
-    known = program.scalars.known
-    sums = exponential.output.users
+    """1 / (1 + e) on its own is as accurate as its input, and so is select(1, e) / (1 + e)."""
+    known, power = program.scalars.known, exponential.output
+
+    def is_side_of_fraction(node: Node) -> bool:
+        side = {"select": 0, "add": 1}.get(node.name)
+        if side is None or any(known.get(value) != 1 for value in node.data if value is not power):
+            return False
+        return all(u.name == "divide" and u.inputs[side] is node.output for u in node.output.users)
+
+    is_denominator = any(user.name == "add" for user in power.users)
     return (
         exponential.name == "exponential"
-        and bool(sums)
-        and all(
-            add.name == "add"
-            and known.get(other_input(add, exponential.output)) == 1
-            and all(u.name == "divide" and u.inputs[1] is add.output for u in add.output.users)
-            for add in sums
-        )
+        and is_denominator
+        and all(map(is_side_of_fraction, power.users))
     )
 
 
 def _only_added_to(carry: Node) -> list[Node]:
     """The additions that take a carry round its loop, if nothing else in the body reads it."""
-    value, adds = carry.outputs[1], []
+    value = carry.outputs[1]
+    adds: list[Node] = []
     while value is not carry.inputs[1]:
         if len(value.users) != 1:
             return []

@@ -97,6 +97,10 @@ ELEMENTWISE = frozenset(
 PLAIN = MOVEMENT | {Role.SELECT, Role.CAST, Role.ARITHMETIC}
 REDUCTIONS = frozenset({Role.SUM, Role.EXTREME})
 COLLECTIVES = frozenset({Role.COLLECTIVE_SUM, Role.COLLECTIVE_MOVE, Role.COLLECTIVE_OTHER})
+# A rounded input costs these no more than it would cost a matmul, the stepwise ones aside.
+TOLERANT = MOVEMENT | (ELEMENTWISE - {Role.PERIODIC}) | {Role.COMPARE, Role.SUM, Role.SCATTER_ADD}
+STEPWISE = frozenset({"floor", "ceil", "remainder", "round_nearest_even", "round_nearest_afz"})
+POOLING = frozenset({"reduce_window", "select_and_scatter"})
 # These mean the same at any float width.
 RETYPABLE = MOVEMENT | ELEMENTWISE | REDUCTIONS | {Role.SCATTER_ADD, Role.COMPARE}
 

@@ -67,7 +67,9 @@ def _row_axis(node: Node) -> int:
 
 def _first_rows(program: Program, place: Place, node: Node, shards: int) -> Value:
     rows = node.inputs[0].shape[_row_axis(node)]
-    return program.constant(place, np.arange(0, rows, rows // shards, _index_type(node.inputs[1])))
+    return program.constant(
+        place, np.arange(0, rows, rows // shards, dtype=_index_type(node.inputs[1]))
+    )
 
 
 def _look_up(

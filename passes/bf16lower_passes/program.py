@@ -71,6 +71,7 @@ class Program(Editor):
         self.decisions: list[Decision] = []
         self.stage = ""
         self.key_added = False
+        self.rounded_results: set[Node] = set()  # Contractions that autocast gave a bf16 result.
         self.kernels: dict[Any, ir.Module] = {}
         self.matched_patterns: set[str] = set()
         self._analyses: dict[Any, tuple[int, Any]] = {}

@@ -123,8 +123,8 @@ class Propagation:
             index, names = handle.result_number, ("out_shardings", "sdy.sharding")
         twin = self._twins.get(node)
         if node.name in CONSTRAINTS:
-            is_left = twin is not None and twin.name in CONSTRAINTS
-            return (twin if is_left else node.op).attributes["sharding"]
+            holder = twin if twin is not None and twin.name in CONSTRAINTS else node.op
+            return holder.attributes["sharding"]
         for name in names:
             if twin is not None and name in twin.attributes:
                 return per_value(twin.attributes[name])[index]

@@ -70,8 +70,9 @@ class GroupReader:
         key = (node.attribute("replica_groups"), of_partitions)
         if key not in self._known:
             ids = self._ids(*key)
-            is_regular = ids is not None and ids.ndim == 2 and (ids >= 0).all()
-            self._known[key] = Groups.of(ids, of_partitions) if is_regular else None
+            self._known[key] = None
+            if ids is not None and ids.ndim == 2 and (ids >= 0).all():
+                self._known[key] = Groups.of(ids, of_partitions)
         return self._known[key]
 
     def _ids(self, attribute: ir.Attribute, of_partitions: bool) -> np.ndarray | None:

@@ -86,7 +86,7 @@ class Tiling:
     def _add_slice(
         self, program: Program, place: Place, first: Value, count: int, held: dict[Value, Value]
     ) -> list[Value]:
-        """Compute `count` units from the `first` on, and add them to what is `held` of each exit."""
+        """Compute `count` units from the `first` on, and add them to what is `held` so far."""
         zero = program.constant(place, np.int32(0))
 
         def corner(value: Value, axis: int) -> list[Value]:

@@ -92,13 +92,22 @@ class Exchange:
         """The arrays are all cut into the same number of shards."""
         editor, place, dtype = self._editor, self._place, self._dtype
         copies = self._groups.size // math.prod(count for _, count in arrays[0][1])
-        tables = [self._rows(self._outgoing(value), cuts) for value, cuts in arrays]
+        first, devices = arrays[0][0], self._groups.size
+        is_whole = len(arrays) == 1 and copies == devices > 1
+        # Flattening is a copy on a TPU, so an array on its own is cut along its first axis.
+        if keeps_shape := is_whole and len(first.shape) > 1 and first.shape[0] % devices == 0:
+            share = (first.shape[0] // devices, *first.shape[1:])
+            tables = [editor.reshape(place, self._outgoing(first), (devices, *share))]
+        else:
+            tables = [self._rows(self._outgoing(value), cuts) for value, cuts in arrays]
         totals = self._add_rows(self._side_by_side(tables), dtype)
         if copies > 1:
             bits = encode(editor, place, editor.convert(place, totals, wire_float(dtype)))
             groups = self._groups.neighbours(copies)
-            shape = (copies, bits.shape[1])
-            totals = self._collective("all_gather", bits, shape, groups, all_gather_dim=0)
+            stacked = (copies, *bits.shape[1:])
+            totals = self._collective("all_gather", bits, stacked, groups, all_gather_dim=0)
+        if keeps_shape:
+            return [decode(editor, place, editor.reshape(place, totals, first.shape), dtype)]
         results, start = [], 0
         for table, (value, cuts) in zip(tables, arrays, strict=True):
             counts = dict(cuts)
@@ -143,10 +152,10 @@ class Exchange:
     def _add_rows(self, table: Value, dtype: str) -> Value:
         """The f32 sum, over the group, of this device's row."""
         editor, place, neighbours = self._editor, self._place, self._neighbours
-        runs, share = self._groups.size // neighbours, table.shape[1]
+        runs, share = self._groups.size // neighbours, table.shape[1:]
         if neighbours > 1:
             axis = int(runs > 1)
-            table = editor.reshape(place, table, [runs] * axis + [neighbours, share])
+            table = editor.reshape(place, table, [runs] * axis + [neighbours, *share])
             received = self._collective(
                 "all_to_all",
                 table,
@@ -157,11 +166,11 @@ class Exchange:
                 split_count=neighbours,
             )
             wide = editor.convert(place, decode(editor, place, received, dtype), "f32")
-            table = editor.reshape(place, sum_over(editor, place, wide, axis), (runs, share))
+            table = editor.reshape(place, sum_over(editor, place, wide, axis), (runs, *share))
         if runs > 1:
             groups = self._groups.across(neighbours)
             return self._collective(
-                "reduce_scatter", table, (1, share), groups, scatter_dimension=0
+                "reduce_scatter", table, (1, *share), groups, scatter_dimension=0
             )
         return table
 

@@ -6,6 +6,8 @@ from bf16lower_passes.op_table import HALF
 from bf16lower_passes.target import ACCELERATORS, Target
 
 BUCKET_BYTES = 16 * 2**20  # On the wire, so twice that in f32.
+# On a TPU, flattening an array into a bucket copies it, which costs more than its own latency.
+LARGEST_SHARED_ON_TPU = 2**18
 NEIGHBOURHOOD = 8  # The GPUs of one node, or the TPUs of one host.
 SMALLEST_MESSAGE = 4096  # Below this, a message between CPU hosts costs more than its bytes.
 

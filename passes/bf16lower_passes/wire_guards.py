@@ -88,7 +88,10 @@ class WireGuards:
             return Refusal("its elements are f64, and only f32 is narrowed")
         if not (value.is_static and node.output.is_static):
             return Refusal("its size is known only at run time", "export it with static shapes")
-        if not elements or elements * FLOAT_BYTES[value.dtype] < self._smallest(value):
+        is_ours = terms > 1 and node in self._program.rounded_results  # It was an f32 sum.
+        if not elements or (
+            elements * FLOAT_BYTES[value.dtype] < self._smallest(value) and not is_ours
+        ):
             return TOO_SMALL
         if reason := self.keep.reason(node):
             return Refusal(reason, "take it out of keep or keep_f32")
@@ -124,6 +127,7 @@ class WireGuards:
     def _narrowed(self) -> set[Value]:
         casts = self._program.with_role(Role.CAST)
         narrow = [n.output for n in casts if n.output.dtype in HALF and n.inputs[0].dtype == "f32"]
+        narrow += [node.output for node in self._program.rounded_results if node.outputs]
         return downstream(narrow, with_roles(MOVEMENT))
 
     @cached_property

@@ -31,8 +31,14 @@ class _Box:
 jax.tree_util.register_pytree_with_keys(
     _Box,
     lambda box: ([(_NoKey(), box.arrays)], box.static),
-    lambda static, children: _Box(*children, static),
+    lambda static, children: _Box(next(iter(children)), static),
 )
+
+
+def by_name(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any]:
+    """The arguments by number or name, in the order in which JAX flattens them."""
+    named: list[tuple[Any, Any]] = [*enumerate(args), *sorted(kwargs.items())]
+    return dict(named)
 
 
 def _nnx_types() -> tuple[type, ...]:
@@ -73,7 +79,7 @@ class Boxed:
     """One call's arguments, in a form that `pure(fun)` takes and `jax.jit` accepts."""
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], static: set[Any]) -> None:
-        named = {**dict(enumerate(args)), **kwargs}
+        named = by_name(args, kwargs)
         traced = {name: value for name, value in named.items() if name not in static}
         self._objects = {str(n): v for n, v in traced.items() if _holds(v, _nnx_types())}
         equinox = sys.modules.get("equinox")
@@ -107,7 +113,7 @@ def pure(fun: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fun, updated=())
     def unboxing(*args: Any, **kwargs: Any) -> Any:
-        named = {**dict(enumerate(args)), **kwargs}
+        named = by_name(args, kwargs)
         boxes = {name: value for name, value in named.items() if isinstance(value, _Box)}
         kind, graph = next(iter(boxes.values())).static
         is_nnx = kind == "nnx"  # Not `!=` below: a PyTreeDef is neither equal nor unequal to it.

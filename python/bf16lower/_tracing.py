@@ -19,6 +19,7 @@ from bf16lower._body import (
     run_body,
     trace_flat,
 )
+from bf16lower._frameworks import by_name
 from bf16lower._primitive import bind
 from bf16lower_passes import compat, questions
 from bf16lower_passes.locations import SETTLED_SCOPE
@@ -42,7 +43,7 @@ class Tracer:
     ) -> None:
         self._fun = fun
         self._options = {name: options.get(name, ()) for name in _ARGUMENT_OPTIONS}
-        self._jitted = jax.jit(fun, **self._options)
+        self._jitted: Any = jax.jit(fun, **self._options)
         self._state = state
 
     def apply(self, call: Call, key: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -72,10 +73,8 @@ class Tracer:
         return numbers | set(self._options["static_argnames"])
 
     def _dynamic(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any]:
-        """The traced arguments by number or name, in the order in which JAX flattens them."""
         static = self.static_arguments(len(args))
-        named = [*enumerate(args), *sorted(kwargs.items())]
-        return {name: value for name, value in named if name not in static}
+        return {name: value for name, value in by_name(args, kwargs).items() if name not in static}
 
     def _trace(self, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> _Traced:
         with exact_constants():
@@ -122,7 +121,7 @@ class Tracer:
         if not any(map(is_bf16, leaves)) or not call.policy.upcast:
             raise error
         wide = jax.tree.map(_widened, list(dynamic.values()))
-        given = {**dict(enumerate(args)), **kwargs, **dict(zip(dynamic, wide, strict=True))}
+        given = by_name(args, kwargs) | dict(zip(dynamic, wide, strict=True))
         try:
             traced = self._trace(
                 call, [given[n] for n in range(len(args))], {name: given[name] for name in kwargs}

@@ -64,10 +64,10 @@ def relative_errors(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -
     norms = [float(np.linalg.norm(_wide(array)[np.isfinite(_wide(array))])) for array in before]
     floats = (norm for norm, array in zip(norms, before, strict=True) if is_inexact(array.dtype))
     floor = max(NORM_FLOOR * max(floats, default=0), np.finfo(np.float64).tiny)
-    errors = []
+    errors: list[float] = []
     for old, new, norm in zip(before, after, norms, strict=True):
         if not is_inexact(old.dtype):
-            errors.append(np.count_nonzero(old != new) / max(old.size, 1))
+            errors.append(int(np.count_nonzero(old != new)) / max(old.size, 1))
             continue
         old, new = _wide(old), _wide(new)
         differs = (old != new) & ~(np.isnan(old) & np.isnan(new))

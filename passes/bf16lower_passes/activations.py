@@ -1,0 +1,127 @@
+"""Hold large activations and gradients in bf16. The arithmetic between them stays f32."""
+
+from collections.abc import Collection
+
+from bf16lower_passes import contraction
+from bf16lower_passes.flow import downstream, repeats, upstream
+from bf16lower_passes.fragility import magnifies_errors
+from bf16lower_passes.nodes import Node, Place, Value
+from bf16lower_passes.op_table import ELEMENTWISE, MOVEMENT, POOLING, STEPWISE, TOLERANT, Role
+from bf16lower_passes.program import Keep, Program
+from bf16lower_passes.retype import can_retype, marked_cast, retype
+from bf16lower_passes.state import State
+from bf16lower_passes.target import Target
+
+FEWEST_ELEMENTS = 2**16  # Anything smaller stays in a cache, whatever its type.
+
+
+class Activations:
+    """Finds the f32 values that go on, through tolerant ops, only to be rounded as operands of
+    `narrowed`, or to be a step that state takes."""
+
+    def __init__(
+        self,
+        program: Program,
+        narrowed: Collection[Node],
+        exact: Collection[Node],
+        keep: Keep,
+        target: Target,
+    ) -> None:
+        self._program, self._narrowed, self._exact, self._keep = program, narrowed, exact, keep
+        self._is_gpu = target == "gpu"
+        # A TPU fuses a gradient's matmul with the update, and so never stores the gradient.
+        self._state = {} if target == "tpu" else State(program, "f32", None).path
+        nodes = program.in_order()
+        self._magnifying = {node for node in nodes if magnifies_errors(program, node)}
+        self._probabilities = downstream([node.output for node in self._magnifying], _carries)
+        needy = [value for node in nodes if self._needs_bits(node) for value in node.data]
+        fragile = upstream(needy, lambda n, v: _carries(n, v) and not self._is_step(n, v))
+        ends = [value for node in narrowed for value in node.data]
+        ends += [
+            v for new in self._state for v in new.producer.data if self._is_step(new.producer, v)
+        ]
+        self._tolerant = upstream(ends, _carries) - fragile
+
+    def round_results(self) -> list[Value]:
+        """Returns the bf16 values that now stand for contractions' results."""
+        program, is_gpu, stored = self._program, self._is_gpu, []
+        scores = upstream([v for node in self._magnifying for v in node.data], _carries)
+        for node in program.with_role(Role.CONTRACTION) if is_gpu else self._narrowed:
+            result, is_narrowed = node.output, node in self._narrowed
+            is_worth = result in self._tolerant and result.size >= FEWEST_ELEMENTS
+            # Given an f32 result, cuDNN would run the whole convolution in f32.
+            is_due = is_gpu and is_narrowed and contraction.is_convolution(node)
+            if result.dtype != "f32" or node in self._exact or self._keep.covers(node):
+                continue
+            if is_worth or (is_due and result not in scores):
+                users, place = list(result.users), Place.after(result)
+                if is_narrowed:
+                    program.set_dtype(result, "bf16")
+                    program.rounded_results.add(node)
+                half = program.convert(place, result, "bf16")
+                if is_gpu and any(user.role is Role.ARITHMETIC for user in users):
+                    half = program.barrier(place, half)  # Or its compiler would store the f32.
+                program.replace(result, marked_cast(program, place, half, "f32"), users)
+                stored.append(half)
+        return stored
+
+    def narrow_stacks(self) -> None:
+        """The activations that one loop stacks for another, as a scan does for its gradient."""
+        program = self._program
+        computed = downstream([node.output for node in self._narrowed], _carries)
+        stacks: set[Node] = set()
+        for node in program.with_role(Role.ASSEMBLE):
+            if node.name == "dynamic_update_slice" and node.inputs[0].producer.is_carry:
+                saved = node.inputs[1]
+                is_large = saved.dtype == "f32" and saved.size >= FEWEST_ELEMENTS
+                if is_large and saved in computed and node.output in self._tolerant:
+                    stacks |= _whole_stack(node.output)
+        retype(
+            program,
+            stacks,
+            "f32",
+            "bf16",
+            enter=lambda place, value: marked_cast(program, place, value, "bf16"),
+            leave=lambda place, value: marked_cast(program, place, value, "f32"),
+        )
+
+    def _is_step(self, node: Node, value: Value) -> bool:
+        is_term = node.name in ("add", "subtract") and value not in self._state
+        return is_term and node.output in self._state
+
+    def _needs_bits(self, node: Node) -> bool:
+        if node.role is Role.CONTRACTION:
+            return node in self._exact or node.output.dtype == "f64"
+        if node.role is Role.CAST:
+            return node.output.dtype not in ("bf16", "f32")
+        if node in self._magnifying or node.name in STEPWISE:
+            return True
+        if node.role not in TOLERANT:
+            return node.name not in POOLING
+        is_difference = node.name == "subtract" and not any(
+            repeats(v.producer) for v in node.inputs
+        )
+        if is_difference and node.output not in self._state:
+            return True  # As in a prediction minus its target.
+        # The gradient of a softmax cancels too.
+        is_softmax = node.role is Role.ARITHMETIC and not self._probabilities.isdisjoint(
+            node.inputs
+        )
+        return is_softmax or bool(self._keep.reason(node))
+
+
+def _carries(node: Node, _: Value) -> bool:
+    """Whether each element's error passes through `node` on its own."""
+    is_light = node.role in ELEMENTWISE or node.role in MOVEMENT or node.name in POOLING
+    return is_light and not repeats(node)
+
+
+def _whole_stack(stack: Value) -> set[Node]:
+    """The ops that make, fill, carry and read a stack that starts out blank, or else none."""
+
+    def holds_it(node: Node, value: Value) -> bool:
+        return node.role in MOVEMENT and value.shape == stack.shape
+
+    before = upstream([stack], holds_it)
+    nodes = {value.producer for value in downstream(before, holds_it)}
+    return nodes if all(node.role is Role.BUFFER or can_retype(node) for node in nodes) else set()
