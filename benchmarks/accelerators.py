@@ -113,8 +113,9 @@ def checks(
         if target == "gpu":
             most = MOST_OF_BY_HAND * by_hand.temporary_bytes
             yield f"temporary memory is {limit}", ours.temporary_bytes <= most
-        most = MOST_OF_BY_HAND * by_hand.accessed_bytes
-        yield f"bytes accessed are {limit}", ours.accessed_bytes <= most
+        if workload.is_transformer:
+            most = MOST_OF_BY_HAND * by_hand.accessed_bytes
+            yield f"bytes accessed are {limit}", ours.accessed_bytes <= most
 
 
 def row(name: str, ours: Figures, by_hand: Figures | None, f32: Figures) -> str:

@@ -3,11 +3,12 @@
 from collections.abc import Collection
 
 from bf16lower_passes import contraction
-from bf16lower_passes.flow import downstream, repeats, upstream
+from bf16lower_passes.flow import downstream, readers, repeats, upstream
 from bf16lower_passes.fragility import magnifies_errors
 from bf16lower_passes.nodes import Node, Place, Value
 from bf16lower_passes.op_table import ELEMENTWISE, MOVEMENT, POOLING, STEPWISE, TOLERANT, Role
 from bf16lower_passes.program import Keep, Program
+from bf16lower_passes.replica_groups import device_counts
 from bf16lower_passes.retype import can_retype, marked_cast, retype
 from bf16lower_passes.state import State
 from bf16lower_passes.target import Target
@@ -29,8 +30,10 @@ class Activations:
     ) -> None:
         self._program, self._narrowed, self._exact, self._keep = program, narrowed, exact, keep
         self._is_gpu = target == "gpu"
-        # A TPU fuses a gradient's matmul with the update, and so never stores the gradient.
-        self._state = {} if target == "tpu" else State(program, "f32", None).path
+        # One TPU fuses a gradient's matmul with the update, and so never stores the gradient.
+        is_fused = target == "tpu" and device_counts(program.module)[1] == 1
+        self._state = {} if is_fused else State(program, "f32", None).path
+        self._computed = downstream([node.output for node in narrowed], _carries)
         nodes = program.in_order()
         self._magnifying = {node for node in nodes if magnifies_errors(program, node)}
         self._probabilities = downstream([node.output for node in self._magnifying], _carries)
@@ -63,18 +66,32 @@ class Activations:
                     half = program.barrier(place, half)  # Or its compiler would store the f32.
                 program.replace(result, marked_cast(program, place, half, "f32"), users)
                 stored.append(half)
+        if is_gpu:
+            self._sum_narrow_copies(downstream(stored, _carries))
         return stored
+
+    def _sum_narrow_copies(self, values: set[Value]) -> None:
+        """A bias's gradient sums an operand. A GPU would store that in f32 too, for the sum."""
+        program = self._program
+        for cast in program.with_role(Role.CAST):
+            (value,) = cast.inputs
+            if value not in values or not any(user in self._narrowed for user in readers(cast)):
+                continue
+            others = [user for user in value.users if user is not cast]
+            if others and all(u.role is Role.SUM and u.order > cast.order for u in others):
+                place = Place.after(cast.output)
+                wide = marked_cast(program, place, program.barrier(place, cast.output), "f32")
+                program.replace(value, wide, others)
 
     def narrow_stacks(self) -> None:
         """The activations that one loop stacks for another, as a scan does for its gradient."""
         program = self._program
-        computed = downstream([node.output for node in self._narrowed], _carries)
         stacks: set[Node] = set()
         for node in program.with_role(Role.ASSEMBLE):
             if node.name == "dynamic_update_slice" and node.inputs[0].producer.is_carry:
                 saved = node.inputs[1]
                 is_large = saved.dtype == "f32" and saved.size >= FEWEST_ELEMENTS
-                if is_large and saved in computed and node.output in self._tolerant:
+                if is_large and saved in self._computed and node.output in self._tolerant:
                     stacks |= _whole_stack(node.output)
         retype(
             program,
@@ -89,6 +106,13 @@ class Activations:
         is_term = node.name in ("add", "subtract") and value not in self._state
         return is_term and node.output in self._state
 
+    def _may_cancel(self, node: Node) -> bool:
+        """As a prediction minus its target does. Between two products, the error is there already."""
+        if node.name != "subtract" or node.output in self._state:
+            return False
+        is_shift = any(repeats(value.producer) for value in node.inputs)
+        return not is_shift and not self._computed.issuperset(node.inputs)
+
     def _needs_bits(self, node: Node) -> bool:
         if node.role is Role.CONTRACTION:
             return node in self._exact or node.output.dtype == "f64"
@@ -98,11 +122,8 @@ class Activations:
             return True
         if node.role not in TOLERANT:
             return node.name not in POOLING
-        is_difference = node.name == "subtract" and not any(
-            repeats(v.producer) for v in node.inputs
-        )
-        if is_difference and node.output not in self._state:
-            return True  # As in a prediction minus its target.
+        if self._may_cancel(node):
+            return True
         # The gradient of a softmax cancels too.
         is_softmax = node.role is Role.ARITHMETIC and not self._probabilities.isdisjoint(
             node.inputs

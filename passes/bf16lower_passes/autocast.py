@@ -61,7 +61,7 @@ def _shrink_activations(
         activations = Activations(program, dict.fromkeys(narrowed), exact, keep, options.target)
         activations.narrow_stacks()
         stored += activations.round_results()
-    rebuild_saved(program, stored, keep)
+    rebuild_saved(program, stored, keep, operands_too=options.target == "gpu")
 
 
 def _has_unseen_sums(program: Program, options: Autocast) -> bool:
