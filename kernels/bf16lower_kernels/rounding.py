@@ -122,3 +122,9 @@ def fill_mantissa(x: jax.Array, words: jax.Array, free: int) -> jax.Array:
     filling = lax.shift_right_logical(words, _u32(32 - free))
     bits = lax.bitwise_or(lax.bitcast_convert_type(x, _u32), filling)
     return lax.bitcast_convert_type(bits, np.float32)
+
+
+def widen_bits(x: jax.Array) -> jax.Array:
+    """bf16 `x` as f32, in a way that no compiler cancels against a cast back."""
+    bits = lax.bitcast_convert_type(x, np.uint16).astype(_u32)
+    return lax.bitcast_convert_type(lax.shift_left(bits, _u32(16)), np.float32)

@@ -66,6 +66,26 @@ class Editor(Graph):
         permutation = {"permutation": ir.DenseI64ArrayAttr.get(list(order))}
         return self.create(place, "transpose", [value], [type_], permutation).output
 
+    def slice(self, place: Place, value: Value, axis: int, start: int, count: int) -> Value:
+        if count == value.shape[axis]:
+            return value
+        starts, limits = [0] * len(value.shape), list(value.shape)
+        starts[axis], limits[axis] = start, start + count
+        bounds = {"start_indices": starts, "limit_indices": limits, "strides": [1] * len(starts)}
+        attributes = {name: ir.DenseI64ArrayAttr.get(numbers) for name, numbers in bounds.items()}
+        type_ = tensor([*value.shape[:axis], count, *value.shape[axis + 1 :]], value.dtype)
+        return self.create(place, "slice", [value], [type_], attributes).output
+
+    def concatenate(self, place: Place, values: Sequence[Value], axis: int) -> Value:
+        if len(values) == 1:
+            return values[0]
+        shape = list(values[0].shape)
+        shape[axis] = sum(value.shape[axis] for value in values)
+        along = {"dimension": ir.IntegerAttr.get(ir.IntegerType.get_signless(64), axis)}
+        return self.create(
+            place, "concatenate", values, [tensor(shape, values[0].dtype)], along
+        ).output
+
     def barrier(self, place: Place, value: Value) -> Value:
         fence = self.create(place, "optimization_barrier", [value], [value.handle.type])
         return fence.links[0].output

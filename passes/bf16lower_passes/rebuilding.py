@@ -13,7 +13,9 @@ from bf16lower_passes.program import Keep, Program
 LONG_LIFE = 3  # A value is saved if this many contractions run between it and a use.
 
 
-def rebuild_saved(program: Program, stored: Iterable[Value], keep: Keep, operands_too: bool) -> None:
+def rebuild_saved(
+    program: Program, stored: Iterable[Value], keep: Keep, operands_too: bool
+) -> None:
     """`operands_too` also rebuilds what a later contraction reads, at the cost of one more pass."""
     # For each value that elementwise ops compute from one stored value and small ones: which.
     roots = {value: value for value in stored if value.size >= FEWEST_ELEMENTS}
@@ -31,7 +33,11 @@ def rebuild_saved(program: Program, stored: Iterable[Value], keep: Keep, operand
         for value in dict.fromkeys(node.inputs):
             if roots.get(value) in old and value.block is node.block:
                 late[roots[value]].append((node, value))
-        if len(sources) == 1 and not (old or is_reader) and all(v in roots or _is_small(v) for v in node.inputs):
+        if (
+            len(sources) == 1
+            and not (old or is_reader)
+            and all(v in roots or _is_small(v) for v in node.inputs)
+        ):
             (root,) = sources
             if root.block is node.block:
                 roots[node.output] = root

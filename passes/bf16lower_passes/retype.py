@@ -13,6 +13,8 @@ Cast = Callable[[Place, Value], Value]
 
 # On the casts round a widened region, so that a second run finds nothing to do.
 EDGE_MARK = "bf16lower.edge"
+# On what --bf16-legalize-cpu has written, for the same reason.
+LEGAL_MARK = "bf16lower.legal"
 
 
 def can_retype(node: Node) -> bool:

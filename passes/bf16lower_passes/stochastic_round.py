@@ -4,11 +4,11 @@ from collections import Counter
 
 from bf16lower_passes.declarations import StochasticRound
 from bf16lower_passes.flow import readers
-from bf16lower_passes.nodes import Node
+from bf16lower_passes.nodes import Node, Place, Value
 from bf16lower_passes.noise import Noise, entry_of
 from bf16lower_passes.op_table import Role
 from bf16lower_passes.program import Keep, Program
-from bf16lower_passes.retype import widen
+from bf16lower_passes.retype import LEGAL_MARK, marked_cast, widen
 from bf16lower_passes.rounded_constants import apply_repairs, find_repairs
 from bf16lower_passes.sparse_add import expand_if_sparse
 from bf16lower_passes.state import Piece, State
@@ -72,7 +72,16 @@ def _widen_updates(
     for value, pieces in stored.items():
         counts[pieces[0].name] += 1
         sites[exits[value].producer] = ("state", pieces[0].name, counts[pieces[0].name])
+        _read_as_stored(program, value, exits[value])
     return sites
+
+
+def _read_as_stored(program: Program, value: Value, stored: Value) -> None:
+    """The weights' update reads the new moments as they are stored. If it computed them afresh,
+    XLA would copy the old ones before it overwrote them."""
+    others = [user for user in value.users if user is not stored.producer]
+    if others:
+        program.replace(value, marked_cast(program, Place.after(stored), stored, "f32"), others)
 
 
 def _pieces_leaving(node: Node, region: set[Node], state: State) -> list[Piece]:
@@ -95,6 +104,7 @@ def _other_casts(program: Program, taken: dict[Node, Site], keep: Keep) -> dict[
         for node in program.with_role(Role.CAST)
         if (node.inputs[0].dtype, node.output.dtype) == ("f32", "bf16")
         and node not in taken
+        and node.attribute(LEGAL_MARK) is None
         and node.output not in known  # Noise on a constant would change what the program means.
         and not keep.reason(node)
         and entry_of(program, node.block) is not None

@@ -100,7 +100,7 @@ class Exchange:
             tables = [editor.reshape(place, self._outgoing(first), (devices, *share))]
         else:
             tables = [self._rows(self._outgoing(value), cuts) for value, cuts in arrays]
-        totals = self._add_rows(self._side_by_side(tables), dtype)
+        totals = self._add_rows(editor.concatenate(place, tables, 1), dtype)
         if copies > 1:
             bits = encode(editor, place, editor.convert(place, totals, wire_float(dtype)))
             groups = self._groups.neighbours(copies)
@@ -112,10 +112,10 @@ class Exchange:
         for table, (value, cuts) in zip(tables, arrays, strict=True):
             counts = dict(cuts)
             shape = tuple(size // counts.get(axis, 1) for axis, size in enumerate(value.shape))
-            columns = self._columns(totals, start, table.shape[1])
+            columns = editor.slice(place, totals, 1, start, table.shape[1])
             start += table.shape[1]
             flat = editor.reshape(place, columns, (1, columns.size))
-            shard = editor.reshape(place, self._columns(flat, 0, math.prod(shape)), shape)
+            shard = editor.reshape(place, editor.slice(place, flat, 1, 0, math.prod(shape)), shape)
             finish = decode if shard.dtype == WIRE else Editor.convert
             results.append(finish(editor, place, shard, dtype))
         return results
@@ -183,25 +183,6 @@ class Exchange:
             return create_adding(self._editor, self._place, name, [value], shape, attributes)
         types = [tensor(list(shape), value.dtype)]
         return self._editor.create(self._place, name, [value], types, attributes).output
-
-    def _side_by_side(self, tables: Sequence[Value]) -> Value:
-        if len(tables) == 1:
-            return tables[0]
-        type_ = tensor((self._groups.size, sum(t.shape[1] for t in tables)), tables[0].dtype)
-        attributes = {"dimension": _integer(1)}
-        return self._editor.create(self._place, "concatenate", tables, [type_], attributes).output
-
-    def _columns(self, table: Value, start: int, count: int) -> Value:
-        rows, width = table.shape
-        if count == width:
-            return table
-        attributes = {
-            "start_indices": _array([0, start]),
-            "limit_indices": _array([rows, start + count]),
-            "strides": _array([1, 1]),
-        }
-        types = [tensor((rows, count), table.dtype)]
-        return self._editor.create(self._place, "slice", [table], types, attributes).output
 
 
 def _array(numbers: Sequence[int]) -> ir.Attribute:

@@ -1,0 +1,99 @@
+"""The forms of 16-bit matmuls and convolutions that XLA's CPU backend runs fast, and safely."""
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from bf16lower_passes import contraction
+from bf16lower_passes.flow import origin
+from bf16lower_passes.nodes import Node, Place, Value, tensor
+from bf16lower_passes.op_table import HALF, Role
+from bf16lower_passes.program import Program
+from bf16lower_passes.retype import LEGAL_MARK
+
+# With fewer rows than this, reading 16-bit weights beats widening them, on any CPU.
+_FEW_ROWS = 32
+_FEWEST_FLOPS = 2**18  # Below this, a dot's form makes no difference.
+
+
+def legalize_contraction(program: Program, node: Node, has_bf16: bool, is_fenced: bool) -> None:
+    operands = node.inputs[:2]
+    if not all(value.dtype in HALF for value in operands):
+        return
+    size = contraction.extent(node)
+    is_dot = node.name in ("dot", "dot_general") and all(v.dtype == "bf16" for v in operands)
+    is_native = is_dot and (has_bf16 or _reads_stored_weights(node))
+    is_static = all(value.is_static and value.size for value in operands)
+    is_large = is_static and size.flops >= _FEWEST_FLOPS and node.output.dtype in ("bf16", "f32")
+    # A vector, and before they needed no barriers a bf16 result, would miss the fast kernels.
+    if is_native and is_large and (is_fenced or _has_vector(size)):
+        _make_plain(program, node, is_fenced)
+    elif node.output.dtype == "f32":
+        if not is_native or (is_fenced and not is_static):
+            _widen_operands(program, node)
+        elif is_fenced:
+            _make_plain(program, node, is_fenced)
+
+
+def _has_vector(size: contraction.Extent) -> bool:
+    return min(size.m, size.n) == 1 < max(size.m, size.n) and size.flops >= _FEWEST_FLOPS
+
+
+def _reads_stored_weights(node: Node) -> bool:
+    size = contraction.extent(node)
+    larger = max(node.inputs, key=lambda value: value.size)
+    return min(size.m, size.n) < _FEW_ROWS and origin(larger).producer.role is not Role.CAST
+
+
+def _widen_operands(program: Program, node: Node) -> None:
+    """The operands stay rounded, so the result is what 16-bit hardware would give."""
+    program.record("rewritten", node, "its rounded operands are multiplied in f32 on this CPU")
+    for index, operand in enumerate(node.inputs[:2]):
+        program.set_input(node, index, program.convert(Place.before(node), operand, "f32"))
+
+
+def _make_plain(program: Program, node: Node, is_fenced: bool) -> None:
+    """Rewrite a dot as [b, m, k] × [b, k, n] → f32, with barriers to keep it so."""
+    program.record("rewritten", node, "it is now a plain matrix product, for the bf16 kernels")
+    place, axes, size = Place.before(node), contraction.dot_axes(node), contraction.extent(node)
+    batch = [size.batch] if axes.batch[0] else []
+    # The product of a matrix and a vector has the same elements either way round.
+    left, right = (1, 0) if size.n == 1 else (0, 1)
+    m, n = (1, size.m) if size.n == 1 else (size.m, size.n)
+
+    def fenced(value: Value) -> Value:
+        return program.barrier(place, value) if is_fenced else value
+
+    def arranged(side: int, ends_in_k: bool, free: int) -> Value:
+        order = (
+            axes.free[side] + axes.contracted[side]
+            if ends_in_k
+            else axes.contracted[side] + axes.free[side]
+        )
+        moved = program.transpose(place, node.inputs[side], axes.batch[side] + order)
+        return program.reshape(
+            place, moved, batch + ([free, size.k] if ends_in_k else [size.k, free])
+        )
+
+    rows = arranged(left, True, m)
+    if is_doubled := _has_vector(size):
+        rows = program.concatenate(place, [rows, rows], len(batch))
+    # The kernels read a right operand either way round, so it need not be transposed.
+    ends_in_k = len(node.inputs[right].shape) - 1 in axes.contracted[right]
+    operands = [fenced(rows), fenced(arranged(right, ends_in_k, n))]
+    leading = list(range(len(batch)))
+    numbers = stablehlo.DotDimensionNumbers.get(
+        leading, leading, [len(batch) + 1], [len(batch) + ends_in_k]
+    )
+    attributes = {"dot_dimension_numbers": numbers, LEGAL_MARK: ir.BoolAttr.get(True)}
+    result_type = tensor([*batch, m + is_doubled, n], "f32")
+    result = fenced(
+        program.create(place, "dot_general", operands, [result_type], attributes).output
+    )
+    if is_doubled:
+        result = program.slice(place, result, len(batch), 0, 1)
+    result = program.reshape(place, result, node.output.shape)
+    if node.output.dtype != "f32":
+        result = program.convert(place, result, node.output.dtype)
+        program.set_attribute(result.producer, LEGAL_MARK, ir.BoolAttr.get(True))
+    program.replace(node.output, result)
+    program.erase(node)
