@@ -30,9 +30,9 @@ class Activations:
     ) -> None:
         self._program, self._narrowed, self._exact, self._keep = program, narrowed, exact, keep
         self._is_gpu = target == "gpu"
-        # One TPU fuses a gradient's matmul with the update, and so never stores the gradient.
-        is_fused = target == "tpu" and device_counts(program.module)[1] == 1
-        self._state = {} if is_fused else State(program, "f32", None).path
+        # One TPU never stores a gradient, and a CPU holds too few at a time to gain.
+        has_gradients = self._is_gpu or (target == "tpu" and device_counts(program.module)[1] > 1)
+        self._state = State(program, "f32", None).path if has_gradients else {}
         self._computed = downstream([node.output for node in narrowed], _carries)
         nodes = program.in_order()
         self._magnifying = {node for node in nodes if magnifies_errors(program, node)}

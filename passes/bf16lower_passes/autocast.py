@@ -122,7 +122,7 @@ def _judge(program: Program, node: Node, options: Autocast, keep: Keep) -> Verdi
         if options.compute == "float16" and options.target not in ACCELERATORS:
             reason = "XLA's CPU matmuls are no faster in float16"
         else:
-            reason = reason_not_to_narrow(size, contraction.is_convolution(node), options.target)
+            reason = reason_not_to_narrow(node, options.target)
         if reason:
             return Verdict("kept", reason, 'Policy(matmul="all") narrows it anyway')
     return Verdict("narrowed", f"{options.compute} operands, with f32 accumulation")

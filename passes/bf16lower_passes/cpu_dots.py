@@ -24,8 +24,8 @@ def legalize_contraction(program: Program, node: Node, has_bf16: bool, is_fenced
     is_native = is_dot and (has_bf16 or _reads_stored_weights(node))
     is_static = all(value.is_static and value.size for value in operands)
     is_large = is_static and size.flops >= _FEWEST_FLOPS and node.output.dtype in ("bf16", "f32")
-    # A vector, and before they needed no barriers a bf16 result, would miss the fast kernels.
-    if is_native and is_large and (is_fenced or _has_vector(size)):
+    # Batched dots and vectors can miss the fast kernels. So could any, before jaxlib 0.12.1.
+    if is_native and is_large and (is_fenced or size.batch > 1 or _has_vector(size)):
         _make_plain(program, node, is_fenced)
     elif node.output.dtype == "f32":
         if not is_native or (is_fenced and not is_static):
@@ -52,45 +52,42 @@ def _widen_operands(program: Program, node: Node) -> None:
 
 
 def _make_plain(program: Program, node: Node, is_fenced: bool) -> None:
-    """Rewrite a dot as [b, m, k] × [b, k, n] → f32, with barriers to keep it so."""
+    """Rewrite a dot as [b, m, k] × [b, k, n] → f32, with barriers to keep it so.
+
+    Each of those may be several axes: merging them here would upset their sharding.
+    """
     program.record("rewritten", node, "it is now a plain matrix product, for the bf16 kernels")
     place, axes, size = Place.before(node), contraction.dot_axes(node), contraction.extent(node)
-    batch = [size.batch] if axes.batch[0] else []
     # The product of a matrix and a vector has the same elements either way round.
     left, right = (1, 0) if size.n == 1 else (0, 1)
-    m, n = (1, size.m) if size.n == 1 else (size.m, size.n)
+    batch, depth = len(axes.batch[0]), len(axes.contracted[0])
 
     def fenced(value: Value) -> Value:
         return program.barrier(place, value) if is_fenced else value
 
-    def arranged(side: int, ends_in_k: bool, free: int) -> Value:
-        order = (
-            axes.free[side] + axes.contracted[side]
-            if ends_in_k
-            else axes.contracted[side] + axes.free[side]
-        )
-        moved = program.transpose(place, node.inputs[side], axes.batch[side] + order)
-        return program.reshape(
-            place, moved, batch + ([free, size.k] if ends_in_k else [size.k, free])
-        )
-
-    rows = arranged(left, True, m)
-    if is_doubled := _has_vector(size):
-        rows = program.concatenate(place, [rows, rows], len(batch))
-    # The kernels read a right operand either way round, so it need not be transposed.
-    ends_in_k = len(node.inputs[right].shape) - 1 in axes.contracted[right]
-    operands = [fenced(rows), fenced(arranged(right, ends_in_k, n))]
-    leading = list(range(len(batch)))
+    order = axes.batch[left] + axes.free[left] + axes.contracted[left]
+    rows = program.transpose(place, node.inputs[left], order)
+    outer, inner = rows.shape[: len(order) - depth], rows.shape[len(order) - depth :]
+    if _has_vector(size):  # The kernels want two rows.
+        row = program.reshape(place, rows, (*outer[:batch], 1, *inner))
+        rows, outer = program.concatenate(place, [row, row], batch), (*outer[:batch], 2)
+    # They read a right operand either way round, so it need not be transposed.
+    free, contracted = axes.free[right], axes.contracted[right]
+    ends_in_k = len(node.inputs[right].shape) - 1 in contracted
+    order = axes.batch[right] + (free + contracted if ends_in_k else contracted + free)
+    columns = program.transpose(place, node.inputs[right], order)
     numbers = stablehlo.DotDimensionNumbers.get(
-        leading, leading, [len(batch) + 1], [len(batch) + ends_in_k]
+        list(range(batch)),
+        list(range(batch)),
+        list(range(len(outer), len(rows.shape))),
+        [order.index(axis) for axis in contracted],
     )
     attributes = {"dot_dimension_numbers": numbers, LEGAL_MARK: ir.BoolAttr.get(True)}
-    result_type = tensor([*batch, m + is_doubled, n], "f32")
-    result = fenced(
-        program.create(place, "dot_general", operands, [result_type], attributes).output
-    )
-    if is_doubled:
-        result = program.slice(place, result, len(batch), 0, 1)
+    types = [tensor([*outer, *(node.inputs[right].shape[axis] for axis in free)], "f32")]
+    plain = program.create(place, "dot_general", [fenced(rows), fenced(columns)], types, attributes)
+    result = fenced(plain.output)
+    if _has_vector(size):
+        result = program.slice(place, result, batch, 0, 1)
     result = program.reshape(place, result, node.output.shape)
     if node.output.dtype != "f32":
         result = program.convert(place, result, node.output.dtype)

@@ -5,8 +5,9 @@ from jaxlib.mlir import ir
 from bf16lower_passes import compat
 from bf16lower_passes.cpu_dots import legalize_contraction
 from bf16lower_passes.declarations import LegalizeCpu
+from bf16lower_passes.flow import downstream, with_roles
 from bf16lower_passes.kernel_calls import call_kernel
-from bf16lower_passes.nodes import Node, Place, with_dtype
+from bf16lower_passes.nodes import Node, Place, Value, with_dtype
 from bf16lower_passes.op_table import HALF, Role
 from bf16lower_passes.program import Program
 from bf16lower_passes.retype import LEGAL_MARK, is_edge
@@ -29,6 +30,8 @@ def run(program: Program, options: LegalizeCpu) -> None:
     for node in program.in_order():
         if _is_reread_state(node):
             _store_once(program, node, is_fenced)
+        elif node.role is Role.PERIODIC and not is_fenced:
+            _compute_table_once(program, node.output)
 
 
 def _move_as_integers(program: Program, node: Node) -> None:
@@ -65,3 +68,11 @@ def _store_once(program: Program, node: Node, is_fenced: bool) -> None:
     else:
         stored = program.barrier(place, state)
     program.replace(state, stored, users)
+
+
+def _compute_table_once(program: Program, table: Value) -> None:
+    """XLA would fuse rotary positions' sines into a cast, and take them again for each head."""
+    views = downstream([table], with_roles({Role.LAYOUT, Role.CAST}))
+    if any(view.size >= max(_FEWEST_ELEMENTS, 8 * table.size) for view in views):
+        users = list(table.users)
+        program.replace(table, program.barrier(Place.after(table), table), users)
