@@ -194,4 +194,4 @@ def test_flops_count_loop_trips_and_point_at_the_users_line():
     (narrowed,) = decisions(forced(repeated).report(normal(64, 64)), "narrowed")
     assert narrowed.flops == 15 * 2 * 64**3
     assert narrowed.source.file == __file__
-    assert narrowed.source.line == repeated.__code__.co_firstlineno + 1
+    assert narrowed.source.line == repeated.__code__.co_firstlineno + 2

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 """The decorator stands in for jax.jit, inside and under JAX's transforms."""
 
 import dataclasses
@@ -342,3 +344,8 @@ def test_to_bf16_leaves_scalars_and_integers():
         {"w": W, "n": np.ones(2, np.float32), "rate": jnp.float32(1), "i": jnp.arange(2)}
     )
     assert [tree[key].dtype for key in ("w", "n", "rate", "i")] == [BF16, BF16, "float32", "int32"]
+
+
+def test_a_policy_of_format_version_1_opens():
+    saved = Policy.load(Path(__file__).parent / "data" / "policy-v1.json")
+    assert saved == Policy(matmul="all", keep=("head*", "matmul#3"), min_collective_bytes=1024)

@@ -66,6 +66,8 @@ class Activations:
                     half = program.barrier(place, half)  # Or its compiler would store the f32.
                 program.replace(result, marked_cast(program, place, half, "f32"), users)
                 stored.append(half)
+                why = "it is not fragile" if is_worth else "cuDNN would run in f32 otherwise"
+                program.record("rewritten", node, f"its result is stored in bf16: {why}")
         if is_gpu:
             self._sum_narrow_copies(downstream(stored, _carries))
         return stored
@@ -93,6 +95,8 @@ class Activations:
                 is_large = saved.dtype == "f32" and saved.size >= FEWEST_ELEMENTS
                 if is_large and saved in self._computed and node.output in self._tolerant:
                     stacks |= _whole_stack(node.output)
+                    if node in stacks:
+                        program.record("rewritten", node, "these activations are stacked in bf16")
         retype(
             program,
             stacks,
@@ -107,7 +111,7 @@ class Activations:
         return is_term and node.output in self._state
 
     def _may_cancel(self, node: Node) -> bool:
-        """As a prediction minus its target does. Between two products, the error is there already."""
+        """As a prediction minus its target does. Two products have such errors already."""
         if node.name != "subtract" or node.output in self._state:
             return False
         is_shift = any(repeats(value.producer) for value in node.inputs)

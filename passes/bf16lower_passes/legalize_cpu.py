@@ -74,5 +74,8 @@ def _compute_table_once(program: Program, table: Value) -> None:
     """XLA would fuse rotary positions' sines into a cast, and take them again for each head."""
     views = downstream([table], with_roles({Role.LAYOUT, Role.CAST}))
     if any(view.size >= max(_FEWEST_ELEMENTS, 8 * table.size) for view in views):
+        program.record(
+            "rewritten", table.producer, "this table is computed once, ahead of its uses"
+        )
         users = list(table.users)
         program.replace(table, program.barrier(Place.after(table), table), users)

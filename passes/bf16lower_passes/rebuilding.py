@@ -61,6 +61,8 @@ def _is_small(value: Value) -> bool:
 def _rebuild(
     program: Program, root: Value, uses: list[tuple[Node, Value]], roots: dict[Value, Value]
 ) -> None:
+    reason = "only its result is saved for the backward pass, and the rest is rebuilt from that"
+    program.record("rewritten", origin(root).producer, reason)
     needed = {value for _, value in uses}
     pending = list(needed - {root})
     while pending:

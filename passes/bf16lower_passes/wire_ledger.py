@@ -32,7 +32,8 @@ class Ledger:
         self._record("compressed", node, op, "it travels as 16 bits", 4 * elements, 2 * elements)
 
     def summed(self, total: Sum, neighbours: int, is_shared: bool) -> None:
-        size, dtype = total.size, total.node.output.dtype
+        was_f32 = total.terms[0].source in self._program.rounded_results
+        size, dtype = total.size, "f32" if was_f32 else total.node.output.dtype
         if neighbours == 1:
             reason = "it is added in an f32 ring, and gathered as 16 bits"
         else:

@@ -91,8 +91,7 @@ def _tune(trials: Trials, judge: _Judge, tolerance: float) -> Policy:
                     return policy
     raise ValueError(
         f"No keep meets the tolerance {tolerance:.3g}: the best error reached is {best:.3g}, and "
-        "it "
-        "does not come from narrowed matmuls; raise the tolerance, or start from a policy with "
+        "it does not come from narrowed matmuls; raise the tolerance, or start from a policy with "
         'collectives=False, upcast=False or rounding="nearest".'
     )
 

@@ -85,7 +85,7 @@ def _shown(module):
 
 
 def _is_integer_op(line):
-    is_op = " = stablehlo." in line
+    is_op = " = stablehlo." in line and not re.search(r"reshape .*ui16>$", line)
     return is_op and not re.search(r"f(16|32)>", line)
 
 

@@ -1,0 +1,33 @@
+"""Each page's Python blocks run in order, in one namespace, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import bf16lower
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@each_page
+def test_the_examples_run(page, tmp_path, monkeypatch, quick_compiles):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "example"}
+    for block in re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S):
+        exec(compile(block, page.name, "exec"), names)
+    assert bf16lower.get_policy() == bf16lower.Policy()
+
+
+@each_page
+def test_the_links_lead_to_files(page):
+    links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_page_and_public_name_is_listed():
+    readme, api = ((ROOT / name).read_text("utf-8") for name in ("README.md", "docs/api.md"))
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [name for name in bf16lower.__all__ if f"`{name}" not in api] == []
