@@ -1,10 +1,9 @@
-from pathlib import Path
-
 """The decorator stands in for jax.jit, inside and under JAX's transforms."""
 
 import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
