@@ -195,3 +195,14 @@ def test_flops_count_loop_trips_and_point_at_the_users_line():
     assert narrowed.flops == 15 * 2 * 64**3
     assert narrowed.source.file == __file__
     assert narrowed.source.line == repeated.__code__.co_firstlineno + 2
+
+
+def test_scopes_are_the_users_own_through_transforms_and_calls():
+    inner = jax.jit(lambda w: jax.jit(lambda v: v @ v)(w))
+
+    def loss(w):
+        with jax.named_scope("block (first)"):
+            return inner(w).sum()
+
+    report = forced(jax.grad(loss)).report(normal(64, 64))
+    assert {decision.scope for decision in decisions(report, "narrowed")} == {"block (first)"}

@@ -13,7 +13,7 @@ KEEP_F32_SCOPE = "keep_f32"
 SETTLED_SCOPE = "bf16lower_settled"
 
 _JIT = re.compile(r"\bp?jit\([^()]*\)")
-_TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|pmap|remat|shard_map)\(([^()]*)\)")
+_TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|pmap|remat|shard_map)\(((?:[^()]|\([^()]*\))*)\)")
 _CONTROL_FLOW = re.compile(r"(?<![^/])(?:while/(?:body|cond)|cond/branch_\d+_fun)(?![^/])")
 _INTERNAL = {"", "checkpoint", "remat2", "rematted_computation", "closed_call", "shard_map"}
 _LIBRARY = re.compile(r"[/\\](?:site-packages|dist-packages|bf16lower(?:_\w+)?[/\\]\w+\.py$)")

@@ -106,7 +106,7 @@ class Policy:
         version = document.pop("version", None)
         if version != FORMAT_VERSION:
             raise ValueError(
-                f"{path} has policy format version {version}, but this bf16lower reads "
+                f"{path} has policy format version {version!r}, but this bf16lower reads "
                 f"version {FORMAT_VERSION}; upgrade bf16lower."
             )
         try:
