@@ -10,9 +10,10 @@ from bf16lower_passes.kernel_calls import call_kernel
 from bf16lower_passes.nodes import Node, Place, Value, with_dtype
 from bf16lower_passes.op_table import HALF, Role
 from bf16lower_passes.program import Program
-from bf16lower_passes.retype import LEGAL_MARK, is_edge
+from bf16lower_passes.retype import LEGAL_MARK, is_edge, retype
 
 _FEWEST_ELEMENTS = 2**14
+_SLICINGS = ("dynamic_slice", "dynamic_update_slice")
 
 
 def run(program: Program, options: LegalizeCpu) -> None:
@@ -32,6 +33,8 @@ def run(program: Program, options: LegalizeCpu) -> None:
             _store_once(program, node, is_fenced)
         elif node.role is Role.PERIODIC and not is_fenced:
             _compute_table_once(program, node.output)
+    if is_fenced:
+        _carry_stacks_as_integers(program)
 
 
 def _move_as_integers(program: Program, node: Node) -> None:
@@ -79,3 +82,23 @@ def _compute_table_once(program: Program, table: Value) -> None:
         )
         users = list(table.users)
         program.replace(table, program.barrier(Place.after(table), table), users)
+
+
+def _carry_stacks_as_integers(program: Program) -> None:
+    """Before jaxlib 0.12.1, a loop that slices a bf16 array holds all of it in f32."""
+    nodes: set[Node] = set()
+    for link in program.with_role(Role.LINK):
+        if link.name == "while" and link.output.dtype == "bf16":
+            inside = [user for user in link.outputs[1].users if user is not link]
+            is_stack = inside and all(user.name in _SLICINGS for user in inside)
+            if is_stack and link.output.size >= _FEWEST_ELEMENTS:
+                program.record("rewritten", link, "it carries a bf16 stack as 16-bit integers")
+                nodes.update((link, *inside))
+    retype(
+        program,
+        nodes,
+        "bf16",
+        "ui16",
+        enter=lambda place, value: program.bitcast(place, value, "ui16"),
+        leave=lambda place, value: program.bitcast(place, value, "bf16"),
+    )
