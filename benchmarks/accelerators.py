@@ -113,7 +113,7 @@ def checks(
         if target == "gpu":
             most = MOST_OF_BY_HAND * by_hand.temporary_bytes
             yield f"temporary memory is {limit}", ours.temporary_bytes <= most
-        if workload.is_transformer:
+        if workload.limits_bytes:
             most = MOST_OF_BY_HAND * by_hand.accessed_bytes
             yield f"bytes accessed are {limit}", ours.accessed_bytes <= most
 

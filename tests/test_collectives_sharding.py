@@ -206,3 +206,19 @@ def test_an_axis_of_size_one_changes_nothing(shape):
     args = [put(normal(256, 256), "b", mesh=mesh)] * 3
     outcome = run_passes(jax.jit(mlp_step).lower(*args).compiler_ir(), [Collectives()])
     assert not outcome.changed and not outcome.decisions
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda w, z: jax.vmap(lambda g: w - 1e-4 * g)(z).mean(0),
+        lambda w, z: jax.nn.softmax(z.sum(0)),
+        lambda w, z: w[z.sum(0).argsort()],
+        lambda w, z: z - z.mean(0),
+        lambda w, z: z.mean(0) - (z + 0.1).mean(0),
+    ],
+    ids=["averaged weights", "scores", "a ranking", "centring", "two means"],
+)
+def test_a_sum_whose_error_would_be_magnified_stays_exact(fun):
+    run = Comparison(fun, normal(32768), put(280 + normal(8, 32768), BOTH))
+    assert run.error < 1e-6 and "u16" not in run.sent

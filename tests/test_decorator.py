@@ -12,7 +12,15 @@ import pytest
 from jax import lax
 from jax.sharding import NamedSharding
 
-from bf16lower import Policy, get_policy, policy_scope, precision_lower, set_policy, to_bf16
+from bf16lower import (
+    Policy,
+    compare,
+    get_policy,
+    policy_scope,
+    precision_lower,
+    set_policy,
+    to_bf16,
+)
 from support import ALL, BF16, dot_operands, error, normal, same_bits
 
 W, X = normal(32, 32) / 6, normal(16, 32, seed=1)
@@ -315,6 +323,9 @@ def test_the_persistent_cache_is_hit_by_a_new_decorator(tmp_path):
         (lambda: setattr(precision_lower(layer), "rounding_step", 0.5), "whole number"),
         (lambda: Policy(matmul="yes"), "use one of 'auto'"),
         (lambda: Policy(matmuls="all"), "nearest is 'matmul'"),
+        (lambda: precision_lower(layer, matmul="all"), r"pass Policy\(matmul='all'\)"),
+        (lambda: Policy("mixed_float16"), "by itself"),
+        (lambda: compare(layer, W, X, ALL), "write policy="),
         (lambda: policy_scope(16), "pass a Policy"),
     ],
 )
@@ -339,9 +350,7 @@ def test_a_policy_prints_as_code_and_survives_a_file(tmp_path):
 
 
 def test_to_bf16_leaves_scalars_and_integers():
-    tree = to_bf16(
-        {"w": W, "n": np.ones(2, np.float32), "rate": jnp.float32(1), "i": jnp.arange(2)}
-    )
+    tree = to_bf16({"w": W, "n": np.ones(2), "rate": jnp.float32(1), "i": jnp.arange(2)})
     assert [tree[key].dtype for key in ("w", "n", "rate", "i")] == [BF16, BF16, "float32", "int32"]
 
 

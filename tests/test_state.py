@@ -319,3 +319,33 @@ def test_state_in_a_ref():
     for _ in range(200):
         step(ref)
     assert f64(ref[...]).mean() == pytest.approx(1.02, abs=0.002)
+
+
+def test_a_proximal_step_is_state():
+    def shrink(w):
+        stepped = w - 1e-4
+        return jnp.sign(stepped) * jnp.maximum(jnp.abs(stepped) - 1e-4, 0)
+
+    step, w = precision_lower(shrink), jnp.ones(4096, BF16)
+    for _ in range(250):
+        w = step(w)
+    assert w.mean(dtype=jnp.float32) == pytest.approx(0.95, abs=0.003)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "words"),
+    [
+        (optax.rmsprop(1e-4, centered=True), "can make negative"),
+        (optax.sm3(1e-3), "more than arithmetic"),
+        (optax.adamw(1e-3), ""),
+    ],
+)
+def test_state_that_bf16_serves_badly_is_reported(optimizer, words):
+    def step(state, gradient):
+        updates, inner = optimizer.update(gradient, state["inner"], state["w"])
+        return {"w": optax.apply_updates(state["w"], updates), "inner": inner}
+
+    w = jnp.ones((8, 16))
+    report = precision_lower(step).report(*to_bf16(({"w": w, "inner": optimizer.init(w)}, w)))
+    doubts = [d.reason for d in report.decisions if d.action in ("kept", "warning")]
+    assert bool(doubts) == bool(words) and words in "".join(doubts)

@@ -77,6 +77,16 @@ def test_each_spelling_is_tiled_and_keeps_its_result(name, small_tiles):
     assert_tiled_and_equal(gradient_of(LOSSES[name]), *arguments())
 
 
+def test_metrics_are_tiled_with_the_loss(small_tiles):
+    def with_metrics(params, labels):
+        logits = params[0] @ params[1]
+        is_near = (jax.lax.top_k(logits, 5)[1] == labels[..., None]).any(-1)
+        metrics = is_near.mean(), (logits - 100).max(), jnp.isfinite(logits).all()
+        return masked(logits, labels), metrics
+
+    assert_tiled_and_equal(jax.grad(with_metrics, has_aux=True), *arguments())
+
+
 @pytest.mark.parametrize("rows", [(67,), (1, 61), (2, 48), (7, 5)])
 def test_rows_that_the_tile_does_not_divide(rows, small_tiles):
     assert_tiled_and_equal(gradient_of(masked), *arguments(rows))

@@ -20,3 +20,6 @@ func.func @main(%x: tensor<64x64xf32>) -> (tensor<64x64xf32>, tensor<64x64xf32>)
   %1 = stablehlo.dot_general %x, %x, contracting_dims = [1] x [0] : (tensor<64x64xf32>, tensor<64x64xf32>) -> tensor<64x64xf32>
   return %0, %1 : tensor<64x64xf32>, tensor<64x64xf32>
 }
+
+// RUN: not bf16-opt %s --bf16-pipeline=matmul=all,target=cpu 2>&1 | FileCheck %s --check-prefix=COMMA
+// COMMA: options are separated by spaces

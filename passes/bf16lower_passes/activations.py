@@ -38,7 +38,7 @@ class Activations:
         self._magnifying = {node for node in nodes if magnifies_errors(program, node)}
         self._probabilities = downstream([node.output for node in self._magnifying], _carries)
         needy = [value for node in nodes if self._needs_bits(node) for value in node.data]
-        fragile = upstream(needy, lambda n, v: _carries(n, v) and not self._is_step(n, v))
+        fragile = upstream(needy, lambda n, v: _is_light(n) and not self._is_step(n, v))
         ends = [value for node in narrowed for value in node.data]
         ends += [
             v for new in self._state for v in new.producer.data if self._is_step(new.producer, v)
@@ -137,8 +137,11 @@ class Activations:
 
 def _carries(node: Node, _: Value) -> bool:
     """Whether each element's error passes through `node` on its own."""
-    is_light = node.role in ELEMENTWISE or node.role in MOVEMENT or node.name in POOLING
-    return is_light and not repeats(node)
+    return _is_light(node) and not repeats(node)
+
+
+def _is_light(node: Node) -> bool:
+    return node.role in ELEMENTWISE or node.role in MOVEMENT or node.name in POOLING
 
 
 def _whole_stack(stack: Value) -> set[Node]:

@@ -16,6 +16,7 @@ from bf16lower_passes.program import Keep, Program
 from bf16lower_passes.propagation import has_free_axes
 from bf16lower_passes.rebuilding import rebuild_saved
 from bf16lower_passes.replica_groups import device_counts
+from bf16lower_passes.retype import LEGAL_MARK, is_edge
 from bf16lower_passes.target import ACCELERATORS
 
 SHORTEST_CONTRACTION = 8
@@ -57,6 +58,8 @@ def _shrink_activations(
     keep = Keep(program, options.keep)
     results = [node.output for node in program.with_role(Role.CONTRACTION)]
     stored = [result for result in results if result.dtype == "bf16"]
+    if any(map(is_edge, program.with_role(Role.CAST))):
+        stored = []  # The passes have run before, and what they widened is not worth rebuilding.
     if narrowed and not _has_unseen_sums(program, options):
         activations = Activations(program, dict.fromkeys(narrowed), exact, keep, options.target)
         activations.narrow_stacks()
@@ -103,6 +106,8 @@ def _judge(program: Program, node: Node, options: Autocast, keep: Keep) -> Verdi
     named = " and ".join(sorted(dtypes))
     if all(dtype in HALF or dtype.startswith(("f8", "f6", "f4")) for dtype in dtypes):
         return Verdict("already-narrow", f"its operands are {named} as written")
+    if node.attribute(LEGAL_MARK) is not None:
+        return Verdict("already-narrow", "its operands are rounded, and widened again for a CPU")
     if not dtypes <= HALF | {"f32"} or node.output.dtype not in HALF | {"f32"}:
         return Verdict("kept", f"its operands are {named}, and only f32 is narrowed")
     if contraction.asks_for_precision(node):

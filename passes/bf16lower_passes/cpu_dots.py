@@ -49,6 +49,7 @@ def _widen_operands(program: Program, node: Node) -> None:
     program.record("rewritten", node, "its rounded operands are multiplied in f32 on this CPU")
     for index, operand in enumerate(node.inputs[:2]):
         program.set_input(node, index, program.convert(Place.before(node), operand, "f32"))
+    program.set_attribute(node, LEGAL_MARK, ir.BoolAttr.get(True))
 
 
 def _make_plain(program: Program, node: Node, is_fenced: bool) -> None:

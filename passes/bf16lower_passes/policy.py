@@ -67,6 +67,10 @@ class Policy:
         for name in unknown:
             known = (field.name for field in dataclasses.fields(self))
             raise TypeError(f"Policy has no field {name!r}; {suggest(name, known)}.")
+        if isinstance(compute, str) and compute.startswith("mixed_"):
+            raise ValueError(
+                f"{compute!r} is a policy's name; pass it by itself, without Policy()."
+            )
         self.__dict__.update(
             compute=_choice("compute", compute, Compute),
             matmul=_choice("matmul", matmul, Matmul),

@@ -21,7 +21,7 @@ _POINTWISE = frozenset(
 @dataclass(frozen=True)
 class Split:
     inputs: tuple[int | None, ...]  # The axis of each input that is cut, or None if it is not.
-    output: int | None  # The same for the results, or None if the slices' results add up.
+    output: int | None  # The same for the results, or None if the slices' results combine.
 
 
 def splits(program: Program, node: Node) -> list[Split]:
@@ -91,6 +91,10 @@ def _of_iota(node: Node) -> Iterator[Split]:
     )
 
 
+def _of_top_k(node: Node) -> Iterator[Split]:
+    return (Split((axis,), axis) for axis in range(_rank(node) - 1))
+
+
 def _of_broadcast(node: Node) -> Iterator[Split]:
     sources = {axis: i for i, axis in enumerate(node.attribute("broadcast_dimensions"))}
     for axis, size in enumerate(node.output.shape):
@@ -117,7 +121,9 @@ def _of_reduce(node: Node, starts_at_zero: bool) -> Iterator[Split]:
     kept = [axis for axis in range(len(node.inputs[0].shape)) if axis not in reduced]
     for place, axis in enumerate(kept):
         yield Split((axis,) * count + (None,) * count, place)
-    if starts_at_zero and combiner(node) == "add":
+    if combiner(node) in ("maximum", "minimum", "and", "or") or (
+        combiner(node) == "add" and starts_at_zero
+    ):
         yield from (Split((axis, None), None) for axis in reduced)
 
 
@@ -186,6 +192,7 @@ _RULES = {
     "concatenate": _aligned,
     "pad": _of_pad,
     "iota": _of_iota,
+    "chlo.top_k": _of_top_k,
     "broadcast_in_dim": _of_broadcast,
     "transpose": _of_transpose,
     "reshape": _of_reshape,

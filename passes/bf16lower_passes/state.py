@@ -50,6 +50,8 @@ class _Sources:
 class State:
     """The state of type `dtype`. `named` gives its argument numbers, in place of detecting it.
 
+    `through` are further roles that its way may cross, and then it may cross broadcasts too.
+
     Attributes:
         pieces: the state.
         near_misses: arguments that arithmetic takes to a result of their type, and no more.
@@ -63,6 +65,7 @@ class State:
         dtype: str,
         named: tuple[int, ...] | None,
         pieces: Iterable[Piece] | None = None,
+        through: frozenset[Role] = frozenset(),
     ) -> None:
         self.pieces: list[Piece] = list(pieces or ())
         self.near_misses: list[Piece] = []
@@ -71,6 +74,8 @@ class State:
         self._program, self._dtype, self._is_named = program, dtype, named is not None
         self._lanes = program.caller.lanes if program.caller else 0
         self._roles = PLAIN | COLLECTIVES | {Role.SCATTER_ADD} | (ELEMENTWISE if named else set())
+        self._roles |= through
+        self._may_repeat = bool(through)
         self._sources: dict[Value, _Sources] = {}
         for entry in program.entries:
             numbers = _candidates(entry, dtype, named)
@@ -85,9 +90,13 @@ class State:
 
     def _carried(self, node: Node) -> list[Value]:
         """The inputs of `node` that state can pass through."""
-        if node.role not in self._roles or (repeats(node) and not self._adds_lanes(node)):
+        is_spread = repeats(node) and not (self._may_repeat or self._adds_lanes(node))
+        if is_spread or not self._crosses(node):
             return []
         return node.inputs[:1] if node.role is Role.SCATTER_ADD else node.data
+
+    def _crosses(self, node: Node) -> bool:
+        return node.role in self._roles or node.name == "abs"  # That is a select in effect.
 
     def _adds_lanes(self, broadcast: Node) -> bool:
         return self._is_lanes_of(broadcast.output, broadcast.inputs[0])
@@ -110,7 +119,7 @@ class State:
 
         def enqueue(value: Value) -> None:
             for user in value.users:
-                if user.role in self._roles and user.order not in queued:
+                if self._crosses(user) and user.order not in queued:
                     queued.add(user.order)
                     heapq.heappush(pending, user.order)
 

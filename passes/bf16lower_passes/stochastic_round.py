@@ -12,6 +12,7 @@ from bf16lower_passes.retype import LEGAL_MARK, marked_cast, widen
 from bf16lower_passes.rounded_constants import apply_repairs, find_repairs
 from bf16lower_passes.sparse_add import expand_if_sparse
 from bf16lower_passes.state import Piece, State
+from bf16lower_passes.state_doubts import record_doubts, warn_of_nearest
 from bf16lower_passes.update_region import update_region
 from bf16lower_passes.variation import Variation
 
@@ -23,10 +24,10 @@ def run(program: Program, options: StochasticRound) -> None:
     if is_deferred or not program.has_dtype({"bf16"}):
         return
     state = program.analysis(State, "bf16", options.state)
-    _record_doubts(program, state)
+    record_doubts(program, state, is_named=options.state is not None)
     if options.rounding == "nearest":
         for piece in state.pieces:
-            _warn_of_nearest(program, piece, 'the policy has rounding="nearest"')
+            warn_of_nearest(program, piece, 'the policy has rounding="nearest"')
         return
     keep = Keep(program, options.keep)
     sites = _widen_updates(program, state, options, keep) if state.pieces else {}
@@ -63,7 +64,7 @@ def _widen_updates(
         if piece in where:
             program.record("rounded", where[piece], piece.reason, path=piece.name)
         elif piece.value.producer.name != "bitcast_convert":  # Or else it is rounded already.
-            _warn_of_nearest(program, piece, "its last step is kept, or is not elementwise")
+            warn_of_nearest(program, piece, "its last step is kept, or is not elementwise")
 
     exits = widen(program, region, "bf16")
     apply_repairs(program, repairs)
@@ -112,20 +113,3 @@ def _other_casts(program: Program, taken: dict[Node, Site], keep: Keep) -> dict[
     for node in casts:
         program.record("rounded", node, 'the policy has rounding="stochastic"')
     return {node: ("cast", number) for number, node in enumerate(casts)}
-
-
-def _warn_of_nearest(program: Program, piece: Piece, why: str) -> None:
-    reason = f"bf16 state is rounded to nearest, so small updates are lost: {why}"
-    remedy = "keep this state in f32, or let its update be rounded stochastically"
-    program.record("warning", piece.value.producer, reason, remedy=remedy, path=piece.name)
-
-
-def _record_doubts(program: Program, state: State) -> None:
-    for piece in state.near_misses:
-        reason = "it is not taken as state: nothing says that its result is the same thing, updated"
-        remedy = "name it with state= if it is"
-        program.record("kept", piece.value.producer, reason, remedy=remedy, path=piece.name)
-    for piece in state.widened:
-        reason = "this bf16 argument comes back as f32"
-        remedy = "cast its result to bf16 to have it rounded stochastically, or pass it as f32"
-        program.record("warning", piece.value.producer, reason, remedy=remedy, path=piece.name)

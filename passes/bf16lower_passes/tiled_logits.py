@@ -77,7 +77,9 @@ def _tile(program: Program, head: Node, region: set[Node], rows: int) -> None:
         (t, _step(t.units, total, rows)) for t in candidates if t and t.units >= FEWEST_TILES
     ]
     if not options:
-        reason = "its logits are held whole, since their rows are not used independently"
+        obstacle = next((node.name for node in members if not splits(program, node)), None)
+        why = f"a {obstacle} of them cannot be split" if obstacle else "an op needs all their rows"
+        reason = f"its logits are held whole, since {why}"
         program.record("kept", head, reason, remedy="use linear_cross_entropy")
         return
     # Tiles that are small enough, then no odd one at the end, then the outermost axis.

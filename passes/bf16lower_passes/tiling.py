@@ -8,6 +8,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
+from bf16lower_passes.graph import combiner
 from bf16lower_passes.nodes import Node, Place, Value, tensor
 from bf16lower_passes.op_table import HALF, Role
 from bf16lower_passes.program import Program
@@ -58,7 +59,7 @@ class Tiling:
             for value in node.outputs
             if any(user not in self.splits for user in value.users)
         ]
-        empty = [program.zeros(place, value.shape, self._held_as(value)) for value in exits]
+        empty = [self._blank(program, place, value) for value in exits]
         trips, rest = divmod(self.units, step)
         inside, first, carries = _counted_loop(program, place, trips * step, step, empty)
         held = [carry.outputs[1] for carry in carries]
@@ -79,9 +80,21 @@ class Tiling:
         for node in reversed(self.splits):
             program.erase(node)
 
-    def _held_as(self, value: Value) -> str:
-        is_sum = self.splits[value.producer].output is None
-        return "f32" if is_sum and value.dtype in HALF else value.dtype
+    def _joining_op(self, value: Value) -> str:
+        """What takes a slice's part into the whole of `value`."""
+        node = value.producer
+        if self.splits[node].output is not None:
+            return "dynamic_update_slice"
+        return (combiner(node) if node.name == "reduce" else None) or "add"
+
+    def _blank(self, program: Program, place: Place, value: Value) -> Value:
+        joining = self._joining_op(value)
+        if joining in ("add", "dynamic_update_slice"):
+            is_half_sum = joining == "add" and value.dtype in HALF
+            return program.zeros(place, value.shape, "f32" if is_half_sum else value.dtype)
+        everywhere = {"broadcast_dimensions": ir.DenseI64ArrayAttr.get([])}
+        start, types = value.producer.inputs[1:], [value.handle.type]
+        return program.create(place, "broadcast_in_dim", start, types, everywhere).output
 
     def _add_slice(
         self, program: Program, place: Place, first: Value, count: int, held: dict[Value, Value]
@@ -118,7 +131,7 @@ class Tiling:
         for value, total in held.items():
             axis = self.splits[value.producer].output
             operands = [total, program.convert(place, parts[value, axis], total.dtype)]
-            name = "add" if axis is None else "dynamic_update_slice"
+            name = self._joining_op(value)
             operands += [] if axis is None else corner(value, axis)
             updated.append(program.create(place, name, operands, [total.handle.type]).output)
         return updated

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from bf16lower_passes import fragility, uniform_draws
+from bf16lower_passes.contraction import is_convolution
 from bf16lower_passes.declarations import UpcastSoftmaxXent
 from bf16lower_passes.flow import readers, upstream
 from bf16lower_passes.fragile_region import Growth
@@ -30,9 +31,11 @@ def _upcast(program: Program, dtype: str, options: UpcastSoftmaxXent) -> None:
         return
     keep = Keep(program, options.keep)
     # The rounding pass widens an update, and keeps its carries and tables in bf16.
-    updates = {value.producer for value in program.analysis(State, "bf16", options.state).path}
-    growth = Growth(program, dtype, lambda node: node not in updates and not keep.covers(node))
+    barred = {value.producer for value in program.analysis(State, "bf16", options.state).path}
+    growth = Growth(program, dtype, lambda node: node not in barred and not keep.covers(node))
     growth.add_sensitive(sensitive)
+    if options.target == "gpu":  # There an f32 result makes the whole convolution f32.
+        barred.update(filter(is_convolution, program.with_role(Role.CONTRACTION)))
     growth.add_accumulating(accumulating)
     reasons = accumulating | sensitive
     for node in reasons:

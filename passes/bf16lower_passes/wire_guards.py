@@ -9,7 +9,8 @@ import numpy as np
 
 from bf16lower_passes import contraction
 from bf16lower_passes.declarations import Collectives
-from bf16lower_passes.flow import downstream, upstream, with_roles
+from bf16lower_passes.flow import downstream, other_input, upstream, with_roles
+from bf16lower_passes.fragility import magnifies_errors
 from bf16lower_passes.guards import Guards
 from bf16lower_passes.narrowing import holding_huge_constants
 from bf16lower_passes.nodes import Node, Value
@@ -95,7 +96,10 @@ class WireGuards:
             return TOO_SMALL
         if reason := self.keep.reason(node):
             return Refusal(reason, "take it out of keep or keep_f32")
-        if self._state.get(node.output, 0) * terms > _TRACE_OF_STATE:
+        share = self._state.get(node.output, 0)
+        if node.role is Role.SUM:
+            share = self._averaged_state.get(node.output, 0)
+        if share * terms > _TRACE_OF_STATE:
             return Refusal("it is state on its way to its updated result")
         if (
             value.dtype in HALF
@@ -109,6 +113,10 @@ class WireGuards:
             return None  # An f32 addition only gains bits.
         if reason := self._program.analysis(Guards).reason(node):
             return Refusal(reason)
+        if node.output in self._scores and (terms > 1 or node.role is not Role.CONTRACTION):
+            return Refusal("it goes on to an exponential or a ranking, which magnify its error")
+        if terms > 1 and self._is_subtracted(node):
+            return Refusal("it is a mean that is subtracted from its own data or from another")
         if value in self._beside_exact or node.output in self._beside_exact:
             return Refusal("it belongs to a matmul or convolution that needs every bit")
         if not self._huge.isdisjoint((value, *node.data)):
@@ -138,11 +146,7 @@ class WireGuards:
         """
         program = self._program
         analyses = [program.analysis(State, t, self._options.state) for t in ("f32", "bf16")]
-        factors = {value: 1.0 for state in analyses for value in state.path}
-        for node in program.in_order():
-            if node.outputs and node.output in factors and not node.is_carry:
-                factor = _factor_of_state(node, factors, program.scalars.known)
-                factors.update((value, factor) for value in node.outputs if value in factors)
+        factors = self._factors(analyses)
         for state in analyses:  # However it is scaled, state with no other way must cross exactly.
             arguments = [piece.entry.body.arguments[piece.argument] for piece in state.pieces]
             local = downstream(
@@ -151,6 +155,51 @@ class WireGuards:
             sent = sum(1 << n for n, piece in enumerate(state.pieces) if piece.value not in local)
             factors.update((value, math.inf) for value, bits in state.path.items() if bits & sent)
         return factors
+
+    @cached_property
+    def _averaged_state(self) -> dict[Value, float]:
+        """The same where copies of the state are averaged along an axis, as in local SGD."""
+        named, sums = self._options.state, frozenset({Role.SUM})
+        analyses = [State(self._program, t, named, through=sums) for t in ("f32", "bf16")]
+        # State that is multiplied by data on its way is part of a gradient.
+        return {v: factor for v, factor in self._factors(analyses).items() if factor < math.inf}
+
+    def _factors(self, analyses: list[State]) -> dict[Value, float]:
+        factors = {value: 1.0 for state in analyses for value in state.path}
+        for node in self._program.in_order():
+            if node.outputs and node.output in factors and not node.is_carry:
+                factor = _factor_of_state(node, factors, self._program.scalars.known)
+                factors.update((value, factor) for value in node.outputs if value in factors)
+        return factors
+
+    @cached_property
+    def _scores(self) -> set[Value]:
+        program = self._program
+        readers = [n for n in program.in_order() if magnifies_errors(program, n) or _ranks(n)]
+        return upstream(_operands(readers), with_roles(PLAIN | COLLECTIVES))
+
+    def _is_subtracted(self, total: Node) -> bool:
+        """Such a difference is small beside the mean, and so beside the mean's rounding."""
+
+        def through_sums(node: Node, value: Value) -> bool:
+            return node.role is Role.SUM or self._only_scales(node, value)
+
+        uniform = self._program.scalars.uniform
+        others = [
+            other_input(user, value)
+            for value in downstream(total.outputs, self._only_scales)
+            for user in value.users
+            if user.name == "subtract" and user.output not in self._state
+        ]
+        sources = upstream(others, self._only_scales) - uniform
+        is_mean = any(v.producer.role in (Role.SUM, Role.COLLECTIVE_SUM) for v in sources)
+        return is_mean or bool(sources and sources & upstream(total.data, through_sums))
+
+    def _only_scales(self, node: Node, value: Value) -> bool:
+        if node.role in MOVEMENT or node.role in COLLECTIVES:
+            return True
+        uniform = self._program.scalars.uniform
+        return node.role in PLAIN and all(v is value or v in uniform for v in node.data)
 
     @cached_property
     def _huge(self) -> set[Value]:
@@ -190,19 +239,13 @@ class WireGuards:
     def _beside_exact(self) -> set[Value]:
         """The operands and results, up to layout and scale, of contractions that stay exact."""
         program = self._program
-        guards, uniform = program.analysis(Guards), program.scalars.uniform
+        guards = program.analysis(Guards)
         exact = [
             node
             for node in program.with_role(Role.CONTRACTION)
             if contraction.asks_for_precision(node) or self.keep.reason(node) or guards.reason(node)
         ]
-
-        def passable(node: Node, value: Value) -> bool:
-            if node.role in MOVEMENT or node.role in COLLECTIVES:
-                return True
-            return node.role in PLAIN and all(v is value or v in uniform for v in node.data)
-
-        results = [node.output for node in exact]
+        results, passable = [node.output for node in exact], self._only_scales
         return upstream(_operands(exact), passable) | downstream(results, passable)
 
     def _is_accumulated(self, node: Node) -> bool:
@@ -237,9 +280,17 @@ def _factor_of_state(node: Node, factors: dict[Value, float], known: dict[Value,
         return carried[0] * abs(scales[0])
     if node.name == "divide" and node.inputs[1] in known and scales[0]:
         return carried[0] / abs(scales[0])
-    copies = node.role in MOVEMENT | COLLECTIVES | {Role.CAST, Role.SELECT} or node.name == "negate"
+    copies = (
+        node.role in MOVEMENT | COLLECTIVES | {Role.CAST, Role.SELECT, Role.SUM}
+        or node.name == "negate"
+    )
     return max(carried) if copies else math.inf
 
 
-def _operands(contractions: Iterable[Node]) -> list[Value]:
-    return [value for node in contractions for value in node.data]
+def _ranks(node: Node) -> bool:
+    is_argmax = node.name == "reduce" and len(node.outputs) > 1
+    return is_argmax or node.name in ("sort", "chlo.top_k")
+
+
+def _operands(nodes: Iterable[Node]) -> list[Value]:
+    return [value for node in nodes for value in node.data]

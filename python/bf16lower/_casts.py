@@ -48,7 +48,11 @@ def to_bf16(tree: Tree) -> Tree:
     """Cast the f32 leaves of rank 1 or more. Scalars, such as hyperparameters, stay f32."""
 
     def cast(leaf: Any) -> Any:
-        if getattr(leaf, "dtype", None) != np.float32 or not getattr(leaf, "shape", ()):
+        # Unless x64 is on, JAX takes NumPy's f64 arrays as f32.
+        if (
+            not getattr(leaf, "shape", ())
+            or jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True) != np.float32
+        ):
             return leaf
         if isinstance(leaf, jax.ShapeDtypeStruct):
             return leaf.update(dtype=jnp.bfloat16)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from bf16lower_passes import compat
-from bf16lower_passes.policy import suggest
+from bf16lower_passes.policy import Policy, suggest
 
 _JIT_OPTIONS = [name for name in inspect.signature(jax.jit).parameters if name != "fun"]
 
@@ -18,6 +18,9 @@ def resolve_jit_options(
 ) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The function inside any `jax.jit`, and that jit's options with `given` over them."""
     for name in given.keys() - set(_JIT_OPTIONS):
+        if hasattr(Policy, name):
+            remedy = f"pass Policy({name}={given[name]!r})"
+            raise TypeError(f"precision_lower has no option {name!r}; {remedy}.")
         known = ["policy", "seed", "state", "target", *_JIT_OPTIONS]
         raise TypeError(f"precision_lower has no option {name!r}; {suggest(name, known)}.")
     fun, options = compat.unwrap_jit(fun)

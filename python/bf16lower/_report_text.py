@@ -29,7 +29,7 @@ STATE_LINES = 5
 # On one screen, no single text may crowd the others out.
 MAX_WRAPPED_LINES = 3
 
-_SEE_ALL = "See all with to_text(full=True), or as JSON."
+_SEE_ALL = "See all as JSON or HTML, or in to_text(full=True)."
 _PATH_STEP = re.compile(r"\[[^\]]*\]|.[^.\[]*", re.DOTALL)
 
 

@@ -57,6 +57,8 @@ class Trials:
         self, caller: str, fun: Callable[..., Any], args: Sequence[Any], policy: Policy | str | None
     ) -> None:
         check_callable(caller, fun)
+        if args and isinstance(args[-1], Policy):
+            raise TypeError(f"{caller} would pass the policy to your function; write policy=.")
         decorated = fun if isinstance(fun, LoweredFunction) else precision_lower(fun)
         self._function, self._boxed = decorated._for_arguments(args, {})
         self._args = self._boxed.args

@@ -53,6 +53,10 @@ def build_step(name: str, options: str, policy: Policy | None) -> Step:
         kind = fields[key].type
         if not has_value and kind is not bool:
             raise ToolError(f"--{name}'s {key} needs a value; write {key}={value_syntax(kind)}.")
+        if any(f",{other}=" in text for other in fields):
+            raise ToolError(
+                f"--{name}'s options are separated by spaces; quote them, as in --{name}='a=1 b=2'."
+            )
         values[key] = _value(f"--{name}'s {key}", text if has_value else "true", kind)
     return DECLARED[name](**values)
 
