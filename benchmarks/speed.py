@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(WORKLOADS)}")
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--matmul", choices=["auto", "all"], default="auto")
+    parser.add_argument("--matmul", choices=["auto", "all", "off"], default="auto")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
     options = parser.parse_args(arguments)
     for name in set(options.workloads) - set(WORKLOADS):

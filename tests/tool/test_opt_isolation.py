@@ -18,6 +18,7 @@ FAULTS = {
     "hang": (READING, lambda: time.sleep(600)),
     "memory": (READING, lambda: bytearray(2**32)),
     "late abort": ("running the passes", os.abort),
+    "refusal, then abort": (READING, os.abort),
     "bug": ("running the passes", lambda: {}["key"]),
 }
 
@@ -25,6 +26,8 @@ def run_job(request, data, console):
     activity, fault = FAULTS[name]
     console.begin(activity)
     os.write(2, b"noise from native code")
+    if "refusal" in name:
+        console.log("<stdin>: error: it is damaged; export it again.")
     fault()
 
 sys.modules["bf16lower_tools.job"] = types.SimpleNamespace(run_job=run_job)
@@ -57,6 +60,7 @@ def seen(tmp_path_factory):
         ("hang", "reading the input failed (it took more than 1 s)", "export it again"),
         ("memory", "reading the input failed (MemoryError", "export it again"),
         ("late abort", "running the passes failed (native code stopped with SIGABRT)", "--debug"),
+        ("refusal, then abort", "it is damaged", "export it again"),
         ("bug", "running the passes failed (KeyError: 'key')", "--debug"),
     ],
 )

@@ -61,7 +61,7 @@ def run_isolated(request: Request, data: bytes) -> Result:
     child = processes.Process(target=_work, args=(request, data, receiver, sender))  # type: ignore[attr-defined,unused-ignore]
     child.start()
     sender.close()
-    activity, deadline = "starting", None
+    activity, deadline, has_failed = "starting", None, False
     try:
         while receiver.poll(deadline and max(deadline - time.monotonic(), 0)):
             kind, content = receiver.recv()
@@ -69,13 +69,16 @@ def run_isolated(request: Request, data: bytes) -> Result:
                 return content
             if kind == "log":
                 sys.stderr.write(content)
+                has_failed |= ": error: " in content
             else:
-                activity = content
+                activity, has_failed = content, False
                 allowed = limits.seconds_to_read(len(data))
                 deadline = time.monotonic() + allowed if activity == READING else None
         raise _failure(activity, f"it took more than {allowed:.0f} s")
     except (EOFError, ConnectionResetError):
         child.join()
+        if has_failed:  # A reader can refuse a file, and then abort as it cleans up.
+            return Result(ok=False)
         raise _failure(activity, _cause_of_death(child.exitcode or 0)) from None
     finally:
         child.kill()
