@@ -13,7 +13,7 @@ from contestants import Contestant, contestants
 from timing import describe_machine, markdown, race, relative_error, total_bytes
 from workloads import WORKLOADS
 
-SHORTEST_TURN = 0.05  # Seconds.
+SHORTEST_TURN = 0.1  # Seconds.
 
 
 def rows_of(name: str, entered: dict[str, Contestant], rounds: int) -> list[list[str]]:

@@ -1,11 +1,12 @@
 """Measure contestants fairly, and say on what machine.
 
-The contestants take turns within one run, in an order that rotates, so that a change in the
-machine's load or clock speed falls on all of them alike.
+The contestants take turns within one run, in a new order each round, so that a change in the
+machine's load, or what the last one left running, falls on all of them alike.
 """
 
 import os
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -74,9 +75,9 @@ def race(
             jax.block_until_ready(contestant())
     names = list(contestants)
     seconds: dict[str, list[float]] = {name: [] for name in names}
-    for number in range(rounds):
-        first = number % len(names)
-        for name in names[first:] + names[:first]:
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(names, len(names)):
             contestant = contestants[name]
             start = time.perf_counter()
             for _ in range(calls - 1):
