@@ -1,4 +1,5 @@
 // RUN: bf16-opt %s --bf16-legalize-cpu='barriers=off' | FileCheck %s
+// RUN: bf16-opt %s --bf16-legalize-cpu='barriers=on' | grep stablehlo.divide
 
 // CHECK-LABEL: @a_bf16_collective_moves_integers
 // CHECK: (tensor<8xui16>) -> tensor<16xui16>

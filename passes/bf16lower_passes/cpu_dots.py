@@ -7,6 +7,7 @@ from bf16lower_passes import contraction
 from bf16lower_passes.flow import origin
 from bf16lower_passes.nodes import Node, Place, Value, tensor
 from bf16lower_passes.op_table import HALF, Role
+from bf16lower_passes.orientation import absorb_transpose
 from bf16lower_passes.program import Program
 from bf16lower_passes.retype import LEGAL_MARK
 
@@ -26,7 +27,7 @@ def legalize_contraction(program: Program, node: Node, has_bf16: bool, is_fenced
     is_large = is_static and size.flops >= _FEWEST_FLOPS and node.output.dtype in ("bf16", "f32")
     # Batched dots and vectors can miss the fast kernels. So could any, before jaxlib 0.12.1.
     if is_native and is_large and (is_fenced or size.batch > 1 or _has_vector(size)):
-        _make_plain(program, node, is_fenced)
+        _make_plain(program, absorb_transpose(program, node), is_fenced)
     elif node.output.dtype == "f32":
         if not is_native or (is_fenced and not is_static):
             _widen_operands(program, node)

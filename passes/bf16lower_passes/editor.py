@@ -95,9 +95,12 @@ class Editor(Graph):
         return self.create(place, "constant", [], [attribute.type], {"value": attribute}).output
 
     def zeros(self, place: Place, shape: Sequence[int], dtype: str) -> Value:
+        return self.splat(place, shape, dtype, 0)
+
+    def splat(self, place: Place, shape: Sequence[int], dtype: str, number: int) -> Value:
         type_ = tensor(list(shape), dtype)
-        zero = ir.Attribute.parse(f"0{'' if 'i' in dtype else '.0'} : {dtype}")
-        attributes = {"value": ir.DenseElementsAttr.get_splat(type_, zero)}
+        element = ir.Attribute.parse(f"{number}{'' if 'i' in dtype else '.0'} : {dtype}")
+        attributes = {"value": ir.DenseElementsAttr.get_splat(type_, element)}
         return self.create(place, "constant", [], [type_], attributes).output
 
     def set_input(self, node: Node, index: int, value: Value) -> None:

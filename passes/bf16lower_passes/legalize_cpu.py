@@ -31,8 +31,8 @@ def run(program: Program, options: LegalizeCpu) -> None:
     for node in program.in_order():
         if _is_reread_state(node):
             _store_once(program, node, is_fenced)
-        elif node.role is Role.PERIODIC and not is_fenced:
-            _compute_table_once(program, node.output)
+        elif node.role is Role.PERIODIC:
+            _compute_table_once(program, node.output, is_fenced)
     if is_fenced:
         _carry_stacks_as_integers(program)
 
@@ -73,15 +73,24 @@ def _store_once(program: Program, node: Node, is_fenced: bool) -> None:
     program.replace(state, stored, users)
 
 
-def _compute_table_once(program: Program, table: Value) -> None:
+def _compute_table_once(program: Program, table: Value, is_fenced: bool) -> None:
     """XLA would fuse rotary positions' sines into a cast, and take them again for each head."""
     views = downstream([table], with_roles({Role.LAYOUT, Role.CAST}))
-    if any(view.size >= max(_FEWEST_ELEMENTS, 8 * table.size) for view in views):
+    if (
+        table.is_float
+        and table.is_static
+        and any(view.size >= max(_FEWEST_ELEMENTS, 8 * table.size) for view in views)
+    ):
         program.record(
             "rewritten", table.producer, "this table is computed once, ahead of its uses"
         )
-        users = list(table.users)
-        program.replace(table, program.barrier(Place.after(table), table), users)
+        users, place = list(table.users), Place.after(table)
+        if is_fenced:  # Those versions fuse through a barrier, but never repeat a division.
+            ones = program.splat(place, table.shape, table.dtype, 1)
+            operands, types = [table, program.barrier(place, ones)], [table.handle.type]
+            program.replace(table, program.create(place, "divide", operands, types).output, users)
+        else:
+            program.replace(table, program.barrier(place, table), users)
 
 
 def _carry_stacks_as_integers(program: Program) -> None:
