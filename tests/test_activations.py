@@ -40,7 +40,7 @@ def test_gradients_survive_bf16_activations(model, change, target):
 def test_what_is_returned_is_never_rounded():
     def layers(w, x):
         hidden = x @ w[0]
-        return hidden, jnp.tanh(hidden) @ w[1]
+        return hidden, jnp.einsum("ni,nj->ij", x, jnp.tanh(hidden))
 
     w, x = (array.astype(BF16).astype(jnp.float32) for array in (W, X))
     assert error(precision_lower(layers, ALL)(w, x)[0], x @ w[0]) < 1e-6
@@ -51,6 +51,11 @@ def test_a_small_residual_is_not_lost_in_its_prediction():
     y = x @ w + 0.01 * normal(256, 256, seed=2)  # Near 200, where bf16's steps are 1.
     gradient = jax.grad(lambda w: jnp.square(x @ w - y).mean())
     assert error(precision_lower(gradient, ALL)(w), gradient(w)) < 0.02
+
+
+def test_inference_keeps_its_results_in_f32():
+    assert set(result_types(gpu_text(unrolled, W, X, policy=ALL))) == {"f32"}
+    assert "bf16" in result_types(gpu_text(jax.grad(unrolled), W, X, policy=ALL))
 
 
 def test_float16_results_stay_f32():
@@ -71,9 +76,9 @@ def test_devices_never_add_their_parts_in_bf16(collectives):
     split = jax.device_put(W[0], NamedSharding(mesh, P("model")))
     x = jax.device_put(X, NamedSharding(mesh, P(None, "model")))
     policy = Policy(matmul="all", collectives=collectives)
-    text = gpu_text(lambda x, v, w: jnp.tanh(x @ v) @ w, x, split, W[1], policy=policy)
-    assert ("all_to_all" in text) == collectives
-    assert collectives or result_types(text) == ["f32", "f32"]
+    gradient = jax.grad(lambda w, x, v: jnp.square(jnp.tanh(x @ v) @ w).sum())
+    text = gpu_text(gradient, W[1], x, split, policy=policy)
+    assert ("all_to_all" in text) == ("bf16" in result_types(text)) == collectives
 
 
 def test_a_transformer_step_needs_less_memory_than_bf16_by_hand():

@@ -10,7 +10,7 @@
 func.func @only_the_hidden_result_is_stored_in_bf16(%x: !m, %w: !m) -> !m {
   %0 = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (!m, !m) -> !m
   %1 = stablehlo.tanh %0 : !m
-  %2 = stablehlo.dot_general %1, %w, contracting_dims = [1] x [0] : (!m, !m) -> !m
+  %2 = stablehlo.dot_general %1, %w, contracting_dims = [1] x [1] : (!m, !m) -> !m
   return %2 : !m
 }
 
@@ -20,7 +20,7 @@ func.func @only_the_hidden_result_is_stored_in_bf16(%x: !m, %w: !m) -> !m {
 func.func @scores_stay_f32(%x: !m, %w: !m) -> !m {
   %0 = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (!m, !m) -> !m
   %1 = stablehlo.exponential %0 : !m
-  %2 = stablehlo.dot_general %1, %w, contracting_dims = [1] x [0] : (!m, !m) -> !m
+  %2 = stablehlo.dot_general %1, %w, contracting_dims = [1] x [1] : (!m, !m) -> !m
   return %2 : !m
 }
 

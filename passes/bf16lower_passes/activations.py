@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from bf16lower_passes import contraction
-from bf16lower_passes.flow import downstream, readers, repeats, upstream
+from bf16lower_passes.flow import downstream, origin, readers, repeats, upstream
 from bf16lower_passes.fragility import magnifies_errors
 from bf16lower_passes.nodes import Node, Place, Value
 from bf16lower_passes.op_table import ELEMENTWISE, MOVEMENT, POOLING, STEPWISE, TOLERANT, Role
@@ -43,7 +43,8 @@ class Activations:
         ends += [
             v for new in self._state for v in new.producer.data if self._is_step(new.producer, v)
         ]
-        self._tolerant = upstream(ends, _carries) - fragile
+        # Without a backward pass nothing is saved, and the added error would buy little.
+        self._tolerant = upstream(ends, _carries) - fragile if _has_backward(narrowed) else set()
 
     def round_results(self) -> list[Value]:
         """Returns the bf16 values that now stand for contractions' results."""
@@ -133,6 +134,19 @@ class Activations:
             node.inputs
         )
         return is_softmax or bool(self._keep.reason(node))
+
+
+def _has_backward(contractions: Collection[Node]) -> bool:
+    """A backward pass contracts one array in two ways: for the weights and for the inputs."""
+    first: dict[Value, tuple[Node, object]] = {}
+    for node in contractions:
+        for side, operand in enumerate(node.inputs[:2]):
+            is_dot = node.name in ("dot", "dot_general")
+            way = contraction.dot_axes(node).contracted[side] if is_dot else side
+            earlier, its_way = first.setdefault(origin(operand), (node, way))
+            if earlier is not node and its_way != way:
+                return True
+    return False
 
 
 def _carries(node: Node, _: Value) -> bool:

@@ -50,8 +50,9 @@ class Pass:
 class Autocast(Pass):
     """Narrow the operands of matmuls and convolutions, and accumulate in f32.
 
-    A large result that only goes on to another narrowed operand, or to an optimizer's step, is
-    stored in bf16. What the backward pass needs of it is rebuilt from that copy.
+    In a program with a backward pass, a large result that only goes on to another narrowed operand,
+    or to an optimizer's step, is stored in bf16.
+    What the backward pass needs of it is rebuilt from that copy.
     """
 
     stem = "autocast"
