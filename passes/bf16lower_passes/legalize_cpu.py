@@ -5,14 +5,16 @@ from jaxlib.mlir import ir
 from bf16lower_passes import compat
 from bf16lower_passes.cpu_dots import legalize_contraction
 from bf16lower_passes.declarations import LegalizeCpu
-from bf16lower_passes.flow import downstream, with_roles
+from bf16lower_passes.flow import origin, downstream, with_roles
 from bf16lower_passes.kernel_calls import call_kernel
 from bf16lower_passes.nodes import Node, Place, Value, with_dtype
 from bf16lower_passes.op_table import HALF, Role
+from bf16lower_passes.wire import WIRE_MARK
 from bf16lower_passes.program import Program
 from bf16lower_passes.retype import LEGAL_MARK, is_edge, retype
 
 _FEWEST_ELEMENTS = 2**14
+_MOST_UNROLLED_ROWS = 16
 _SLICINGS = ("dynamic_slice", "dynamic_update_slice")
 
 
@@ -31,6 +33,8 @@ def run(program: Program, options: LegalizeCpu) -> None:
     for node in program.in_order():
         if _is_reread_state(node):
             _store_once(program, node, is_fenced)
+        elif is_fenced and _adds_received_rows(node):
+            _add_row_by_row(program, node)
         elif node.role is Role.PERIODIC:
             _compute_table_once(program, node.output, is_fenced)
     if is_fenced:
@@ -111,3 +115,21 @@ def _carry_stacks_as_integers(program: Program) -> None:
         enter=lambda place, value: program.bitcast(place, value, "ui16"),
         leave=lambda place, value: program.bitcast(place, value, "bf16"),
     )
+
+
+def _adds_received_rows(node: Node) -> bool:
+    if node.name != "reduce" or node.role is not Role.SUM:
+        return False
+    decoded = origin(node.inputs[0], (Role.CAST,)).producer
+    is_wire = decoded.name == "bitcast_convert" and decoded.inputs[0].producer.attribute(WIRE_MARK) is not None
+    return is_wire and node.inputs[0].size <= _MOST_UNROLLED_ROWS * node.output.size
+
+
+def _add_row_by_row(program: Program, node: Node) -> None:
+    """Before jaxlib 0.12.1, a reduce would first store all of an exchange's rows in f32."""
+    place, table, (axis,) = Place.before(node), node.inputs[0], node.attribute("dimensions")
+    total, *rows = (program.slice(place, table, axis, row, 1) for row in range(table.shape[axis]))
+    for row in rows:
+        total = program.create(place, "add", [total, row], [row.handle.type]).output
+    program.replace(node.output, program.reshape(place, total, node.output.shape))
+    program.erase(node)
