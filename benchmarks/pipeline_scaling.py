@@ -64,7 +64,7 @@ def train_step_text(layers: int) -> str:
     layer = {name: weight() for name in ("query", "key", "value", "up", "down")}
     state = {"embedding": weight(VOCABULARY), "layers": [layer] * layers}
     tokens = jax.ShapeDtypeStruct((BATCH, LENGTH), jnp.int32)
-    mesh = jax.sharding.AbstractMesh((DEVICES,), ("data",))
+    mesh = jax.sharding.AbstractMesh((DEVICES,), ("data",), (jax.sharding.AxisType.Auto,))
     specs = (jax.P(), jax.P(), jax.P(), jax.P("data"))
     sharded = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=jax.P())
     traced = jax.jit(sharded, donate_argnums=(0, 1, 2)).trace(state, state, state, tokens)
@@ -100,8 +100,12 @@ def measure(warm_up: str, text: str) -> Measurement:
     from bf16lower_tools.isolation import Console
     from bf16lower_tools.job import run_job
 
+    class Quiet(Console):
+        def log(self, text: str) -> None:
+            """The plain lowering has rounded its decay rates, and each would get a warning."""
+
     def run_tool(source: str) -> None:
-        if not run_job(Request(steps=(Pipeline(),)), source.encode(), Console()).ok:
+        if not run_job(Request(steps=(Pipeline(),)), source.encode(), Quiet()).ok:
             raise SystemExit("bf16-opt refused the generated module.")
 
     run_tool(warm_up)  # Loads the libraries.

@@ -6,7 +6,7 @@ from jaxlib.mlir import ir
 
 from bf16lower_passes import shardings
 from bf16lower_passes.declarations import Collectives
-from bf16lower_passes.nodes import Node, Place, Value
+from bf16lower_passes.nodes import Block, Node, Place, Value
 from bf16lower_passes.op_table import COLLECTIVES, FLOAT_BYTES, HALF, Role
 from bf16lower_passes.program import Program
 from bf16lower_passes.propagation import Propagation, Sharding
@@ -65,6 +65,7 @@ class ExplicitCollectives:
         self.moves: list[Node] = []
         self._program, self._options = program, options
         self._guards, self._ledger, self._propagation = guards, ledger, propagation
+        self._meshes: dict[Block, shardings.Mesh | None] = {}
         reader = GroupReader(program.module)
         for node in program.with_role(*COLLECTIVES):
             if node.attribute(WIRE_MARK) is not None or guards.keep.is_settled(node):
@@ -137,7 +138,9 @@ class ExplicitCollectives:
         return Refusal(reason) if reason else None
 
     def _mesh_with_free_axes(self, node: Node) -> shardings.Mesh | None:
-        mesh = shardings.enclosing_mesh(node.block, self._program.module)
+        if node.block not in self._meshes:  # Reading one takes as long as a region has operands.
+            self._meshes[node.block] = shardings.enclosing_mesh(node.block, self._program.module)
+        mesh = self._meshes[node.block]
         if mesh is None or mesh.count(self._free_axes(mesh, node)) == 1:
             return None
         return mesh

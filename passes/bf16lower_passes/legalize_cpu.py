@@ -5,13 +5,13 @@ from jaxlib.mlir import ir
 from bf16lower_passes import compat
 from bf16lower_passes.cpu_dots import legalize_contraction
 from bf16lower_passes.declarations import LegalizeCpu
-from bf16lower_passes.flow import origin, downstream, with_roles
+from bf16lower_passes.flow import downstream, origin, with_roles
 from bf16lower_passes.kernel_calls import call_kernel
 from bf16lower_passes.nodes import Node, Place, Value, with_dtype
 from bf16lower_passes.op_table import HALF, Role
-from bf16lower_passes.wire import WIRE_MARK
 from bf16lower_passes.program import Program
 from bf16lower_passes.retype import LEGAL_MARK, is_edge, retype
+from bf16lower_passes.wire import WIRE_MARK
 
 _FEWEST_ELEMENTS = 2**14
 _MOST_UNROLLED_ROWS = 16
@@ -121,7 +121,10 @@ def _adds_received_rows(node: Node) -> bool:
     if node.name != "reduce" or node.role is not Role.SUM:
         return False
     decoded = origin(node.inputs[0], (Role.CAST,)).producer
-    is_wire = decoded.name == "bitcast_convert" and decoded.inputs[0].producer.attribute(WIRE_MARK) is not None
+    is_wire = (
+        decoded.name == "bitcast_convert"
+        and decoded.inputs[0].producer.attribute(WIRE_MARK) is not None
+    )
     return is_wire and node.inputs[0].size <= _MOST_UNROLLED_ROWS * node.output.size
 
 

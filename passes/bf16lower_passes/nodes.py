@@ -118,7 +118,7 @@ class Place:
 
     @classmethod
     def after(cls, value: Value) -> Place:
-        if value in value.block.arguments:
+        if isinstance(value.handle.owner, ir.Block):
             return cls.start_of(value.block, value.handle.location)
         op = value.handle.owner.operation
         return cls(ir.InsertionPoint.after(op), value.block, op.location)

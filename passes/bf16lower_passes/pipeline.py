@@ -1,7 +1,9 @@
 """Run passes over a module."""
 
+import contextlib
+import gc
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from jaxlib.mlir import ir
@@ -29,7 +31,7 @@ def run_passes(
 ) -> Outcome:
     """Run `passes` on a copy of `module`. Raises `PassError` for what they must refuse."""
     stages = [stage for declared in passes for stage in declared.stages()]
-    with module.context, ir.Location.unknown():
+    with module.context, ir.Location.unknown(), _without_collections():
         program = Program(copy_module(module), caller)
         for stage in stages:
             program.stage = stage.flag()
@@ -42,6 +44,18 @@ def run_passes(
             program.module.operation.verify()
     result = program.module if changed else module
     return Outcome(result, tuple(program.decisions), changed, program.key_added)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """The index is millions of live objects, which the collector would walk again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _warn_of_unmatched_patterns(program: Program, stages: Sequence[Pass]) -> None:

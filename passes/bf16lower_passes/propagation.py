@@ -10,9 +10,18 @@ from jaxlib.mlir.passmanager import PassManager
 from bf16lower_passes.graph import identity
 from bf16lower_passes.inlining import copy_module, nested_ops
 from bf16lower_passes.nodes import Block, Node, Value
-from bf16lower_passes.op_table import ELEMENTWISE
+from bf16lower_passes.op_table import ELEMENTWISE, Role
 from bf16lower_passes.program import Program
-from bf16lower_passes.shardings import CONSTRAINTS, MANUAL, Dims, Mesh, Shape, free_axes, per_value
+from bf16lower_passes.shardings import (
+    CONSTRAINTS,
+    MANUAL,
+    Dims,
+    Mesh,
+    Shape,
+    enclosing_mesh,
+    free_axes,
+    per_value,
+)
 
 _PIPELINE = "builtin.module(sdy-propagation-pipeline)"
 _TAG = "bf16lower#"
@@ -37,6 +46,10 @@ class Sharding:
 
 def has_free_axes(program: Program) -> bool:
     """Whether any value is split along an axis that is not manual. If not, XLA adds nothing."""
+    if all(
+        _is_wholly_manual(program, node) for e in program.entries for node in program.ops_of(e.body)
+    ):
+        return False
     stated: set[tuple[ir.Attribute, Block]] = set()
     for entry in program.entries:
         for kind, values in (("arg_attrs", entry.body.arguments), ("res_attrs", entry.results)):
@@ -50,6 +63,14 @@ def has_free_axes(program: Program) -> bool:
             stated.update((one, node.block) for each in lists for one in per_value(each))
     reader = _Reader(program.module, program.module)
     return any(reader.read(sharding, block).mesh is not None for sharding, block in stated)
+
+
+def _is_wholly_manual(program: Program, node: Node) -> bool:
+    if node.name != MANUAL:
+        return node.role is Role.CONSTANT or node is node.block.terminator
+    (body,) = node.regions
+    mesh = enclosing_mesh(body, program.module)
+    return mesh is not None and mesh.count(free_axes(mesh, body)) == 1
 
 
 class Propagation:

@@ -28,6 +28,11 @@ def record_doubts(program: Program, state: State, is_named: bool) -> None:
 
 def _record_indirect_updates(program: Program, state: State) -> None:
     seen = {(p.entry, p.argument) for p in (*state.pieces, *state.near_misses, *state.widened)}
+    held = (
+        (e, n) for e in program.entries for n, v in enumerate(e.body.arguments) if v.dtype == "bf16"
+    )
+    if seen.issuperset(held):
+        return
     for piece in State(program, "bf16", None, through=ELEMENTWISE | REDUCTIONS).pieces:
         if (piece.entry, piece.argument) not in seen:
             reason = "it is not taken as state: its update goes through more than arithmetic"

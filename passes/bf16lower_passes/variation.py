@@ -5,9 +5,10 @@ while shards that share their noise are still rounded without bias.
 """
 
 import numpy as np
+from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
-from bf16lower_passes.nodes import Node, Value
+from bf16lower_passes.nodes import Block, Node, Value
 from bf16lower_passes.op_table import COLLECTIVES, MOVEMENT, Role
 from bf16lower_passes.program import Program
 from bf16lower_passes.replica_groups import GroupReader
@@ -24,6 +25,8 @@ class Variation:
         self._varies: dict[Value, Axes] = {}
         # A ring of permutes can make values equal again, which no local rule can see.
         self._permuted: dict[Value, Axes] = {}
+        self._in_shardings: dict[Node, list[ir.Attribute]] = {}
+        self._group_axes: dict[tuple[ir.Attribute, Block], Axes | None] = {}
         caller = program.caller
         if caller is not None and caller.manual_axes:
             self._varies.update(
@@ -31,7 +34,8 @@ class Variation:
             )
         nodes = program.in_order()
         if self._varies or any(node.name == MANUAL for node in nodes):
-            while sum(map(self._visit, nodes)):
+            has_loops = any(node.name in ("while", "func.call") for node in nodes)
+            while sum(map(self._visit, nodes)) and has_loops:
                 pass
 
     def axes(self, value: Value) -> Axes:
@@ -48,12 +52,16 @@ class Variation:
         return axes
 
     def _visit(self, node: Node) -> bool:
-        varies = _NONE.union(*(self._varies.get(value, _NONE) for value in node.inputs))
-        permuted = _NONE.union(*(self._permuted.get(value, _NONE) for value in node.inputs))
+        varies = permuted = _NONE
+        for value in node.inputs:
+            varies = _union(varies, self._varies.get(value))
+            permuted = _union(permuted, self._permuted.get(value))
         if node.name == MANUAL and node.role is Role.LINK:
             holder, index = node.wire(0)
             if holder.name == MANUAL:
-                varies |= _split_axes(holder, index)
+                if holder not in self._in_shardings:
+                    self._in_shardings[holder] = per_value(holder.attribute("in_shardings"))
+                varies |= _split_axes(holder, self._in_shardings[holder][index])
             else:
                 left = frozenset(manual_axes(node))
                 varies, permuted = varies - left, permuted - left
@@ -71,13 +79,21 @@ class Variation:
             varies = _NONE
         changed = False
         for output in node.outputs:
-            for known, axes in ((self._varies, varies), (self._permuted, permuted)):
-                changed |= known.get(output, _NONE) != axes
-                known[output] = axes
+            if (
+                self._varies.get(output, _NONE) != varies
+                or self._permuted.get(output, _NONE) != permuted
+            ):
+                self._varies[output], self._permuted[output], changed = varies, permuted, True
         return changed
 
     def _joined(self, collective: Node) -> Axes | None:
         """The axes whose devices a collective joins, if they are whole axes."""
+        key = (collective.attribute("replica_groups"), collective.block)
+        if key not in self._group_axes:
+            self._group_axes[key] = self._axes_of_groups(collective)
+        return self._group_axes[key]
+
+    def _axes_of_groups(self, collective: Node) -> Axes | None:
         groups = self._groups.groups(collective)
         mesh = enclosing_mesh(collective.block, self._program.module)
         if groups is None or mesh is None:
@@ -91,8 +107,12 @@ class Variation:
         return frozenset(axes) if mesh.count(axes) == groups.size else None
 
 
-def _split_axes(manual: Node, operand: int) -> Axes:
-    sharding = sdy.TensorShardingAttr(per_value(manual.attribute("in_shardings"))[operand])
+def _union(axes: Axes, more: Axes | None) -> Axes:
+    return axes if not more or more is axes else (axes | more if axes else more)
+
+
+def _split_axes(manual: Node, attribute: ir.Attribute) -> Axes:
+    sharding = sdy.TensorShardingAttr(attribute)
     dimensions = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
     named = {sdy.AxisRefAttr(axis).name for dimension in dimensions for axis in dimension.axes}
     return frozenset(named.intersection(manual_axes(manual)))
