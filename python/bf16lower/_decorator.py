@@ -61,7 +61,7 @@ class LoweredFunction:
 
     def __call__(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Any:
         is_tracing = compat.is_tracing()
-        if jax.config.jax_disable_jit:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._call_plain(args, kwargs)
         if is_tracing or _frameworks.has_nnx_object(args):
             function, boxed = self._for_arguments(args, kwargs)
