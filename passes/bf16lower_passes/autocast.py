@@ -32,7 +32,8 @@ class Verdict:
 
 
 def run(program: Program, options: Autocast) -> None:
-    verdicts = decide(program, options)
+    keep = Keep(program, options.keep)
+    verdicts = _decide(program, options, keep)
     for node, verdict in verdicts.items():
         is_unset = verdict.needs_every_bit and not contraction.asks_for_precision(node)
         if is_unset and options.target in ACCELERATORS:
@@ -45,17 +46,15 @@ def run(program: Program, options: Autocast) -> None:
     ]
     if narrowed:
         narrow_operands(program, narrowed, OPERAND_DTYPES[options.compute])
-    if (
-        options.compute == "bfloat16" and options.matmul != "off"
-    ):  # A float16 result could overflow.
+    # A float16 result could overflow.
+    if options.compute == "bfloat16" and options.matmul != "off":
         exact = {node for node, verdict in verdicts.items() if verdict.needs_every_bit}
-        _shrink_activations(program, narrowed, exact, options)
+        _shrink_activations(program, narrowed, exact, options, keep)
 
 
 def _shrink_activations(
-    program: Program, narrowed: list[Node], exact: set[Node], options: Autocast
+    program: Program, narrowed: list[Node], exact: set[Node], options: Autocast, keep: Keep
 ) -> None:
-    keep = Keep(program, options.keep)
     results = [node.output for node in program.with_role(Role.CONTRACTION)]
     stored = [result for result in results if result.dtype == "bf16"]
     if any(map(is_edge, program.with_role(Role.CAST))):
@@ -77,9 +76,8 @@ def _has_unseen_sums(program: Program, options: Autocast) -> bool:
     return not options.collectives and has_free_axes(program)
 
 
-def decide(program: Program, options: Autocast) -> dict[Node, Verdict]:
+def _decide(program: Program, options: Autocast, keep: Keep) -> dict[Node, Verdict]:
     """Judge and record each contraction, without changing any."""
-    keep = Keep(program, options.keep)
     verdicts = {}
     for node in program.with_role(Role.CONTRACTION, Role.KERNEL):
         if keep.is_settled(node):
