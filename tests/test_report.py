@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from bf16lower._report import Report
 from bf16lower_passes.decisions import Decision, Source
 from bf16lower_passes.policy import Policy
+from bf16lower_passes.report import Report
 
 STORED = Path(__file__).parent / "data" / "report-v1.json"
 

@@ -1,8 +1,10 @@
 """--bf16-legalize-cpu: put 16-bit ops into the forms that XLA's CPU backend runs well."""
 
-from jaxlib.mlir import ir
+import re
 
-from bf16lower_passes import compat
+from jaxlib.mlir import ir
+from jaxlib.version import __version__ as jaxlib_version
+
 from bf16lower_passes.cpu_dots import legalize_contraction
 from bf16lower_passes.declarations import LegalizeCpu
 from bf16lower_passes.flow import downstream, origin, with_roles
@@ -13,6 +15,7 @@ from bf16lower_passes.program import Program
 from bf16lower_passes.retype import LEGAL_MARK, is_edge, retype
 from bf16lower_passes.wire import WIRE_MARK
 
+_CPU_DOTS_NEED_BARRIERS = tuple(map(int, re.findall(r"\d+", jaxlib_version)[:3])) < (0, 12, 1)
 _FEWEST_ELEMENTS = 2**14
 _MOST_UNROLLED_ROWS = 16
 _SLICINGS = ("dynamic_slice", "dynamic_update_slice")
@@ -21,9 +24,7 @@ _SLICINGS = ("dynamic_slice", "dynamic_update_slice")
 def run(program: Program, options: LegalizeCpu) -> None:
     if not program.has_dtype(HALF):
         return
-    is_fenced = options.barriers == "on" or (
-        options.barriers == "auto" and compat.CPU_DOTS_NEED_BARRIERS
-    )
+    is_fenced = options.barriers == "on" or (options.barriers == "auto" and _CPU_DOTS_NEED_BARRIERS)
     for node in program.with_role(Role.CONTRACTION):
         if node.attribute(LEGAL_MARK) is None and node.attribute("algorithm") is None:
             legalize_contraction(program, node, options.target == "cpu-bf16", is_fenced)

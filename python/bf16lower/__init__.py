@@ -1,12 +1,12 @@
 """Run a JAX program in bfloat16 without editing it and without losing its result."""
 
-from bf16lower._casts import keep_f32, stochastic_round, to_bf16
-from bf16lower._compare import compare
-from bf16lower._decorator import precision_lower
-from bf16lower._loss_scale import DynamicLossScale, all_finite
-from bf16lower._losses import linear_cross_entropy, sparse_softmax_cross_entropy
-from bf16lower._policies import get_policy, policy_scope, set_policy
-from bf16lower._tune import tune
+from bf16lower._driver.decorator import precision_lower
+from bf16lower._driver.policies import get_policy, policy_scope, set_policy
+from bf16lower._measure.compare import compare
+from bf16lower._measure.tune import tune
+from bf16lower._numerics.casts import keep_f32, stochastic_round, to_bf16
+from bf16lower._numerics.loss_scale import DynamicLossScale, all_finite
+from bf16lower._numerics.losses import linear_cross_entropy, sparse_softmax_cross_entropy
 from bf16lower_passes.policy import Policy
 
 __all__ = [

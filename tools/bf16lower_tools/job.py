@@ -11,6 +11,7 @@ from bf16lower_passes.decisions import Decision, PassError
 from bf16lower_passes.declarations import Pass, Pipeline
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.policy import Policy
+from bf16lower_passes.report import Report
 from bf16lower_passes.target import ACCELERATORS
 from bf16lower_tools import compat, hlo, signature
 from bf16lower_tools.arguments import Request
@@ -217,8 +218,6 @@ def _export_warnings(program: Program, outcome: Outcome, request: Request) -> li
 
 
 def _report(request: Request, decisions: tuple[Decision, ...]) -> str:
-    from bf16lower._report import Report
-
     policy = None
     if len(request.steps) == 1 and isinstance(pipeline := request.steps[0], Pipeline):
         names = [field.name for field in dataclasses.fields(Policy)]

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
-from bf16lower._policies import get_policy
-from bf16lower_passes import compat
+from bf16lower._driver import compat
+from bf16lower._driver.policies import get_policy
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.target import Target
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bf16lower._body import (
+from bf16lower._driver import compat, result_types
+from bf16lower._driver.body import (
     Call,
     Operand,
     enclosing_policy,
@@ -19,9 +20,8 @@ from bf16lower._body import (
     run_body,
     trace_flat,
 )
-from bf16lower._frameworks import by_name
-from bf16lower._primitive import bind
-from bf16lower_passes import compat, questions
+from bf16lower._driver.frameworks import by_name
+from bf16lower._driver.primitive import bind
 from bf16lower_passes.locations import SETTLED_SCOPE
 
 _ARGUMENT_OPTIONS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
@@ -55,7 +55,7 @@ class Tracer:
         except Exception as error:
             traced = self._trace_widened(call, args, kwargs, error)
         if call.policy.widen_results and call.policy.upcast:
-            traced = _cast_results(traced, _ask(traced, questions.widened_results), jnp.float32)
+            traced = _cast_results(traced, _ask(traced, result_types.widened_results), jnp.float32)
         if is_nested:
             with jax.named_scope(SETTLED_SCOPE):
                 results = bind(traced.body, traced.call, traced.operands, None)
@@ -138,7 +138,7 @@ class Tracer:
         wide_results = {i for i, aval in enumerate(body.out_avals) if aval.dtype == jnp.float32}
         if any(jnp.issubdtype(x.dtype, jnp.floating) and not is_bf16(x) for x in leaves):
             all_narrow = _cast_results(narrow, wide_results, jnp.bfloat16)
-            wide_results &= _ask(all_narrow, questions.state_results)
+            wide_results &= _ask(all_narrow, result_types.state_results)
         return _cast_results(narrow, wide_results, jnp.bfloat16)
 
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from bf16lower._errors import largest_error, result_errors
-from bf16lower._trials import Trials
+from bf16lower._measure.errors import largest_error, result_errors
+from bf16lower._measure.trials import Trials
 from bf16lower_passes.policy import Policy
 
 # The switched program adds in another order, so a policy is checked as it will really run. If it

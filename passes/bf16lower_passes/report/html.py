@@ -5,9 +5,9 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
-from bf16lower._report_summary import (
+from bf16lower_passes.report.summary import (
+    Contents,
     Group,
     Totals,
     counted,
@@ -17,9 +17,6 @@ from bf16lower._report_summary import (
     is_state,
     notes,
 )
-
-if TYPE_CHECKING:
-    from bf16lower._report import Report
 
 CONTEXT_LINES = 2
 MAX_SOURCE_CHARACTERS = 240
@@ -60,7 +57,7 @@ _STYLE = """
 """
 
 
-def render_page(report: "Report") -> str:
+def render_page(report: Contents) -> str:
     return f"""<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -76,7 +73,7 @@ def render_page(report: "Report") -> str:
 </html>"""
 
 
-def render_fragment(report: "Report") -> str:
+def render_fragment(report: Contents) -> str:
     total_flops = Totals.of(report.decisions).flops
     policy = "" if report.policy is None else f"<code>{escape(repr(report.policy))}</code>, "
     figures = "".join(

@@ -5,15 +5,8 @@ JAX is imported inside the functions: the passes themselves need only jaxlib.
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
-
-from jaxlib.version import __version__ as _jaxlib_version
-
-_VERSION = tuple(int(part) for part in re.findall(r"\d+", _jaxlib_version)[:3])
-
-CPU_DOTS_NEED_BARRIERS = _VERSION < (0, 12, 1)
 
 
 def is_tracing() -> bool:

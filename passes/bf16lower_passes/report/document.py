@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from bf16lower._report_html import render_fragment, render_page
-from bf16lower._report_summary import Totals, state_paths
-from bf16lower._report_text import render_text
 from bf16lower_passes.decisions import Action, Decision, Source
 from bf16lower_passes.files import write_atomically
 from bf16lower_passes.policy import Policy
+from bf16lower_passes.report.html import render_fragment, render_page
+from bf16lower_passes.report.summary import Contents, Totals
+from bf16lower_passes.report.text import render_text
 
 FORMAT = "bf16lower-report"
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Contents):
     """The decisions made for one signature of a function. It prints as one screen.
 
     Attributes:
@@ -29,20 +29,10 @@ class Report:
         decisions: everything that was changed or declined, in the order of the passes.
     """
 
-    name: str
-    policy: Policy | None
-    target: str
-    decisions: tuple[Decision, ...]
-
     @property
     def narrowed_share(self) -> float:
         """The share of matmul and convolution FLOPs with narrow operands; 0 if there are none."""
         return Totals.of(self.decisions).narrowed_share
-
-    @property
-    def state(self) -> tuple[str, ...]:
-        """The paths of the arguments whose updates are rounded stochastically."""
-        return state_paths(self.decisions)
 
     @property
     def regions_widened(self) -> int:

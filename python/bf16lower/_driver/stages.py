@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
-from bf16lower._keys import Counter, key_words
-from bf16lower_passes import compat
+from bf16lower._driver import compat
+from bf16lower._numerics.keys import Counter, key_words
 
 _BY_ARGUMENT = ("args_info", "in_avals", "input_shardings", "input_formats")
 

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from bf16lower._casts import check_callable
-from bf16lower._decorator import LoweredFunction, precision_lower
-from bf16lower._keys import step_words
-from bf16lower._policies import get_policy
-from bf16lower._report import Report
+from bf16lower._driver.decorator import LoweredFunction, precision_lower
+from bf16lower._driver.policies import get_policy
+from bf16lower._numerics.casts import check_callable
+from bf16lower._numerics.keys import step_words
 from bf16lower_passes.policy import Policy, as_policy
+from bf16lower_passes.report import Report
 
 
 class Trial:

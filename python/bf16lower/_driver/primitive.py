@@ -15,10 +15,10 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from bf16lower._body import Call, Operand, is_bf16, may_round, run_body, trace_flat
-from bf16lower._lowering import lower
+from bf16lower._driver import compat
+from bf16lower._driver.body import Call, Operand, is_bf16, may_round, run_body, trace_flat
+from bf16lower._driver.lowering import lower
 from bf16lower_kernels.rounding import fold_in
-from bf16lower_passes import compat
 
 lowered_p = Primitive("precision_lower")
 lowered_p.multiple_results = True

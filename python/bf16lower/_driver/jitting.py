@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from bf16lower_passes import compat
+from bf16lower._driver import compat
 from bf16lower_passes.policy import Policy, suggest
 
 _JIT_OPTIONS = [name for name in inspect.signature(jax.jit).parameters if name != "fun"]

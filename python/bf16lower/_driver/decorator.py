@@ -10,18 +10,17 @@ from typing import Any, overload
 
 import jax
 
-from bf16lower import _frameworks
-from bf16lower._body import Call, enclosing_policy
-from bf16lower._casts import check_callable
-from bf16lower._jitting import Jits, resolve_jit_options, signature_of, with_rounding_key
-from bf16lower._keys import Counter, is_step, key_words, step_words
-from bf16lower._lowering import collecting_reports
-from bf16lower._policies import get_policy
-from bf16lower._report import Report
-from bf16lower._stages import Traced
-from bf16lower._tracing import Tracer
-from bf16lower_passes import compat
+from bf16lower._driver import compat, frameworks
+from bf16lower._driver.body import Call, enclosing_policy
+from bf16lower._driver.jitting import Jits, resolve_jit_options, signature_of, with_rounding_key
+from bf16lower._driver.lowering import collecting_reports
+from bf16lower._driver.policies import get_policy
+from bf16lower._driver.stages import Traced
+from bf16lower._driver.tracing import Tracer
+from bf16lower._numerics.casts import check_callable
+from bf16lower._numerics.keys import Counter, is_step, key_words, step_words
 from bf16lower_passes.policy import Policy, as_policy
+from bf16lower_passes.report import Report
 from bf16lower_passes.target import Target, check_target
 
 _UNSET: Any = object()
@@ -63,7 +62,7 @@ class LoweredFunction:
         is_tracing = compat.is_tracing()
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._call_plain(args, kwargs)
-        if is_tracing or _frameworks.has_nnx_object(args):
+        if is_tracing or frameworks.has_nnx_object(args):
             function, boxed = self._for_arguments(args, kwargs)
             if boxed.is_needed:
                 results = function._call(is_tracing, rounding_key, boxed.args, boxed.kwargs)
@@ -161,14 +160,14 @@ class LoweredFunction:
 
     def _for_arguments(
         self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple["LoweredFunction", _frameworks.Boxed]:
-        boxed = _frameworks.Boxed(args, kwargs, self._tracer.static_arguments(len(args)))
+    ) -> tuple["LoweredFunction", frameworks.Boxed]:
+        boxed = frameworks.Boxed(args, kwargs, self._tracer.static_arguments(len(args)))
         return (self._unboxing if boxed.is_needed else self), boxed
 
     @functools.cached_property
     def _unboxing(self) -> "LoweredFunction":
         settings = (self._policy, self._seed, self._state, self._target, self._options)
-        return LoweredFunction(_frameworks.pure(self._fun), *settings, self._counter)
+        return LoweredFunction(frameworks.pure(self._fun), *settings, self._counter)
 
 
 @overload

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from bf16lower._errors import ResultError, largest_error, result_errors
-from bf16lower._trials import Trial, Trials
+from bf16lower._measure.errors import ResultError, largest_error, result_errors
+from bf16lower._measure.trials import Trial, Trials
 from bf16lower_passes.policy import Policy
 
 _SHOWN_RESULTS = 12

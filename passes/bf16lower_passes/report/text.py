@@ -6,9 +6,9 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
-from bf16lower._report_summary import (
+from bf16lower_passes.report.summary import (
+    Contents,
     Group,
     Totals,
     counted,
@@ -18,9 +18,6 @@ from bf16lower._report_summary import (
     is_state,
     notes,
 )
-
-if TYPE_CHECKING:
-    from bf16lower._report import Report
 
 WIDTH = 100
 SCREEN_LINES = 40
@@ -33,7 +30,7 @@ _SEE_ALL = "See all as JSON or HTML, or in to_text(full=True)."
 _PATH_STEP = re.compile(r"\[[^\]]*\]|.[^.\[]*", re.DOTALL)
 
 
-def render_text(report: "Report", *, full: bool) -> str:
+def render_text(report: Contents, *, full: bool) -> str:
     page = _Page(full, Totals.of(report.decisions).flops)
     policy = "" if report.policy is None else f" under {report.policy!r}"
     lines = page.wrap(f"{report.name}{policy}, for {report.target}", 0)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bf16lower._keys import key_words
+from bf16lower._numerics.keys import key_words
 from bf16lower_kernels.rounding import round_at_site, site_words, stream_of
 from bf16lower_passes.locations import KEEP_F32_SCOPE
 

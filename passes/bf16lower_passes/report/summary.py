@@ -7,11 +7,27 @@ from dataclasses import dataclass
 
 from bf16lower_passes.decisions import Action, Decision
 from bf16lower_passes.declarations import Autocast, Collectives
+from bf16lower_passes.policy import Policy
 
 CHANGES = ("narrowed", "widened", "rounded", "compressed", "stored", "rewritten")
 
 # The digits of a type's name, as in "f32" or "bfloat16", are not a layer number.
 _NUMBER = re.compile(r"\b(?:b?f(?:loat)?|u?i(?:nt)?|u)(?:8|16|32|64)\b|([0-9]{1,18})")
+
+
+@dataclass(frozen=True, repr=False)
+class Contents:
+    """What a report holds, and its renderers read."""
+
+    name: str
+    policy: Policy | None
+    target: str
+    decisions: tuple[Decision, ...]
+
+    @property
+    def state(self) -> tuple[str, ...]:
+        """The paths of the arguments whose updates are rounded stochastically."""
+        return state_paths(self.decisions)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import mlir
 
-from bf16lower_passes import compat
+from bf16lower._driver import compat
 
 
 def widening_rules(body: Any, outer: Any) -> list[tuple[Any, Any]]:

@@ -1,0 +1,1 @@
+"""The decorator: tracing, lowering through the passes, and calling."""

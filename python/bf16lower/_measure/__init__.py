@@ -1,0 +1,1 @@
+"""Run a function as written and lowered, and measure the difference."""

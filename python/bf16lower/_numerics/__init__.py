@@ -1,0 +1,1 @@
+"""Casts, losses and loss scaling that users call themselves."""
