@@ -1,4 +1,4 @@
-"""Fit the constants of `bf16lower_passes.cost_model` to this CPU.
+"""Fit the constants of `bf16lower_passes.transforms.autocast.cost_model` to this CPU.
 
 Each shape is timed in f32, and narrowed, with its casts. The best constants are those whose choices
 lose the least time against always choosing the faster, where a slowdown counts threefold.
@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from bf16lower import Policy, precision_lower
-from bf16lower_passes import cost_model
-from bf16lower_passes.contraction import Extent
+from bf16lower_passes.ir.contraction import Extent
+from bf16lower_passes.transforms.autocast import cost_model
 from timing import describe_machine, markdown, race
 
 SHAPES = [

@@ -74,7 +74,7 @@ def train_step_text(layers: int) -> str:
 def count_ops(text: str) -> int:
     from jaxlib.mlir import ir
 
-    from bf16lower_passes.inlining import nested_ops
+    from bf16lower_passes.ir.inlining import nested_ops
     from bf16lower_tools.compat import make_context
 
     with make_context():
@@ -97,7 +97,7 @@ def measure(warm_up: str, text: str) -> Measurement:
     from bf16lower_passes.pipeline import run_passes
     from bf16lower_tools.arguments import Request
     from bf16lower_tools.compat import make_context
-    from bf16lower_tools.isolation import Console
+    from bf16lower_tools.console import Console
     from bf16lower_tools.job import run_job
 
     class Quiet(Console):

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bf16lower_passes.target import detect_target
+from bf16lower_passes.targets import detect_target
 
 
 @dataclass(frozen=True)

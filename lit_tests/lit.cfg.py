@@ -23,5 +23,6 @@ config.test_exec_root = str(here.parent / "build" / "lit" / Path(sys.prefix).nam
 config.environment["PATH"] = os.pathsep.join(
     [sysconfig.get_path("scripts"), config.environment["PATH"]]
 )
+config.environment["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
 config.environment["JAX_PLATFORMS"] = "cpu"
 config.substitutions += [(r"\bFileCheck\b", "filecheck"), ("%python", f'"{sys.executable}"')]

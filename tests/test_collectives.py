@@ -14,7 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from bf16lower import Policy, keep_f32, precision_lower
-from bf16lower_passes import buckets, wire_cost
+from bf16lower_passes.transforms.collectives import buckets, wire_cost
 from sharded_models import wire_bytes
 
 N = 2**14  # Elements in the smallest f32 array that is compressed.

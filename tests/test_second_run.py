@@ -10,7 +10,7 @@ import transformer
 from bf16lower import to_bf16
 from bf16lower_passes.declarations import Pipeline
 from bf16lower_passes.pipeline import run_passes
-from bf16lower_passes.target import TARGETS
+from bf16lower_passes.targets import TARGETS
 
 CONFIG = transformer.Config(layers=1, width=64, vocabulary=8192, batch=16)
 

@@ -6,7 +6,7 @@ import pytest
 from jax import P
 
 from bf16lower import Policy, keep_f32, precision_lower, to_bf16
-from bf16lower_passes import tiled_logits
+from bf16lower_passes.transforms.upcast_softmax_xent import tiled_logits
 from support import ALL, decisions, error, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from bf16lower_passes.policy import Compute, Matmul, Policy, Rounding
-from bf16lower_passes.target import ACCELERATORS, Target
+from bf16lower_passes.targets import ACCELERATORS, Target
 
 # An option means the same in every pass that takes it.
 _OPTIONS: dict[str, tuple[Any, str]] = {

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from jaxlib.mlir import ir
 
+from bf16lower_passes.analysis.program import Caller, Keep, Program
 from bf16lower_passes.decisions import Decision
 from bf16lower_passes.declarations import Pass
-from bf16lower_passes.inlining import copy_module
-from bf16lower_passes.program import Caller, Keep, Program
+from bf16lower_passes.ir.inlining import copy_module
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def run_passes(
         program = Program(copy_module(module), caller)
         for stage in stages:
             program.stage = stage.flag()
-            importlib.import_module(f"{__package__}.{stage.stem}").run(program, stage)
+            importlib.import_module(f"{__package__}.transforms.{stage.stem}").run(program, stage)
             if after_stage is not None:
                 after_stage(stage, program.module if program.version else module)
         _warn_of_unmatched_patterns(program, stages)

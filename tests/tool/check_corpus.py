@@ -15,11 +15,12 @@ from pathlib import Path
 from jaxlib.mlir import ir
 from opt_runner import ROOT, attempt, opt, the_error
 
-from bf16lower_passes.target import ACCELERATORS, TARGETS
-from bf16lower_tools import compat, signature
-from bf16lower_tools.check import relative_errors
-from bf16lower_tools.execution import execute
-from bf16lower_tools.formats import FORMATS
+from bf16lower_passes.targets import ACCELERATORS, TARGETS
+from bf16lower_tools import compat
+from bf16lower_tools.checking.check import relative_errors
+from bf16lower_tools.checking.execution import execute
+from bf16lower_tools.formats import signature
+from bf16lower_tools.formats.detect import FORMATS
 
 CORPUS = ROOT.parent / "shared" / "corpus"
 FOLDERS = ("stablehlo-testdata", "exports", "hlo")

@@ -16,7 +16,7 @@ from pathlib import Path
 from opt_runner import call_main
 from opt_samples import FORCED, MATMUL, SGD_HLO
 
-from bf16lower_tools.formats import FORMATS
+from bf16lower_tools.formats.detect import FORMATS
 
 LOOP = """
 func.func @main(%x: tensor<4x8xbf16> {tf.aliasing_output = 0 : i32} loc("x")) -> tensor<4x8xbf16> {
@@ -88,7 +88,7 @@ def main():
     options = parser.parse_args()
 
     # Each run forks from this process, so loading these once saves a second a run.
-    for name in ("job", "exports"):
+    for name in ("job", "formats.exports"):
         importlib.import_module(f"bf16lower_tools.{name}")
     failures = 0
     for kind in FORMATS:

@@ -14,7 +14,7 @@ from opt_runner import attempt, opt, the_error
 from opt_samples import FORCED, MATMUL, SGD_HLO, matmul_as
 
 from bf16lower_tools.compat import make_context
-from bf16lower_tools.formats import FORMATS, detect
+from bf16lower_tools.formats.detect import FORMATS, detect
 
 NARROWED = "(tensor<8x64xbf16>, tensor<64x16xbf16>) -> tensor<8x16xf32>"
 

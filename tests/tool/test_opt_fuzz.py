@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bf16lower_tools.formats import FORMATS
+from bf16lower_tools.formats.detect import FORMATS
 
 
 def test_mutated_inputs_neither_crash_nor_hang():

@@ -9,8 +9,9 @@ import pytest
 # A stand-in for the job, so that the faults do not depend on bugs in one version of jaxlib.
 SCRIPT = """
 import json, os, sys, time, types
-from bf16lower_tools import limits, main
-from bf16lower_tools.isolation import READING
+from bf16lower_tools import limits
+from bf16lower_tools import main
+from bf16lower_tools.console import READING
 import contextlib, io
 
 FAULTS = {

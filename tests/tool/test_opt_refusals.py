@@ -10,7 +10,7 @@ from opt_runner import COMMAND, attempt, command, opt, the_error
 from opt_samples import ELIDED_HLO, FORCED, MATMUL, SGD_HLO, matmul_as
 
 from bf16lower_tools import limits
-from bf16lower_tools.formats import FORMATS
+from bf16lower_tools.formats.detect import FORMATS
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from typing import NoReturn
 from bf16lower_passes.declarations import Pipeline
 from bf16lower_passes.policy import Policy, suggest
 from bf16lower_tools.diagnostics import PROGRAM, ToolError
-from bf16lower_tools.formats import FORMATS, Format
+from bf16lower_tools.formats.detect import FORMATS, Format
 from bf16lower_tools.pass_options import (
     DECLARED,
     STOCK,

@@ -8,32 +8,13 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from bf16lower_tools import limits
 from bf16lower_tools.arguments import Request
+from bf16lower_tools.console import READING, Console, Result
 from bf16lower_tools.diagnostics import ToolError, gist
-
-READING = "reading the input"
-
-
-@dataclass(frozen=True)
-class Result:
-    ok: bool
-    output: bytes | None = None  # For -o: the IR or the report.
-    table: str = ""  # For standard output: what --check measured.
-
-
-class Console:
-    """Where a job writes its messages, and says what it is doing."""
-
-    def log(self, text: str) -> None:
-        sys.stderr.write(text)
-
-    def begin(self, activity: str) -> None:
-        self.activity = activity
 
 
 class _ChildConsole(Console):

@@ -12,18 +12,19 @@ from bf16lower_passes.declarations import Pass, Pipeline
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.report import Report
-from bf16lower_passes.target import ACCELERATORS
-from bf16lower_tools import compat, hlo, signature
+from bf16lower_passes.targets import ACCELERATORS
+from bf16lower_tools import compat
 from bf16lower_tools.arguments import Request
+from bf16lower_tools.console import READING, Console, Result
 from bf16lower_tools.diagnostics import Diagnostic, ToolError
-from bf16lower_tools.dialects import run_pipeline
 from bf16lower_tools.expectations import mismatches
-from bf16lower_tools.formats import Format, detect
-from bf16lower_tools.isolation import READING, Console, Result
-from bf16lower_tools.mlir_errors import UNNAMED_BUFFER, explained
+from bf16lower_tools.formats import hlo, signature
+from bf16lower_tools.formats.detect import Format, detect
+from bf16lower_tools.formats.dialects import run_pipeline
+from bf16lower_tools.formats.mlir_errors import UNNAMED_BUFFER, explained
+from bf16lower_tools.formats.reading import Program, read_program
+from bf16lower_tools.formats.writing import module_text, write_program
 from bf16lower_tools.pass_options import StockPass
-from bf16lower_tools.reading import Program, read_program
-from bf16lower_tools.writing import module_text, write_program
 
 _SPLIT_LINE = re.compile(r"^[ \t]*// -----(?!-).*$", re.MULTILINE)
 
@@ -100,7 +101,7 @@ class _Job:
 
         table, ok = "", True
         if request.check:
-            from bf16lower_tools.check import check
+            from bf16lower_tools.checking.check import check
 
             self.console.begin("running the module for --check")
             table, findings = check(program, outcome, request)

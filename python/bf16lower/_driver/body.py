@@ -13,7 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 from bf16lower._driver import compat
 from bf16lower._driver.policies import get_policy
 from bf16lower_passes.policy import Policy
-from bf16lower_passes.target import Target
+from bf16lower_passes.targets import Target
 
 # While a body is traced: the policy that was in force outside. It is part of the key of JAX's
 # trace caches, which keeps our traces apart from everyone else's.

@@ -21,7 +21,7 @@ from bf16lower._numerics.casts import check_callable
 from bf16lower._numerics.keys import Counter, is_step, key_words, step_words
 from bf16lower_passes.policy import Policy, as_policy
 from bf16lower_passes.report import Report
-from bf16lower_passes.target import Target, check_target
+from bf16lower_passes.targets import Target, check_target
 
 _UNSET: Any = object()
 

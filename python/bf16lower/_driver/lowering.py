@@ -12,12 +12,12 @@ from jaxlib.mlir.dialects import func
 from bf16lower._driver import compat
 from bf16lower._driver.body import Call
 from bf16lower._driver.missing_kernels import widening_rules
+from bf16lower_passes.analysis.program import Caller
 from bf16lower_passes.declarations import Pass, Pipeline
-from bf16lower_passes.gated_autocast import with_gates
 from bf16lower_passes.pipeline import run_passes
-from bf16lower_passes.program import Caller
 from bf16lower_passes.report import Report
-from bf16lower_passes.target import detect_target
+from bf16lower_passes.targets import detect_target
+from bf16lower_passes.transforms.gated_autocast import with_gates
 
 _reports: contextvars.ContextVar[list[Report] | None] = contextvars.ContextVar("", default=None)
 

@@ -2,10 +2,10 @@
 
 from jaxlib.mlir import ir
 
+from bf16lower_passes.analysis.program import Caller, Program
 from bf16lower_passes.declarations import Pipeline, UpcastSoftmaxXent
-from bf16lower_passes.inlining import copy_module
+from bf16lower_passes.ir.inlining import copy_module
 from bf16lower_passes.pipeline import run_passes
-from bf16lower_passes.program import Caller, Program
 
 
 def widened_results(module: ir.Module, pipeline: Pipeline, caller: Caller) -> set[int]:
@@ -18,7 +18,7 @@ def widened_results(module: ir.Module, pipeline: Pipeline, caller: Caller) -> se
 
 def state_results(module: ir.Module, pipeline: Pipeline, caller: Caller) -> set[int]:
     """The results that are updated bf16 state."""
-    from bf16lower_passes.state import State
+    from bf16lower_passes.analysis.state import State
 
     program = Program(copy_module(module), caller)
     return {piece.result for piece in State(program, "bf16", pipeline.state).pieces}

@@ -22,7 +22,7 @@ from bf16lower._driver.body import (
 )
 from bf16lower._driver.frameworks import by_name
 from bf16lower._driver.primitive import bind
-from bf16lower_passes.locations import SETTLED_SCOPE
+from bf16lower_passes.ir.locations import SETTLED_SCOPE
 
 _ARGUMENT_OPTIONS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from bf16lower._numerics.keys import key_words
 from bf16lower_kernels.rounding import round_at_site, site_words, stream_of
-from bf16lower_passes.locations import KEEP_F32_SCOPE
+from bf16lower_passes.ir.locations import KEEP_F32_SCOPE
 
 Tree = TypeVar("Tree")
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -1,0 +1,1 @@
+"""Facts about values and ops. Nothing here edits a module."""

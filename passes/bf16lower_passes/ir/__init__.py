@@ -1,0 +1,1 @@
+"""The index of a module, its editor, and what each op is."""

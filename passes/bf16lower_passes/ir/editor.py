@@ -1,0 +1,234 @@
+"""Change a module and its index together."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from bf16lower_passes.ir.graph import Graph, identity
+from bf16lower_passes.ir.nodes import Block, Node, Place, Value, tensor, with_dtype
+from bf16lower_passes.ir.op_table import RETYPABLE, Role
+
+_REMOVABLE = (RETYPABLE | {Role.CONSTANT, Role.IOTA, Role.CONTRACTION}) - {Role.LINK}
+
+
+class Editor(Graph):
+    def create(
+        self,
+        place: Place,
+        name: str,
+        inputs: Sequence[Value],
+        types: Sequence[ir.Type],
+        attributes: Mapping[str, ir.Attribute] | None = None,
+    ) -> Node:
+        op = ir.Operation.create(
+            name if "." in name else f"stablehlo.{name}",
+            results=list(types),
+            operands=[value.handle for value in inputs],
+            attributes=dict(attributes or {}),
+            loc=place.location,
+            ip=place.point,
+        )
+        return self.adopt(op, place.block)
+
+    def adopt(self, op: ir.Operation, block: Block) -> Node:
+        """Index an op that was just inserted into `block`."""
+        self.version += 1
+        return self.index_op(op.operation, block)
+
+    def clone(
+        self, place: Place, node: Node, inputs: Sequence[Value], types: Sequence[ir.Type]
+    ) -> Node:
+        op = node.op.clone(place.point).operation
+        for index, value in enumerate(inputs):
+            op.operands[index] = value.handle
+        for result, type_ in zip(op.results, types, strict=True):
+            result.set_type(type_)
+        return self.adopt(op, place.block)
+
+    def convert(self, place: Place, value: Value, dtype: str) -> Value:
+        if value.dtype == dtype:
+            return value
+        return self.create(place, "convert", [value], [with_dtype(value, dtype)]).output
+
+    def bitcast(self, place: Place, value: Value, dtype: str) -> Value:
+        return self.create(place, "bitcast_convert", [value], [with_dtype(value, dtype)]).output
+
+    def reshape(self, place: Place, value: Value, shape: Sequence[int]) -> Value:
+        if value.shape == tuple(shape):
+            return value
+        return self.create(place, "reshape", [value], [tensor(list(shape), value.dtype)]).output
+
+    def transpose(self, place: Place, value: Value, order: Sequence[int]) -> Value:
+        if list(order) == sorted(order):
+            return value
+        type_ = tensor([value.shape[axis] for axis in order], value.dtype)
+        permutation = {"permutation": ir.DenseI64ArrayAttr.get(list(order))}
+        return self.create(place, "transpose", [value], [type_], permutation).output
+
+    def slice(self, place: Place, value: Value, axis: int, start: int, count: int) -> Value:
+        if count == value.shape[axis]:
+            return value
+        starts, limits = [0] * len(value.shape), list(value.shape)
+        starts[axis], limits[axis] = start, start + count
+        bounds = {"start_indices": starts, "limit_indices": limits, "strides": [1] * len(starts)}
+        attributes = {name: ir.DenseI64ArrayAttr.get(numbers) for name, numbers in bounds.items()}
+        type_ = tensor([*value.shape[:axis], count, *value.shape[axis + 1 :]], value.dtype)
+        return self.create(place, "slice", [value], [type_], attributes).output
+
+    def concatenate(self, place: Place, values: Sequence[Value], axis: int) -> Value:
+        if len(values) == 1:
+            return values[0]
+        shape = list(values[0].shape)
+        shape[axis] = sum(value.shape[axis] for value in values)
+        along = {"dimension": ir.IntegerAttr.get(ir.IntegerType.get_signless(64), axis)}
+        return self.create(
+            place, "concatenate", values, [tensor(shape, values[0].dtype)], along
+        ).output
+
+    def barrier(self, place: Place, value: Value) -> Value:
+        fence = self.create(place, "optimization_barrier", [value], [value.handle.type])
+        return fence.links[0].output
+
+    def constant(self, place: Place, array: np.ndarray | np.generic) -> Value:
+        attribute = ir.DenseElementsAttr.get(np.asarray(array), signless=array.dtype.kind != "u")
+        return self.create(place, "constant", [], [attribute.type], {"value": attribute}).output
+
+    def zeros(self, place: Place, shape: Sequence[int], dtype: str) -> Value:
+        return self.splat(place, shape, dtype, 0)
+
+    def splat(self, place: Place, shape: Sequence[int], dtype: str, number: int) -> Value:
+        type_ = tensor(list(shape), dtype)
+        element = ir.Attribute.parse(f"{number}{'' if 'i' in dtype else '.0'} : {dtype}")
+        attributes = {"value": ir.DenseElementsAttr.get_splat(type_, element)}
+        return self.create(place, "constant", [], [type_], attributes).output
+
+    def set_input(self, node: Node, index: int, value: Value) -> None:
+        holder, operand = node.wire(index)
+        holder.op.operands[operand] = value.handle
+        node.inputs[index].users.remove(node)
+        node.inputs[index] = value
+        value.users.append(node)
+        self.version += 1
+
+    def replace(self, old: Value, new: Value, users: Iterable[Node] | None = None) -> None:
+        """Make `users`, by default all, read `new` in place of `old`."""
+        chosen = dict.fromkeys(old.users if users is None else users)
+        for user in chosen:
+            for index, value in enumerate(user.inputs):
+                if value is old:
+                    holder, operand = user.wire(index)
+                    holder.op.operands[operand] = new.handle
+                    user.inputs[index] = new
+                    new.users.append(user)
+        old.users = [user for user in old.users if user not in chosen]
+        self.version += 1
+
+    def set_dtype(self, value: Value, dtype: str) -> None:
+        value.handle.set_type(with_dtype(value, dtype))
+        value.dtype = dtype
+        self.version += 1
+
+    def set_attribute(self, node: Node, name: str, attribute: ir.Attribute) -> None:
+        node.op.attributes[name] = attribute
+        self.version += 1
+
+    def erase(self, node: Node) -> None:
+        """Erase an op whose results are unused."""
+        self._forget(node)
+        node.op.erase()
+        self.version += 1
+
+    def erase_unused(self, values: Iterable[Value]) -> None:
+        """Erase the pure ops behind `values` that nothing reads any more."""
+        pending = list(values)
+        while pending:
+            node = pending.pop().producer
+            if node.role in _REMOVABLE and node.outputs and not any(v.users for v in node.outputs):
+                pending += node.inputs
+                self.erase(node)
+
+    def add_argument(self, function: Block, type_: ir.Type, name: str) -> Value:
+        op = function.handle.owner.operation
+        handle = function.handle.add_argument(type_, ir.Location.name(name))
+        if "arg_attrs" in op.attributes:
+            op.attributes["arg_attrs"] = ir.ArrayAttr.get(
+                [*op.attributes["arg_attrs"], ir.DictAttr.get({})]
+            )
+        value = self.index_argument(handle, function, op)
+        self.update_signature(function)
+        return value
+
+    def update_signature(self, function: Block) -> None:
+        signature = ir.FunctionType.get(
+            [value.handle.type for value in function.arguments],
+            [value.handle.type for value in function.terminator.inputs],
+        )
+        function.handle.owner.attributes["function_type"] = ir.TypeAttr.get(signature)
+        self.version += 1
+
+    def pass_into(self, node: Node, value: Value, inner_type: ir.Type) -> Value:
+        """Give a loop, or an op with an isolated region, one more operand. A loop yields it
+        unchanged. Returns it as the body sees it."""
+        is_loop = node.name == "while"
+        index = len(node.op.operands)
+        self._rebuild(node, value, [inner_type] if is_loop else [])
+        inside = [
+            self.index_argument(
+                block.handle.add_argument(inner_type, node.op.location), block, node.op
+            )
+            for block in node.regions
+        ]
+        if is_loop:
+            terminator = node.regions[1].terminator
+            self._rebuild(terminator, inside[1], [])
+            result = self.index_value(node.op.results[index], node, node.block)
+            node.outputs = []
+            self.link(node, [(node, index), (terminator, index)], [*inside, result])
+        else:
+            self.link(node, [(node, index)], inside)
+        return inside[-1]
+
+    def _rebuild(self, node: Node, operand: Value, extra_results: list[ir.Type]) -> None:
+        """MLIR's Python API cannot add an operand, so move everything to a new op."""
+        old = node.op
+        new = ir.Operation.create(
+            old.name,
+            results=[result.type for result in old.results] + extra_results,
+            operands=[*old.operands, operand.handle],
+            attributes={name: old.attributes[name] for name in old.attributes},
+            regions=len(node.regions),
+            loc=old.location,
+            ip=ir.InsertionPoint(old),
+        ).operation
+        for block, region in zip(node.regions, new.regions, strict=True):
+            block.handle.append_to(region)
+            block.handle = region.blocks[0]
+        for before, after in zip(old.results, new.results, strict=False):
+            before.replace_all_uses_with(after)
+            value = self.values[after] = self.values.pop(before)
+            value.handle = after
+        for block in node.regions:  # A handle keeps its old owner alive, so renew them.
+            for value, handle in zip(block.arguments, block.handle.arguments, strict=True):
+                del self.values[value.handle]
+                value.handle = handle
+                self.values[handle] = value
+        del self.nodes[identity(old)]
+        self.nodes[identity(new)] = node
+        for holder in (node, *node.links):
+            holder.op = new
+        old.erase()
+        self.version += 1
+
+    def _forget(self, node: Node) -> None:
+        for block in node.regions:
+            for nested in reversed(self.ops_of(block)):
+                self._forget(nested)
+            for argument in block.arguments:
+                del self.values[argument.handle]
+        for value in node.inputs:
+            value.users.remove(node)
+        for value in node.outputs:
+            del self.values[value.handle]
+        del self.nodes[identity(node.op)]
+        node.inputs, node.outputs = [], []

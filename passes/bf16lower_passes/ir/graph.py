@@ -1,0 +1,216 @@
+"""The def-use index that all passes share."""
+
+import ctypes
+from collections.abc import Hashable, Iterator, Sequence
+
+from jaxlib.mlir import ir
+
+from bf16lower_passes.ir import op_table
+from bf16lower_passes.ir.nodes import Block, Node, Value
+from bf16lower_passes.ir.op_table import Role
+
+_LINKED = op_table.ISOLATED | {"while", "optimization_barrier", "func.call"}
+
+_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+
+
+def identity(op: ir.Operation) -> Hashable:
+    """A key for an op. Its own hash is of its contents, and so changes when it is edited."""
+    results = op.results
+    if len(results):
+        return results[0]
+    capsule = op._CAPIPtr
+    return _capsule_address(capsule, _capsule_name(capsule))
+
+
+class Graph:
+    """Built once for a module. `Editor` keeps it current."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self.module = module
+        self.version = 0  # Counts edits.
+        self.values: dict[ir.Value, Value] = {}
+        self.nodes: dict[Hashable, Node] = {}  # By `identity`.
+        self.functions: dict[str, Block] = {}
+        self._types: dict[ir.Type, tuple[tuple[int, ...], str]] = {}
+        self._ordered: tuple[int, list[Node]] = (-1, [])
+        for op in module.body.operations:
+            if op.operation.name == "func.func" and len(op.regions[0].blocks) == 1:
+                body = self._index_block(op.regions[0].blocks[0], None, op.operation)
+                self.functions[op.attributes["sym_name"].value] = body
+        self._link_calls()
+
+    def in_order(self) -> list[Node]:
+        """Every node, each after its inputs' producers, loops' yields aside."""
+        if self._ordered[0] != self.version:
+            nodes = [node for body in self.functions.values() for node in self._walk(body)]
+            for order, node in enumerate(nodes):
+                node.order = order
+            self._ordered = (self.version, nodes)
+        return self._ordered[1]
+
+    def with_role(self, *roles: Role) -> list[Node]:
+        return [node for node in self.in_order() if node.role in roles]
+
+    def ops_of(self, block: Block) -> list[Node]:
+        return [self.nodes[identity(op.operation)] for op in block.handle.operations]
+
+    def ops_reading(self, node: Node) -> Iterator[Node]:
+        """The ops of `node`'s own block that read it, in their regions or directly."""
+        for result in node.op.results:
+            for use in result.uses:
+                reader = self.nodes[identity(use.owner.operation)]
+                while reader.block is not node.block and reader.block.owner is not None:
+                    reader = reader.block.owner
+                yield reader
+
+    def describe(self, type_: ir.Type) -> tuple[tuple[int, ...], str]:
+        described = self._types.get(type_)
+        if described is None:
+            ranked = isinstance(type_, ir.RankedTensorType)
+            described = (tuple(type_.shape), str(type_.element_type)) if ranked else ((), "")
+            self._types[type_] = described
+        return described
+
+    def index_value(self, handle: ir.Value, producer: Node, block: Block) -> Value:
+        value = self.values[handle] = Value(handle, *self.describe(handle.type), producer, block)
+        producer.outputs.append(value)
+        return value
+
+    def index_argument(self, handle: ir.Value, block: Block, op: ir.Operation) -> Value:
+        value = self.index_value(handle, Node("argument", Role.ARGUMENT, op, block), block)
+        block.arguments.append(value)
+        return value
+
+    def index_op(self, op: ir.Operation, block: Block) -> Node:
+        name = op.name.removeprefix("stablehlo.")
+        node = Node(name, op_table.ROLES.get(name, Role.OTHER), op, block)
+        self.nodes[identity(op)] = node
+        for operand in op.operands:
+            value = self.values[operand]
+            node.inputs.append(value)
+            value.users.append(node)
+        for result in op.results:
+            self.index_value(result, node, block)
+        if node.role is Role.OTHER:
+            for region in op.regions:
+                if len(region.blocks) == 1 and len(region.blocks[0].operations):
+                    node.regions.append(self._index_block(region.blocks[0], node, op))
+            node.role = self._special_role(node)
+            if name in _LINKED or name in op_table.BRANCHES:
+                self._link_through(node)
+        return node
+
+    def link(
+        self, owner: Node, wires: Sequence[tuple[Node, int]], outputs: Sequence[Value]
+    ) -> Node:
+        """Make the operands `wires` the inputs of a new link, which produces `outputs`."""
+        link = Node(owner.name, Role.LINK, owner.op, owner.block, [], list(outputs), list(wires))
+        for holder, index in wires:
+            value = self.values[holder.op.operands[index]]
+            if holder in value.users:
+                value.users.remove(holder)
+            value.users.append(link)
+            link.inputs.append(value)
+        for value in outputs:
+            value.producer = link
+        owner.links.append(link)
+        return link
+
+    def _index_block(self, handle: ir.Block, owner: Node | None, op: ir.Operation) -> Block:
+        block = Block(handle, owner)
+        for argument in handle.arguments:
+            self.index_argument(argument, block, op)
+        for nested in handle.operations:
+            block.terminator = self.index_op(nested.operation, block)
+        return block
+
+    def _special_role(self, node: Node) -> Role:
+        if node.name == "custom_call":
+            target = node.attribute("call_target_name").value
+            roles = op_table.CUSTOM_CALL_ROLES.items()
+            return next((role for pattern, role in roles if pattern.fullmatch(target)), Role.OTHER)
+        by_combiner = op_table.ROLES_BY_COMBINER.get(node.name)
+        if by_combiner is None:
+            return Role.OTHER
+        return by_combiner.get(combiner(node), by_combiner.get(None, Role.OTHER))
+
+    def _link_through(self, node: Node) -> None:
+        if node.name == "func.call":
+            return  # Linked once every function is indexed.
+        if node.name == "while":
+            condition, body = node.regions
+            for i, result in enumerate(node.outputs):
+                carried = [condition.arguments[i], body.arguments[i], result]
+                self.link(node, [(node, i), (body.terminator, i)], carried)
+            returning = [body]
+        elif node.name == "optimization_barrier":
+            for i, result in enumerate(node.outputs):
+                self.link(node, [(node, i)], [result])
+            returning = []
+        else:
+            returning = node.regions
+            if node.name in op_table.ISOLATED:
+                for i, argument in enumerate(returning[0].arguments):
+                    self.link(node, [(node, i)], [argument])
+            for i, result in enumerate(node.outputs):
+                self.link(node, [(block.terminator, i) for block in returning], [result])
+        for block in returning:
+            block.terminator.inputs = []
+        node.inputs = node.inputs[:1] if node.name in op_table.BRANCHES else []
+        node.outputs = []
+
+    def _link_calls(self) -> None:
+        """Link the few calls that cannot be inlined, all of a callee's call sites together."""
+        sites: dict[str, list[Node]] = {}
+        for node in self.nodes.values():
+            if node.name == "func.call":
+                sites.setdefault(node.attribute("callee").value, []).append(node)
+        for name, calls in sites.items():
+            body = self.functions.get(name)
+            if body is None or not is_private(body):
+                continue
+            for i, argument in enumerate(body.arguments):
+                self.link(calls[0], [(call, i) for call in calls], [argument])
+            for i in range(len(body.terminator.inputs)):
+                self.link(calls[0], [(body.terminator, i)], [call.outputs[i] for call in calls])
+            body.terminator.inputs = []
+            for call in calls:
+                call.inputs, call.outputs = [], []
+
+    def _walk(self, block: Block) -> Iterator[Node]:
+        for node in self.ops_of(block):
+            if node.links or node.regions:
+                entering = [link for link in node.links if link.wire(0)[0] is node]
+                yield from entering
+                for region in node.regions:
+                    yield from self._walk(region)
+                yield from (link for link in node.links if link.wire(0)[0] is not node)
+            yield node
+
+
+def is_private(function: Block) -> bool:
+    attributes = function.handle.owner.attributes
+    return "sym_visibility" in attributes and attributes["sym_visibility"].value == "private"
+
+
+def combiner(node: Node) -> str | None:
+    """The one op with which a reduction or scatter combines two elements, or "set"."""
+    body = node.regions[0]
+    if len(body.arguments) != 2:
+        return None
+    (returned,) = body.terminator.inputs
+    while returned.producer.name == "sdy.sharding_constraint":  # As under explicit mesh axes.
+        returned = returned.producer.inputs[0]
+    if returned is body.arguments[1]:
+        return "set"
+    inputs = returned.producer.inputs
+    is_direct = inputs == body.arguments or (
+        inputs[::-1] == body.arguments and returned.producer.name != "subtract"
+    )
+    return returned.producer.name if is_direct else None

@@ -1,0 +1,81 @@
+"""Read the user's scope and source line from MLIR locations, and carry them through inlining."""
+
+import functools
+import re
+from collections.abc import Iterator
+
+from jaxlib.mlir import ir
+
+from bf16lower_passes.decisions import Source
+
+KEEP_F32_SCOPE = "keep_f32"
+# Holds a nested `precision_lower` whose own policy has been applied.
+SETTLED_SCOPE = "bf16lower_settled"
+
+_JIT = re.compile(r"\bp?jit\([^()]*\)")
+_TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|pmap|remat|shard_map)\(((?:[^()]|\([^()]*\))*)\)")
+_CONTROL_FLOW = re.compile(r"(?<![^/])(?:while/(?:body|cond)|cond/branch_\d+_fun)(?![^/])")
+_INTERNAL = {"", "checkpoint", "remat2", "rematted_computation", "closed_call", "shard_map"}
+_LIBRARY = re.compile(
+    r"[/\\](?:site-packages|dist-packages|bf16lower(?:_\w+)?[/\\](?:_\w+[/\\])?\w+\.py$)"
+)
+
+
+def name_of(location: ir.Location) -> str:
+    """JAX's name for an op, like "jit(f)/jvp(encoder)/dot_general", or for an argument."""
+    names = (part.name_str for part in _parts(location, False) if isinstance(part, ir.NameLoc))
+    return next((name for name in names if not name.endswith(":")), "")
+
+
+def scope_of(location: ir.Location) -> str:
+    return _scope(name_of(location))
+
+
+@functools.lru_cache(maxsize=2**16)
+def _scope(name: str) -> str:
+    path = _JIT.sub("", name.rpartition("/")[0])
+    unwrapped = 1
+    while unwrapped:
+        path, unwrapped = _TRANSFORM.subn(r"\1", path)
+    parts = _CONTROL_FLOW.sub("", path).split("/")
+    return "/".join(part for part in parts if part not in _INTERNAL and "->" not in part)
+
+
+def source_of(location: ir.Location) -> Source | None:
+    """The innermost line that is not a library's, or else the innermost."""
+    innermost = None
+    for part in _parts(location, True):
+        if isinstance(part, ir.FileLineColLoc):
+            source = Source(part.filename, part.start_line, part.start_col)
+            if not _LIBRARY.search(source.file):
+                return source
+            innermost = innermost or source
+    return innermost
+
+
+def called_from(location: ir.Location, call: ir.Location) -> ir.Location:
+    """The location of a callee's op, once it stands in place of `call`."""
+    if not isinstance(call, ir.NameLoc):
+        return location if isinstance(call, ir.UnknownLoc) else _below(location, call)
+    prefix, name = name_of(call), name_of(location)
+    frames = location.child_loc if isinstance(location, ir.NameLoc) else location
+    return ir.Location.name(f"{prefix}/{name}", _below(frames, call.child_loc))
+
+
+def _below(location: ir.Location, caller: ir.Location) -> ir.Location:
+    if isinstance(location, ir.UnknownLoc):
+        return caller
+    return ir.Location.callsite(location, [caller])
+
+
+def _parts(location: ir.Location, with_frames: bool) -> Iterator[ir.Location]:
+    pending = [location]
+    while pending:
+        part = pending.pop()
+        yield part
+        if isinstance(part, ir.CallSiteLoc):
+            pending += [part.caller, part.callee] if with_frames else [part.callee]
+        elif isinstance(part, ir.NameLoc):
+            pending.append(part.child_loc)
+        elif isinstance(part, ir.FusedLoc):
+            pending += reversed(part.locations)

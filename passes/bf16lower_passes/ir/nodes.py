@@ -1,0 +1,137 @@
+"""The plain Python objects that mirror a module. MLIR's own are too slow to walk repeatedly."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from bf16lower_passes.ir.op_table import FLOAT_BYTES, Role
+
+# Stands for a dimension that is known only at run time, where a decision needs a size.
+ASSUMED_DYNAMIC_SIZE = 128
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    handle: ir.Value
+    shape: tuple[int, ...]  # Negative where dynamic.
+    dtype: str  # As MLIR spells it, or "" for what is not a ranked tensor.
+    producer: Node
+    block: Block
+    users: list[Node] = field(default_factory=list)  # Once for each use.
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOAT_BYTES
+
+    @property
+    def is_static(self) -> bool:
+        return all(size >= 0 for size in self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(size if size >= 0 else ASSUMED_DYNAMIC_SIZE for size in self.shape)
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """An op, or a link: one value's way into, round or out of a region, a barrier or a call.
+
+    A loop's link has the inputs (initial value, yielded value) and the outputs (condition's
+    argument, body's argument, result). So no analysis has to know about control flow.
+    """
+
+    name: str  # Without "stablehlo.". A link has the name of the op that it crosses.
+    role: Role
+    op: ir.Operation
+    block: Block
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    wires: list[tuple[Node, int]] | None = None  # For a link, the operand that is each input.
+    regions: list[Block] = field(default_factory=list)
+    links: list[Node] = field(default_factory=list)
+    order: int = 0  # As of the last `Graph.in_order`.
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def data(self) -> list[Value]:
+        """The float inputs, which leaves out indices and predicates."""
+        return [value for value in self.inputs if value.dtype in FLOAT_BYTES]
+
+    @property
+    def is_carry(self) -> bool:
+        """Whether this is a loop's link whose value changes from one iteration to the next."""
+        return self.role is Role.LINK and self.name == "while" and not self.is_invariant
+
+    @property
+    def is_invariant(self) -> bool:
+        """Whether this is a link that only ever holds its first input."""
+        if self.role is not Role.LINK:
+            return False
+        return len(self.inputs) == 1 or (self.name == "while" and self.inputs[1].producer is self)
+
+    def wire(self, index: int) -> tuple[Node, int]:
+        """The op that holds input `index`, and as which operand."""
+        return (self, index) if self.wires is None else self.wires[index]
+
+    def attribute(self, name: str) -> Any:
+        attributes = self.op.attributes
+        return attributes[name] if name in attributes else None  # noqa: SIM401
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Block:
+    handle: ir.Block
+    owner: Node | None  # None for a function's body.
+    arguments: list[Value] = field(default_factory=list)
+    terminator: Node = field(init=False)
+
+    def enclosing(self) -> list[Block]:
+        """This block and those round it, from the inside out."""
+        blocks = [self]
+        while (owner := blocks[-1].owner) is not None:
+            blocks.append(owner.block)
+        return blocks
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where new ops go, and the location that they get."""
+
+    point: ir.InsertionPoint
+    block: Block
+    location: ir.Location
+
+    @classmethod
+    def before(cls, node: Node) -> Place:
+        return cls(ir.InsertionPoint(node.op), node.block, node.op.location)
+
+    @classmethod
+    def start_of(cls, block: Block, location: ir.Location) -> Place:
+        return cls(ir.InsertionPoint.at_block_begin(block.handle), block, location)
+
+    @classmethod
+    def after(cls, value: Value) -> Place:
+        if isinstance(value.handle.owner, ir.Block):
+            return cls.start_of(value.block, value.handle.location)
+        op = value.handle.owner.operation
+        return cls(ir.InsertionPoint.after(op), value.block, op.location)
+
+
+def element_type(dtype: str) -> ir.Type:
+    return ir.Type.parse(dtype)
+
+
+def tensor(shape: tuple[int, ...] | list[int], dtype: str) -> ir.Type:
+    return ir.RankedTensorType.get(list(shape), element_type(dtype))
+
+
+def with_dtype(value: Value, dtype: str) -> ir.Type:
+    encoding = value.handle.type.encoding
+    return ir.RankedTensorType.get(list(value.shape), element_type(dtype), encoding)

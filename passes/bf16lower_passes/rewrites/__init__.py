@@ -1,0 +1,1 @@
+"""Rewrites that several passes build on."""

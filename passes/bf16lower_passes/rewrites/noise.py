@@ -1,0 +1,133 @@
+"""Round values stochastically, each with the noise of its own site, iteration and shard."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from bf16lower_passes.analysis.program import Entry, Program
+from bf16lower_passes.decisions import PassError
+from bf16lower_passes.ir.nodes import Block, Node, Place, Value, tensor
+from bf16lower_passes.ir.op_table import BRANCHES, ISOLATED
+from bf16lower_passes.ir.shardings import enclosing_mesh, manual_axes, manual_computations
+from bf16lower_passes.rewrites.kernel_calls import call_kernel
+from bf16lower_passes.rewrites.region_operands import Reach, pass_sharded
+
+
+def entry_of(program: Program, block: Block) -> Entry | None:
+    """The entry point whose key can reach `block`, if there is one."""
+    *inner, outermost = block.enclosing()
+    for nested in inner:
+        owner = nested.owner
+        assert owner is not None
+        is_loop_body = owner.name == "while" and nested is owner.regions[1]
+        if not (is_loop_body or owner.name in BRANCHES or owner.name in ISOLATED):
+            return None
+    return next((entry for entry in program.entries if entry.body is outermost), None)
+
+
+class Noise:
+    """`seed` makes the noise constant. Without one, the entry point takes a key."""
+
+    def __init__(self, program: Program, seed: int | None) -> None:
+        from bf16lower_kernels import rounding
+
+        self._kernels = rounding
+        self._program = program
+        self._seed = seed
+        self._reach = Reach(program)
+        self._streams: dict[Block, list[Value]] = {}
+        self._positions: dict[tuple[Node | None, str], Value] = {}
+
+    def replace(self, cast: Node, site: tuple[object, ...], axes: Iterable[str]) -> None:
+        """Make a cast to bf16 stochastic. Devices that differ along `axes` draw different bits."""
+        program, block = self._program, cast.block
+        stream = [self._reach.within(block, word) for word in self._stream(block)]
+        positions = [self._position(block, axis) for axis in sorted(axes)]
+        place = Place.before(cast)
+        for position in positions:
+            stream = call_kernel(program, place, self._kernels.fold_in, [*stream, position])
+        caller, entry = program.caller, entry_of(program, block)
+        assert entry is not None
+        name = caller.name if caller else f"{_module_name(program)}.{entry.name}"
+        words = self._kernels.site_words(caller.seed if caller else self._seed, name, *site)
+        constants = [program.constant(place, np.uint32(word)) for word in words]
+        inputs = [*cast.inputs, *stream, *constants]
+        (rounded,) = call_kernel(program, place, self._kernels.round_at_site, inputs)
+        program.replace(cast.output, rounded)
+        program.erase(cast)
+
+    def _stream(self, block: Block) -> list[Value]:
+        """The two words of the innermost loop's iteration, or else of the call."""
+        scopes = [b for b in block.enclosing() if b.owner is None or b.owner.name == "while"]
+        outer: list[Value] = []
+        for scope in reversed(scopes):
+            if scope not in self._streams:
+                is_call = scope.owner is None
+                self._streams[scope] = (
+                    self._of_call(scope) if is_call else self._of_trip(scope, outer)
+                )
+            outer = self._streams[scope]
+        return outer
+
+    def _of_call(self, body: Block) -> list[Value]:
+        program, caller = self._program, self._program.caller
+        place = Place.start_of(body, ir.Location.name("rounding_key"))
+        if caller is not None:
+            if caller.key != "given":
+                raise PassError(
+                    f"{caller.name} rounds stochastically, and an outer jit, scan, cond, remat or "
+                    "export would freeze its counter; pass rounding_key= (a step number or a PRNG "
+                    'key), or choose Policy(rounding="nearest").'
+                )
+            key = body.arguments[-1]
+        elif self._seed is not None:
+            key = program.constant(place, np.zeros(2, np.uint32))
+        else:
+            key = program.add_argument(body, tensor([2], "ui32"), "rounding_key")
+            program.key_added = True
+        return call_kernel(program, place, self._kernels.stream_of, [key])
+
+    def _of_trip(self, body: Block, outer: list[Value]) -> list[Value]:
+        program, loop = self._program, body.owner
+        assert loop is not None
+        zero = program.constant(Place.before(loop), np.uint32(0))
+        trip = program.pass_into(loop, zero, zero.handle.type)
+        place = Place.start_of(body, loop.op.location)
+        one = program.constant(place, np.uint32(1))
+        following = program.create(place, "add", [trip, one], [trip.handle.type]).output
+        program.set_input(trip.producer, 1, following)
+        words = [self._reach.within(body, word) for word in outer]
+        return call_kernel(program, place, self._kernels.fold_in, [*words, trip])
+
+    def _position(self, block: Block, axis: str) -> Value:
+        """This device's index along a manual axis."""
+        manual = next((m for m in manual_computations(block) if axis in manual_axes(m)), None)
+        if (manual, axis) not in self._positions:
+            make = self._index_from_key if manual is None else self._index_in
+            self._positions[manual, axis] = make(manual, axis)
+        return self._reach.within(block, self._positions[manual, axis])
+
+    def _index_from_key(self, _: Node | None, axis: str) -> Value:
+        program = self._program
+        assert program.caller is not None
+        body = program.entries[0].body
+        place = Place.start_of(body, ir.Location.name("rounding_key"))
+        word = 2 + program.caller.manual_axes.index(axis)
+        return call_kernel(program, place, self._kernels.word_of, body.arguments[-1:], word=word)[0]
+
+    def _index_in(self, manual: Node | None, axis: str) -> Value:
+        """A shard of an iota: `partition_id` is not allowed where some axes are automatic."""
+        assert manual is not None
+        program, (body,) = self._program, manual.regions
+        mesh = enclosing_mesh(body, program.module)
+        assert mesh is not None
+        indices = np.arange(mesh.count([axis]), dtype=np.uint32)
+        whole = program.constant(Place.before(manual), indices)
+        shard = pass_sharded(program, manual, whole, tensor([1], "ui32"), ((axis,),))
+        return program.reshape(Place.start_of(body, manual.op.location), shard, ())
+
+
+def _module_name(program: Program) -> str:
+    attributes = program.module.operation.attributes
+    return str(attributes["sym_name"].value) if "sym_name" in attributes else ""

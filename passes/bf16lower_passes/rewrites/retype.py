@@ -1,0 +1,116 @@
+"""Move a set of nodes from one element type to another, with casts at its edges."""
+
+from collections.abc import Callable, Collection
+
+from jaxlib.mlir import ir
+
+from bf16lower_passes.ir.editor import Editor
+from bf16lower_passes.ir.nodes import Block, Node, Place, Value
+from bf16lower_passes.ir.op_table import MOVEMENT, RETYPABLE, Role
+from bf16lower_passes.ir.walks import readers
+
+Cast = Callable[[Place, Value], Value]
+
+# On the casts round a widened region, so that a second run finds nothing to do.
+EDGE_MARK = "bf16lower.edge"
+# On what --bf16-legalize-cpu has written, for the same reason.
+LEGAL_MARK = "bf16lower.legal"
+
+
+def can_retype(node: Node) -> bool:
+    if node.role is Role.LINK:
+        return node.name != "func.call"
+    if node.name == "custom_call" and node.attribute("operand_layouts") is not None:
+        return False
+    return node.role in RETYPABLE and all(
+        value.dtype == node.output.dtype for block in node.regions for value in block.arguments
+    )
+
+
+def marked_cast(editor: Editor, place: Place, value: Value, dtype: str) -> Value:
+    cast = editor.convert(place, value, dtype)
+    editor.set_attribute(cast.producer, EDGE_MARK, ir.BoolAttr.get(True))
+    return cast
+
+
+def is_edge(node: Node) -> bool:
+    return node.role is Role.CAST and node.attribute(EDGE_MARK) is not None
+
+
+def retype(
+    editor: Editor, nodes: Collection[Node], old: str, new: str, enter: Cast, leave: Cast
+) -> dict[Value, Value]:
+    """Make `nodes` compute in `new` where they computed in `old`. A contraction keeps its inputs.
+
+    Returns, for each value that is read outside, the `old` value that its readers now get.
+    """
+    ordered = sorted(nodes, key=lambda node: node.order)
+    entering: dict[tuple[Value, Block], list[Node]] = {}
+    for node in ordered:
+        if node.role is not Role.CONTRACTION:
+            for index, value in enumerate(node.inputs):
+                if value.dtype == old and value.producer not in nodes:
+                    entering.setdefault((value, node.wire(index)[0].block), []).append(node)
+    exits = {}
+    for node in ordered:
+        for block in node.regions:
+            for inner in {*block.arguments, *block.terminator.inputs}:
+                if inner.dtype == old:
+                    editor.set_dtype(inner, new)
+        for value in node.outputs:
+            if value.dtype == old:
+                outside = [u for u in value.users if u not in nodes or u.role is Role.CONTRACTION]
+                editor.set_dtype(value, new)
+                if outside:
+                    exits[value] = leave(Place.after(value), value)
+                    editor.replace(value, exits[value], outside)
+    for (value, block), users in entering.items():
+        is_local = block is value.block
+        place = Place.after(value) if is_local else Place.start_of(block, users[0].op.location)
+        cast = enter(place, value)
+        for user in users:
+            for index, current in enumerate(user.inputs):
+                if current is value and user.wire(index)[0].block is block:
+                    editor.set_input(user, index, cast)
+    for node in ordered:
+        if node.role is Role.CAST and node.inputs[0].dtype == node.output.dtype:
+            editor.replace(node.output, node.inputs[0])
+            editor.erase(node)
+    return exits
+
+
+def widen(editor: Editor, nodes: Collection[Node], dtype: str) -> dict[Value, Value]:
+    """Make `nodes` compute in f32 where they computed in `dtype`, between marked casts."""
+    return retype(
+        editor,
+        nodes,
+        dtype,
+        "f32",
+        enter=lambda place, value: marked_cast(editor, place, value, "f32"),
+        leave=lambda place, value: marked_cast(editor, place, value, dtype),
+    )
+
+
+def trim_movement(nodes: set[Node], keep: Callable[[Node], bool] = lambda node: False) -> None:
+    """Drop the data movement at the edges of a region: it gains nothing from more bits."""
+
+    def moves(node: Node) -> bool:
+        return (node.role in MOVEMENT or node.role is Role.SELECT) and not keep(node)
+
+    def reachable(neighbours: Callable[[Node], list[Node]]) -> set[Node]:
+        found = {node for node in nodes if not moves(node)}
+        pending = list(found)
+        while pending:
+            for neighbour in neighbours(pending.pop()):
+                if neighbour in nodes and neighbour not in found:
+                    found.add(neighbour)
+                    pending.append(neighbour)
+        return found
+
+    def producers(node: Node) -> list[Node]:
+        return [] if node.role is Role.CONTRACTION else [value.producer for value in node.data]
+
+    def consumers(node: Node) -> list[Node]:
+        return [] if node.role is Role.COMPARE else readers(node)
+
+    nodes &= reachable(consumers) & reachable(producers)

@@ -1,0 +1,1 @@
+"""May this value be rounded to this format?"""

@@ -1,0 +1,42 @@
+"""Whether narrowing a contraction pays on a target. `benchmarks/fit_cost_model.py` fits it."""
+
+from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.contraction import Extent
+from bf16lower_passes.ir.nodes import Node, Value
+from bf16lower_passes.ir.op_table import ELEMENTWISE, Role
+from bf16lower_passes.ir.walks import origin
+from bf16lower_passes.targets import ACCELERATORS, Target
+
+# On a CPU with bf16 dot instructions, in multiply-adds saved:
+CAST_COST = 96  # of casting one element of an operand,
+CALL_COST = 2**21  # and of launching the casts at all.
+FUSED_SHARE = 1 / 3  # Of CAST_COST, where the cast joins an op that writes the operand anyway.
+
+
+def reason_not_to_narrow(node: Node, target: Target) -> str:
+    size = contraction.extent(node)
+    if target in ACCELERATORS:
+        is_bound_by_memory = min(size.m, size.n) == 1
+        return "casting costs more than a matrix × vector product" if is_bound_by_memory else ""
+    if target == "cpu":
+        return "this CPU has no bf16 dot instructions, so bf16 would be slower"
+    if contraction.is_convolution(node):
+        return "XLA's CPU convolutions are no faster in bf16"
+    left, right = map(_share_of_cast, node.inputs[:2])
+    if not repays_casts(size, CAST_COST, CALL_COST, (left, right)):
+        return "it is too small or too thin to repay its casts on this CPU"
+    return ""
+
+
+def repays_casts(
+    size: Extent, cast_cost: int, call_cost: int, shares: tuple[float, float] = (1, 1)
+) -> bool:
+    elements = size.batch * size.k * (shares[0] * size.m + shares[1] * size.n)
+    return size.flops / 2 > cast_cost * elements + call_cost
+
+
+def _share_of_cast(operand: Value) -> float:
+    """Weights are cast in a pass of their own. Activations are cast as they are computed."""
+    producer = origin(operand, (Role.LAYOUT, Role.EXTRACT)).producer
+    is_computed = producer.role in ELEMENTWISE or producer.role is Role.CONTRACTION
+    return FUSED_SHARE if is_computed or producer.name == "concatenate" else 1

@@ -1,0 +1,79 @@
+"""Save only a matmul's 16-bit result for the backward pass, and rebuild what follows from it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from bf16lower_passes.analysis.program import Keep, Program
+from bf16lower_passes.ir.nodes import Node, Place, Value
+from bf16lower_passes.ir.op_table import ELEMENTWISE, FLOAT_BYTES, Role
+from bf16lower_passes.ir.walks import origin, repeats
+from bf16lower_passes.sensitivity.fragility import magnifies_errors
+from bf16lower_passes.transforms.autocast.activations import FEWEST_ELEMENTS
+
+LONG_LIFE = 3  # A value is saved if this many contractions run between it and a use.
+
+
+def rebuild_saved(
+    program: Program, stored: Iterable[Value], keep: Keep, operands_too: bool
+) -> None:
+    """`operands_too` also rebuilds what a later contraction reads, at the cost of one more pass."""
+    # For each value that elementwise ops compute from one stored value and small ones: which.
+    roots = {value: value for value in stored if value.size >= FEWEST_ELEMENTS}
+    clock: dict[Node, int] = {}
+    late: dict[Value, list[tuple[Node, Value]]] = defaultdict(list)
+    now = 0
+    for node in program.in_order() if roots else ():
+        now += node.role is Role.CONTRACTION
+        clock[node] = now
+        sources = {roots[value] for value in node.inputs if value in roots}
+        old = {root for root in sources if now - clock[root.producer] >= LONG_LIFE}
+        is_reader = operands_too and node.role is Role.CONTRACTION
+        if not sources or not (is_reader or _is_cheap(program, node)) or keep.covers(node):
+            continue
+        for value in dict.fromkeys(node.inputs):
+            if roots.get(value) in old and value.block is node.block:
+                late[roots[value]].append((node, value))
+        if (
+            len(sources) == 1
+            and not (old or is_reader)
+            and all(v in roots or _is_small(v) for v in node.inputs)
+        ):
+            (root,) = sources
+            if root.block is node.block:
+                roots[node.output] = root
+    for root, uses in late.items():
+        saved = {origin(value) for _, value in uses}
+        if sum(FLOAT_BYTES.get(value.dtype, 1) for value in saved) > FLOAT_BYTES[root.dtype]:
+            _rebuild(program, root, uses, roots)
+
+
+def _is_cheap(program: Program, node: Node) -> bool:
+    if node.role is Role.LAYOUT:
+        return node.name != "custom_call" and not repeats(node)
+    is_pointwise = node.role in ELEMENTWISE or node.role is Role.COMPARE
+    return is_pointwise and not magnifies_errors(program, node)
+
+
+def _is_small(value: Value) -> bool:
+    return 16 * origin(value, (Role.LAYOUT, Role.CAST)).size <= value.size or not value.shape
+
+
+def _rebuild(
+    program: Program, root: Value, uses: list[tuple[Node, Value]], roots: dict[Value, Value]
+) -> None:
+    reason = "only its result is saved for the backward pass, and the rest is rebuilt from that"
+    program.record("rewritten", origin(root).producer, reason)
+    needed = {value for _, value in uses}
+    pending = list(needed - {root})
+    while pending:
+        fresh = {value for value in pending.pop().producer.inputs if value in roots} - needed
+        needed |= fresh
+        pending += fresh - {root}
+    place = Place.before(uses[0][0])
+    copies = {root: program.barrier(place, root)}  # Or XLA would merge the two computations.
+    for value in sorted(needed - {root}, key=lambda value: value.producer.order):
+        inputs = [copies.get(each, each) for each in value.producer.inputs]
+        copies[value] = program.clone(place, value.producer, inputs, [value.handle.type]).output
+    for user, value in uses:
+        program.replace(value, copies[value], [user])
+    program.erase_unused(needed)

@@ -1,0 +1,70 @@
+"""One decision for each collective, with the bytes that one device sends in one call."""
+
+import re
+
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.decisions import Action
+from bf16lower_passes.ir.nodes import Node
+from bf16lower_passes.ir.op_table import COLLECTIVES, FLOAT_BYTES, HALF
+from bf16lower_passes.transforms.collectives.sums import Sum
+from bf16lower_passes.transforms.collectives.wire_cost import SumSize
+from bf16lower_passes.transforms.collectives.wire_guards import Refusal
+
+
+def item_bytes(dtype: str) -> int:
+    bits = re.search(r"\d+", dtype)
+    return max(1, int(bits[0]) // 8 if bits else 1) * (2 if dtype.startswith("complex") else 1)
+
+
+def name_of_sum(size: SumSize) -> str:
+    return "all_reduce" if size.shards == 1 else "reduce_scatter"
+
+
+class Ledger:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._scalars = program.scalars  # Trip counts do not change, so it outlives the edits.
+
+    def kept(self, node: Node, op: str, refusal: Refusal, sent: int) -> None:
+        self._record("kept", node, op, refusal.reason, sent, sent, refusal.remedy)
+
+    def moved(self, node: Node, op: str, elements: int) -> None:
+        self._record("compressed", node, op, "it travels as 16 bits", 4 * elements, 2 * elements)
+
+    def summed(self, total: Sum, neighbours: int, is_shared: bool) -> None:
+        was_f32 = total.terms[0].source in self._program.rounded_results
+        size, dtype = total.size, "f32" if was_f32 else total.node.output.dtype
+        if neighbours == 1:
+            reason = "it is added in an f32 ring, and gathered as 16 bits"
+        else:
+            reason = "it is now added in f32" if dtype in HALF else "bf16 on the wire, added in f32"
+            if neighbours < size.devices:
+                reason += f", in runs of {neighbours} devices that an f32 ring joins"
+        if is_shared:
+            reason += ", in a bucket with other sums"
+        before, after = size.ring_bytes(FLOAT_BYTES[dtype]), size.exchange_bytes(neighbours)
+        for term in total.terms:
+            self._record("compressed", term.source, name_of_sum(size), reason, before, after)
+            reason, after = "it is added to another sum before it is sent", 0
+
+    def _record(
+        self,
+        action: Action,
+        node: Node,
+        op: str,
+        reason: str,
+        before: int,
+        after: int,
+        remedy: str = "",
+    ) -> None:
+        trips, is_guess = self._scalars.trips(node.block)
+        self._program.record(
+            action,
+            node,
+            reason,
+            op=node.name if node.role in COLLECTIVES else f"{op} for {node.name.split('.')[-1]}",
+            remedy=remedy,
+            bytes_before=before * trips,
+            bytes_after=after * trips,
+            estimated=is_guess or not node.output.is_static,
+        )

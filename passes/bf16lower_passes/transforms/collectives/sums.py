@@ -1,0 +1,138 @@
+"""Sums over devices that are to go on the 16-bit wire, whether the program or XLA asks for them."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir import shardings
+from bf16lower_passes.ir.nodes import Node, Place, Value
+from bf16lower_passes.ir.replica_groups import Groups
+from bf16lower_passes.ir.shardings import Dims, Mesh, Shape
+from bf16lower_passes.transforms.collectives.wire import Cuts, Exchange
+from bf16lower_passes.transforms.collectives.wire_cost import SumSize
+
+
+@dataclass(frozen=True)
+class Term:
+    """What each device contributes on behalf of one op."""
+
+    source: Node
+    value: Value
+    shape: Shape  # On one device.
+    dims: Dims = ()  # The sharding of `value`, where there is a mesh.
+    transposes: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Sum:
+    nodes: tuple[Node, ...]  # The ops that it replaces, in order. The last gives the total.
+    terms: tuple[Term, ...]
+    groups: Groups
+    cuts: Cuts = ()
+    mesh: Mesh | None = None  # None where the program itself works on one device's shards.
+    dims: Dims = ()  # The sharding of the total.
+    varying: frozenset[str] = frozenset()  # The mesh axes along which the terms may differ.
+
+    @property
+    def node(self) -> Node:
+        return self.nodes[-1]
+
+    @property
+    def size(self) -> SumSize:
+        shards = math.prod(count for _, count in self.cuts)
+        return SumSize(math.prod(self.terms[0].shape), self.groups.size, shards)
+
+    @property
+    def route(self) -> tuple[object, ...]:
+        """Sums with equal routes can share an exchange.
+
+        A total that is replicated along an axis cannot share with one that is not: its copies
+        would be rounded with different noise.
+        """
+        return (self.groups, self.size.shards, self.mesh, self.varying, self.node.output.dtype)
+
+    def followed_by(self, node: Node) -> "Sum":
+        """This sum, up to the transpose or sharding constraint that reads it."""
+        longer = dataclasses.replace(self, nodes=(*self.nodes, node))
+        if node.name != "transpose":
+            return longer
+        order = tuple(node.attribute("permutation"))
+        terms = (dataclasses.replace(t, transposes=(*t.transposes, order)) for t in self.terms)
+        return dataclasses.replace(
+            longer,
+            terms=tuple(terms),
+            cuts=tuple((order.index(axis), count) for axis, count in self.cuts),
+            dims=self.dims and tuple(self.dims[axis] for axis in order),
+        )
+
+
+def merge_added(sums: Sequence[Sum]) -> list[Sum]:
+    """Sums that are only added to each other travel as one, as a tied weight's gradients do."""
+    merged = dict.fromkeys(sums)
+    waiting: dict[Node, tuple[Sum, Sum]] = {}  # For an add, the sum that reached it, and how.
+    for start in sums:
+        reached = start
+        while len(users := reached.node.output.users) == 1 and users[0].block is start.node.block:
+            (user,) = users
+            if user.name == "transpose" or user.name in shardings.CONSTRAINTS:
+                reached = reached.followed_by(user)
+                continue
+            if user.name != "add":
+                break
+            other_start, other = waiting.setdefault(user, (start, reached))
+            if other is reached or _layout(other) != _layout(reached):
+                break
+            del merged[start], merged[other_start]
+            start = reached = dataclasses.replace(
+                other, nodes=(*other.nodes, *reached.nodes, user), terms=other.terms + reached.terms
+            )
+            merged[start] = None
+    return list(merged)
+
+
+def _layout(total: Sum) -> tuple[object, ...]:
+    return (total.route, total.cuts, total.dims)
+
+
+def replace_by_exchange(program: Program, bucket: Sequence[Sum], neighbours: int) -> None:
+    """The operands of the whole bucket must be ready before the op of its first sum."""
+    first = bucket[0]
+    terms = [term for total in bucket for term in total.terms]
+
+    def exchange(place: Place, shards: list[Value]) -> list[Value]:
+        remaining = iter(shards)
+        arrays = [
+            (_add_terms(program, place, [(t, next(remaining)) for t in total.terms]), total.cuts)
+            for total in bucket
+        ]
+        dtype = first.node.output.dtype
+        return Exchange(program, place, first.groups, neighbours, dtype).totals(arrays)
+
+    place = Place.before(first.node)
+    if first.mesh is None:
+        results = exchange(place, [term.value for term in terms])
+    else:
+        inputs = [(term.value, term.dims) for term in terms]
+        outputs = [(t.node.output.shape, t.node.output.dtype, t.dims) for t in bucket]
+        results = shardings.on_each_device(program, place, first.mesh, inputs, outputs, exchange)
+    for total, result in zip(bucket, results, strict=True):
+        program.replace(total.node.output, result)
+        operands = [value for term in total.terms for value in term.source.inputs]
+        for node in reversed(total.nodes):
+            program.erase(node)
+        program.erase_unused(operands)
+
+
+def _add_terms(program: Program, place: Place, terms: Sequence[tuple[Term, Value]]) -> Value:
+    arranged = []
+    for term, shard in terms:
+        shard = program.reshape(place, shard, term.shape)
+        for order in term.transposes:
+            shard = program.transpose(place, shard, order)
+        arranged.append(program.convert(place, shard, "f32") if len(terms) > 1 else shard)
+    total, *others = arranged
+    for other in others:
+        total = program.create(place, "add", [total, other], [total.handle.type]).output
+    return total

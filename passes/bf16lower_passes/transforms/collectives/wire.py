@@ -1,0 +1,193 @@
+"""The ops that put values on a 16-bit wire, and add them up in f32."""
+
+import math
+from collections.abc import Sequence
+
+from jaxlib.mlir import ir
+
+from bf16lower_passes.ir.editor import Editor
+from bf16lower_passes.ir.nodes import Node, Place, Value, tensor, with_dtype
+from bf16lower_passes.ir.op_table import HALF
+from bf16lower_passes.ir.replica_groups import Groups
+
+# XLA's CPU backend would promote a collective of 16-bit floats to f32.
+WIRE = "ui16"
+# On the collectives of an exchange, so that a second run leaves its f32 ring alone.
+WIRE_MARK = "bf16lower.wire"
+
+# The dimensions that a reduce-scatter cuts, each with its count, in the order of the group.
+Cuts = tuple[tuple[int, int], ...]
+
+
+def wire_float(dtype: str) -> str:
+    return dtype if dtype in HALF else "bf16"
+
+
+def encode(editor: Editor, place: Place, value: Value) -> Value:
+    return editor.bitcast(place, editor.convert(place, value, wire_float(value.dtype)), WIRE)
+
+
+def decode(editor: Editor, place: Place, bits: Value, dtype: str) -> Value:
+    return editor.convert(place, editor.bitcast(place, bits, wire_float(dtype)), dtype)
+
+
+def move_encoded(editor: Editor, node: Node) -> None:
+    """Make an all-gather, all-to-all or permute of one operand move 16 bits an element."""
+    place = Place.before(node)
+    bits = encode(editor, place, node.inputs[0])
+    moved = editor.clone(place, node, [bits], [with_dtype(node.output, WIRE)])
+    editor.set_attribute(moved, WIRE_MARK, ir.BoolAttr.get(True))
+    editor.replace(node.output, decode(editor, place, moved.output, node.output.dtype))
+    editor.erase(node)
+
+
+def create_adding(
+    editor: Editor,
+    place: Place,
+    name: str,
+    inputs: Sequence[Value],
+    shape: Sequence[int],
+    attributes: dict[str, ir.Attribute],
+) -> Value:
+    """An op, such as a reduce, whose body adds two elements."""
+    dtype, location = inputs[0].dtype, place.location
+    op = ir.Operation.create(
+        f"stablehlo.{name}",
+        results=[tensor(list(shape), dtype)],
+        operands=[value.handle for value in inputs],
+        attributes=attributes,
+        regions=1,
+        loc=location,
+        ip=place.point,
+    )
+    scalar = tensor((), dtype)
+    body = op.regions[0].blocks.append(scalar, scalar, arg_locs=[location] * 2)
+    where = {"loc": location, "ip": ir.InsertionPoint(body)}
+    total = ir.Operation.create("stablehlo.add", [scalar], list(body.arguments), **where)
+    ir.Operation.create("stablehlo.return", [], [total.result], **where)
+    return editor.adopt(op, place.block).output
+
+
+def sum_over(editor: Editor, place: Place, value: Value, axis: int) -> Value:
+    inputs = [value, editor.zeros(place, (), value.dtype)]
+    shape = value.shape[:axis] + value.shape[axis + 1 :]
+    return create_adding(editor, place, "reduce", inputs, shape, {"dimensions": _array([axis])})
+
+
+class Exchange:
+    """Sums several arrays over a group at once.
+
+    Each array is laid out with a row for each device. An all-to-all brings a device its row from
+    all of its neighbours, and it adds them in f32. If the group has several runs of neighbours,
+    an f32 reduce-scatter adds the runs. An all-gather then brings the rows back together.
+    """
+
+    def __init__(
+        self, editor: Editor, place: Place, groups: Groups, neighbours: int, dtype: str
+    ) -> None:
+        self._editor, self._place = editor, place
+        self._groups, self._neighbours, self._dtype = groups, neighbours, dtype
+
+    def totals(self, arrays: Sequence[tuple[Value, Cuts]]) -> list[Value]:
+        """The arrays are all cut into the same number of shards."""
+        editor, place, dtype = self._editor, self._place, self._dtype
+        copies = self._groups.size // math.prod(count for _, count in arrays[0][1])
+        first, devices = arrays[0][0], self._groups.size
+        is_whole = len(arrays) == 1 and copies == devices > 1
+        # Flattening is a copy on a TPU, so an array on its own is cut along its first axis.
+        if keeps_shape := is_whole and len(first.shape) > 1 and first.shape[0] % devices == 0:
+            share = (first.shape[0] // devices, *first.shape[1:])
+            tables = [editor.reshape(place, self._outgoing(first), (devices, *share))]
+        else:
+            tables = [self._rows(self._outgoing(value), cuts) for value, cuts in arrays]
+        totals = self._add_rows(editor.concatenate(place, tables, 1), dtype)
+        if copies > 1:
+            bits = encode(editor, place, editor.convert(place, totals, wire_float(dtype)))
+            groups = self._groups.neighbours(copies)
+            stacked = (copies, *bits.shape[1:])
+            totals = self._collective("all_gather", bits, stacked, groups, all_gather_dim=0)
+        if keeps_shape:
+            return [decode(editor, place, editor.reshape(place, totals, first.shape), dtype)]
+        results, start = [], 0
+        for table, (value, cuts) in zip(tables, arrays, strict=True):
+            counts = dict(cuts)
+            shape = tuple(size // counts.get(axis, 1) for axis, size in enumerate(value.shape))
+            columns = editor.slice(place, totals, 1, start, table.shape[1])
+            start += table.shape[1]
+            flat = editor.reshape(place, columns, (1, columns.size))
+            shard = editor.reshape(place, editor.slice(place, flat, 1, 0, math.prod(shape)), shape)
+            finish = decode if shard.dtype == WIRE else Editor.convert
+            results.append(finish(editor, place, shard, dtype))
+        return results
+
+    def _outgoing(self, value: Value) -> Value:
+        editor, place = self._editor, self._place
+        if self._neighbours == 1:
+            return editor.convert(place, value, "f32")
+        return encode(editor, place, editor.convert(place, value, wire_float(self._dtype)))
+
+    def _rows(self, value: Value, cuts: Cuts) -> Value:
+        editor, place = self._editor, self._place
+        if any(axis for axis, _ in cuts):
+            counts = dict(cuts)
+            pairs = [(counts.get(a, 1), n // counts.get(a, 1)) for a, n in enumerate(value.shape)]
+            value = editor.reshape(place, value, [size for pair in pairs for size in pair])
+            leading = [2 * axis for axis, _ in cuts]
+            rest = [axis for axis in range(len(value.shape)) if axis not in leading]
+            value = editor.transpose(place, value, leading + rest)
+        devices, shards = self._groups.size, math.prod(count for _, count in cuts)
+        share = -(-value.size // devices)
+        if padding := (share * devices - value.size) // shards:
+            value = editor.reshape(place, value, (shards, value.size // shards))
+            inputs = [value, editor.zeros(place, (), value.dtype)]
+            attributes = {
+                "edge_padding_low": _array([0, 0]),
+                "edge_padding_high": _array([0, padding]),
+                "interior_padding": _array([0, 0]),
+            }
+            type_ = tensor((shards, value.shape[1] + padding), value.dtype)
+            value = editor.create(place, "pad", inputs, [type_], attributes).output
+        return editor.reshape(place, value, (devices, share))
+
+    def _add_rows(self, table: Value, dtype: str) -> Value:
+        """The f32 sum, over the group, of this device's row."""
+        editor, place, neighbours = self._editor, self._place, self._neighbours
+        runs, share = self._groups.size // neighbours, table.shape[1:]
+        if neighbours > 1:
+            axis = int(runs > 1)
+            table = editor.reshape(place, table, [runs] * axis + [neighbours, *share])
+            received = self._collective(
+                "all_to_all",
+                table,
+                table.shape,
+                self._groups.neighbours(neighbours),
+                split_dimension=axis,
+                concat_dimension=axis,
+                split_count=neighbours,
+            )
+            wide = editor.convert(place, decode(editor, place, received, dtype), "f32")
+            table = editor.reshape(place, sum_over(editor, place, wide, axis), (runs, *share))
+        if runs > 1:
+            groups = self._groups.across(neighbours)
+            return self._collective(
+                "reduce_scatter", table, (1, *share), groups, scatter_dimension=0
+            )
+        return table
+
+    def _collective(
+        self, name: str, value: Value, shape: Sequence[int], groups: Groups, **integers: int
+    ) -> Value:
+        attributes = groups.attributes(name) | {WIRE_MARK: ir.BoolAttr.get(True)}
+        attributes |= {key: _integer(number) for key, number in integers.items()}
+        if name == "reduce_scatter":
+            return create_adding(self._editor, self._place, name, [value], shape, attributes)
+        types = [tensor(list(shape), value.dtype)]
+        return self._editor.create(self._place, name, [value], types, attributes).output
+
+
+def _array(numbers: Sequence[int]) -> ir.Attribute:
+    return ir.DenseI64ArrayAttr.get(list(numbers))
+
+
+def _integer(number: int) -> ir.Attribute:
+    return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), number)

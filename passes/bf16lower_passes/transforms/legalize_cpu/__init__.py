@@ -1,0 +1,139 @@
+"""--bf16-legalize-cpu: put 16-bit ops into the forms that XLA's CPU backend runs well."""
+
+import re
+
+from jaxlib.mlir import ir
+from jaxlib.version import __version__ as jaxlib_version
+
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.declarations import LegalizeCpu
+from bf16lower_passes.ir.nodes import Node, Place, Value, with_dtype
+from bf16lower_passes.ir.op_table import HALF, Role
+from bf16lower_passes.ir.walks import downstream, origin, with_roles
+from bf16lower_passes.rewrites.kernel_calls import call_kernel
+from bf16lower_passes.rewrites.retype import LEGAL_MARK, is_edge, retype
+from bf16lower_passes.transforms.collectives.wire import WIRE_MARK
+from bf16lower_passes.transforms.legalize_cpu.cpu_dots import legalize_contraction
+
+_CPU_DOTS_NEED_BARRIERS = tuple(map(int, re.findall(r"\d+", jaxlib_version)[:3])) < (0, 12, 1)
+_FEWEST_ELEMENTS = 2**14
+_MOST_UNROLLED_ROWS = 16
+_SLICINGS = ("dynamic_slice", "dynamic_update_slice")
+
+
+def run(program: Program, options: LegalizeCpu) -> None:
+    if not program.has_dtype(HALF):
+        return
+    is_fenced = options.barriers == "on" or (options.barriers == "auto" and _CPU_DOTS_NEED_BARRIERS)
+    for node in program.with_role(Role.CONTRACTION):
+        if node.attribute(LEGAL_MARK) is None and node.attribute("algorithm") is None:
+            legalize_contraction(program, node, options.target == "cpu-bf16", is_fenced)
+    for node in program.with_role(Role.COLLECTIVE_MOVE):
+        if all(value.dtype == "bf16" for value in node.inputs):
+            _move_as_integers(program, node)
+    for node in program.in_order():
+        if _is_reread_state(node):
+            _store_once(program, node, is_fenced)
+        elif is_fenced and _adds_received_rows(node):
+            _add_row_by_row(program, node)
+        elif node.role is Role.PERIODIC:
+            _compute_table_once(program, node.output, is_fenced)
+    if is_fenced:
+        _carry_stacks_as_integers(program)
+
+
+def _move_as_integers(program: Program, node: Node) -> None:
+    """The CPU backend would promote a bf16 collective to f32."""
+    program.record("rewritten", node, "its bf16 data now travels as 16-bit integers")
+    place = Place.before(node)
+    inputs = [program.bitcast(place, value, "ui16") for value in node.inputs]
+    types = [with_dtype(value, "ui16") for value in node.outputs]
+    moved = program.clone(place, node, inputs, types)
+    for old, new in zip(node.outputs, moved.outputs, strict=True):
+        program.replace(old, program.bitcast(place, new, "bf16"))
+    program.erase(node)
+
+
+def _is_reread_state(node: Node) -> bool:
+    """Whether `node` ends a stochastic rounding whose result a further update reads."""
+    if node.name != "bitcast_convert" or node.output.dtype != "bf16":
+        return False
+    users = node.output.users
+    is_rounding = node.inputs[0].producer.role is Role.CAST and node.output.size >= _FEWEST_ELEMENTS
+    return is_rounding and len(users) > 1 and any(map(is_edge, users))
+
+
+def _store_once(program: Program, node: Node, is_fenced: bool) -> None:
+    """XLA would repeat the rounding in that update, and copy the old state for it to read."""
+    from bf16lower_kernels.rounding import widen_bits
+
+    state = node.output
+    users, place = list(state.users), Place.after(state)
+    if is_fenced:  # Those versions fuse through a barrier, but never repeat a narrowing cast.
+        (wide,) = call_kernel(program, place, widen_bits, [state])
+        stored = program.convert(place, wide, "bf16")
+        program.set_attribute(stored.producer, LEGAL_MARK, ir.BoolAttr.get(True))
+    else:
+        stored = program.barrier(place, state)
+    program.replace(state, stored, users)
+
+
+def _compute_table_once(program: Program, table: Value, is_fenced: bool) -> None:
+    """XLA would fuse rotary positions' sines into a cast, and take them again for each head."""
+    views = downstream([table], with_roles({Role.LAYOUT, Role.CAST}))
+    if (
+        table.is_float
+        and table.is_static
+        and any(view.size >= max(_FEWEST_ELEMENTS, 8 * table.size) for view in views)
+    ):
+        program.record(
+            "rewritten", table.producer, "this table is computed once, ahead of its uses"
+        )
+        users, place = list(table.users), Place.after(table)
+        if is_fenced:  # Those versions fuse through a barrier, but never repeat a division.
+            ones = program.splat(place, table.shape, table.dtype, 1)
+            operands, types = [table, program.barrier(place, ones)], [table.handle.type]
+            program.replace(table, program.create(place, "divide", operands, types).output, users)
+        else:
+            program.replace(table, program.barrier(place, table), users)
+
+
+def _carry_stacks_as_integers(program: Program) -> None:
+    """Before jaxlib 0.12.1, a loop that slices a bf16 array holds all of it in f32."""
+    nodes: set[Node] = set()
+    for link in program.with_role(Role.LINK):
+        if link.name == "while" and link.output.dtype == "bf16":
+            inside = [user for user in link.outputs[1].users if user is not link]
+            is_stack = inside and all(user.name in _SLICINGS for user in inside)
+            if is_stack and link.output.size >= _FEWEST_ELEMENTS:
+                program.record("rewritten", link, "it carries a bf16 stack as 16-bit integers")
+                nodes.update((link, *inside))
+    retype(
+        program,
+        nodes,
+        "bf16",
+        "ui16",
+        enter=lambda place, value: program.bitcast(place, value, "ui16"),
+        leave=lambda place, value: program.bitcast(place, value, "bf16"),
+    )
+
+
+def _adds_received_rows(node: Node) -> bool:
+    if node.name != "reduce" or node.role is not Role.SUM:
+        return False
+    decoded = origin(node.inputs[0], (Role.CAST,)).producer
+    is_wire = (
+        decoded.name == "bitcast_convert"
+        and decoded.inputs[0].producer.attribute(WIRE_MARK) is not None
+    )
+    return is_wire and node.inputs[0].size <= _MOST_UNROLLED_ROWS * node.output.size
+
+
+def _add_row_by_row(program: Program, node: Node) -> None:
+    """Before jaxlib 0.12.1, a reduce would first store all of an exchange's rows in f32."""
+    place, table, (axis,) = Place.before(node), node.inputs[0], node.attribute("dimensions")
+    total, *rows = (program.slice(place, table, axis, row, 1) for row in range(table.shape[axis]))
+    for row in rows:
+        total = program.create(place, "add", [total, row], [row.handle.type]).output
+    program.replace(node.output, program.reshape(place, total, node.output.shape))
+    program.erase(node)

@@ -1,0 +1,98 @@
+"""The forms of 16-bit matmuls and convolutions that XLA's CPU backend runs fast, and safely."""
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
+from bf16lower_passes.ir.op_table import HALF, Role
+from bf16lower_passes.ir.walks import origin
+from bf16lower_passes.rewrites.fold_transpose import absorb_transpose
+from bf16lower_passes.rewrites.retype import LEGAL_MARK
+
+# With fewer rows than this, reading 16-bit weights beats widening them, on any CPU.
+_FEW_ROWS = 32
+_FEWEST_FLOPS = 2**18  # Below this, a dot's form makes no difference.
+
+
+def legalize_contraction(program: Program, node: Node, has_bf16: bool, is_fenced: bool) -> None:
+    operands = node.inputs[:2]
+    if not all(value.dtype in HALF for value in operands):
+        return
+    size = contraction.extent(node)
+    is_dot = node.name in ("dot", "dot_general") and all(v.dtype == "bf16" for v in operands)
+    is_native = is_dot and (has_bf16 or _reads_stored_weights(node))
+    is_static = all(value.is_static and value.size for value in operands)
+    is_large = is_static and size.flops >= _FEWEST_FLOPS and node.output.dtype in ("bf16", "f32")
+    # Batched dots and vectors can miss the fast kernels. So could any, before jaxlib 0.12.1.
+    if is_native and is_large and (is_fenced or size.batch > 1 or _has_vector(size)):
+        _make_plain(program, absorb_transpose(program, node), is_fenced)
+    elif node.output.dtype == "f32":
+        if not is_native or (is_fenced and not is_static):
+            _widen_operands(program, node)
+        elif is_fenced:
+            _make_plain(program, node, is_fenced)
+
+
+def _has_vector(size: contraction.Extent) -> bool:
+    return min(size.m, size.n) == 1 < max(size.m, size.n) and size.flops >= _FEWEST_FLOPS
+
+
+def _reads_stored_weights(node: Node) -> bool:
+    size = contraction.extent(node)
+    larger = max(node.inputs, key=lambda value: value.size)
+    return min(size.m, size.n) < _FEW_ROWS and origin(larger).producer.role is not Role.CAST
+
+
+def _widen_operands(program: Program, node: Node) -> None:
+    """The operands stay rounded, so the result is what 16-bit hardware would give."""
+    program.record("rewritten", node, "its rounded operands are multiplied in f32 on this CPU")
+    for index, operand in enumerate(node.inputs[:2]):
+        program.set_input(node, index, program.convert(Place.before(node), operand, "f32"))
+    program.set_attribute(node, LEGAL_MARK, ir.BoolAttr.get(True))
+
+
+def _make_plain(program: Program, node: Node, is_fenced: bool) -> None:
+    """Rewrite a dot as [b, m, k] × [b, k, n] → f32, with barriers to keep it so.
+
+    Each of those may be several axes: merging them here would upset their sharding.
+    """
+    program.record("rewritten", node, "it is now a plain matrix product, for the bf16 kernels")
+    place, axes, size = Place.before(node), contraction.dot_axes(node), contraction.extent(node)
+    # The product of a matrix and a vector has the same elements either way round.
+    left, right = (1, 0) if size.n == 1 else (0, 1)
+    batch, depth = len(axes.batch[0]), len(axes.contracted[0])
+
+    def fenced(value: Value) -> Value:
+        return program.barrier(place, value) if is_fenced else value
+
+    order = axes.batch[left] + axes.free[left] + axes.contracted[left]
+    rows = program.transpose(place, node.inputs[left], order)
+    outer, inner = rows.shape[: len(order) - depth], rows.shape[len(order) - depth :]
+    if _has_vector(size):  # The kernels want two rows.
+        row = program.reshape(place, rows, (*outer[:batch], 1, *inner))
+        rows, outer = program.concatenate(place, [row, row], batch), (*outer[:batch], 2)
+    # They read a right operand either way round, so it need not be transposed.
+    free, contracted = axes.free[right], axes.contracted[right]
+    ends_in_k = len(node.inputs[right].shape) - 1 in contracted
+    order = axes.batch[right] + (free + contracted if ends_in_k else contracted + free)
+    columns = program.transpose(place, node.inputs[right], order)
+    numbers = stablehlo.DotDimensionNumbers.get(
+        list(range(batch)),
+        list(range(batch)),
+        list(range(len(outer), len(rows.shape))),
+        [order.index(axis) for axis in contracted],
+    )
+    attributes = {"dot_dimension_numbers": numbers, LEGAL_MARK: ir.BoolAttr.get(True)}
+    types = [tensor([*outer, *(node.inputs[right].shape[axis] for axis in free)], "f32")]
+    plain = program.create(place, "dot_general", [fenced(rows), fenced(columns)], types, attributes)
+    result = fenced(plain.output)
+    if _has_vector(size):
+        result = program.slice(place, result, batch, 0, 1)
+    result = program.reshape(place, result, node.output.shape)
+    if node.output.dtype != "f32":
+        result = program.convert(place, result, node.output.dtype)
+        program.set_attribute(result.producer, LEGAL_MARK, ir.BoolAttr.get(True))
+    program.replace(node.output, result)
+    program.erase(node)

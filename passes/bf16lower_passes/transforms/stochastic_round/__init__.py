@@ -1,0 +1,118 @@
+"""--bf16-stochastic-round: compute updates of bf16 state in f32, and round them once."""
+
+from collections import Counter
+
+from bf16lower_passes.analysis.program import Keep, Program
+from bf16lower_passes.analysis.state import Piece, State
+from bf16lower_passes.analysis.varying_axes import Variation
+from bf16lower_passes.declarations import StochasticRound
+from bf16lower_passes.ir.nodes import Node, Place, Value
+from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.walks import readers
+from bf16lower_passes.rewrites.noise import Noise, entry_of
+from bf16lower_passes.rewrites.retype import LEGAL_MARK, marked_cast, widen
+from bf16lower_passes.transforms.stochastic_round.rounded_constants import (
+    apply_repairs,
+    find_repairs,
+)
+from bf16lower_passes.transforms.stochastic_round.sparse_add import expand_if_sparse
+from bf16lower_passes.transforms.stochastic_round.state_doubts import record_doubts, warn_of_nearest
+from bf16lower_passes.transforms.stochastic_round.update_region import update_region
+
+Site = tuple[object, ...]
+
+
+def run(program: Program, options: StochasticRound) -> None:
+    is_deferred = program.caller is not None and program.caller.key == "outer"
+    if is_deferred or not program.has_dtype({"bf16"}):
+        return
+    state = program.analysis(State, "bf16", options.state)
+    record_doubts(program, state, is_named=options.state is not None)
+    if options.rounding == "nearest":
+        for piece in state.pieces:
+            warn_of_nearest(program, piece, 'the policy has rounding="nearest"')
+        return
+    keep = Keep(program, options.keep)
+    sites = _widen_updates(program, state, options, keep) if state.pieces else {}
+    if options.rounding == "stochastic":
+        sites |= _other_casts(program, sites, keep)
+    if sites:
+        variation = Variation(program)
+        axes = {cast: variation.axes(cast.output) for cast in sites}
+        noise = Noise(program, options.seed)
+        for cast, site in sites.items():
+            noise.replace(cast, site, axes[cast])
+
+
+def _widen_updates(
+    program: Program, state: State, options: StochasticRound, keep: Keep
+) -> dict[Node, Site]:
+    """Returns the casts by which the new state leaves f32."""
+
+    def is_free(node: Node) -> bool:
+        return not keep.reason(node) and entry_of(program, node.block) is not None
+
+    scatters = [v.producer for v in state.path if v.producer.role is Role.SCATTER_ADD]
+    if sum(expand_if_sparse(program, node) for node in scatters if is_free(node)):
+        state = State(program, "bf16", options.state, state.pieces)
+    repairs = find_repairs(program, state)
+    region = update_region(program, state, is_free)
+    stored = {
+        node.output: pieces
+        for node in sorted(region, key=lambda node: node.order)
+        if node.output.dtype == "bf16" and (pieces := _pieces_leaving(node, region, state))
+    }
+    where = {piece: value.producer for value, pieces in stored.items() for piece in pieces}
+    for piece in state.pieces:
+        if piece in where:
+            program.record("rounded", where[piece], piece.reason, path=piece.name)
+        elif piece.value.producer.name != "bitcast_convert":  # Or else it is rounded already.
+            warn_of_nearest(program, piece, "its last step is kept, or is not elementwise")
+
+    exits = widen(program, region, "bf16")
+    apply_repairs(program, repairs)
+    counts: Counter[str] = Counter()
+    sites: dict[Node, Site] = {}
+    for value, pieces in stored.items():
+        counts[pieces[0].name] += 1
+        sites[exits[value].producer] = ("state", pieces[0].name, counts[pieces[0].name])
+        _read_as_stored(program, value, exits[value])
+    return sites
+
+
+def _read_as_stored(program: Program, value: Value, stored: Value) -> None:
+    """The weights' update reads the new moments as they are stored. If it computed them afresh,
+    XLA would copy the old ones before it overwrote them."""
+    others = [user for user in value.users if user is not stored.producer]
+    if others:
+        program.replace(value, marked_cast(program, Place.after(stored), stored, "f32"), others)
+
+
+def _pieces_leaving(node: Node, region: set[Node], state: State) -> list[Piece]:
+    """The state that `node`'s result goes on to be, outside the region."""
+    value = node.output
+    onward = 0
+    for user in readers(node):
+        if user not in region:
+            for output in user.outputs:
+                onward |= state.path.get(output, 0)
+    return [
+        piece for piece, bit in state.pieces_and_bits(value) if onward & bit or piece.value is value
+    ]
+
+
+def _other_casts(program: Program, taken: dict[Node, Site], keep: Keep) -> dict[Node, Site]:
+    known = program.scalars.known
+    casts = [
+        node
+        for node in program.with_role(Role.CAST)
+        if (node.inputs[0].dtype, node.output.dtype) == ("f32", "bf16")
+        and node not in taken
+        and node.attribute(LEGAL_MARK) is None
+        and node.output not in known  # Noise on a constant would change what the program means.
+        and not keep.reason(node)
+        and entry_of(program, node.block) is not None
+    ]
+    for node in casts:
+        program.record("rounded", node, 'the policy has rounding="stochastic"')
+    return {node: ("cast", number) for number, node in enumerate(casts)}

@@ -1,0 +1,58 @@
+"""Tell the user of bf16 state that may stall, or that bf16 cannot hold."""
+
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.analysis.state import Piece, State
+from bf16lower_passes.ir.op_table import ELEMENTWISE, REDUCTIONS
+from bf16lower_passes.ir.walks import downstream, other_input, with_roles
+
+
+def warn_of_nearest(program: Program, piece: Piece, why: str) -> None:
+    reason = f"bf16 state is rounded to nearest, so small updates are lost: {why}"
+    remedy = "keep this state in f32, or let its update be rounded stochastically"
+    program.record("warning", piece.value.producer, reason, remedy=remedy, path=piece.name)
+
+
+def record_doubts(program: Program, state: State, is_named: bool) -> None:
+    for piece in state.near_misses:
+        reason = "it is not taken as state: nothing says that its result is the same thing, updated"
+        remedy = "name it with state= if it is"
+        program.record("kept", piece.value.producer, reason, remedy=remedy, path=piece.name)
+    for piece in state.widened:
+        reason = "this bf16 argument comes back as f32"
+        remedy = "cast its result to bf16 to have it rounded stochastically, or pass it as f32"
+        program.record("warning", piece.value.producer, reason, remedy=remedy, path=piece.name)
+    if not is_named:
+        _record_indirect_updates(program, state)
+    _warn_of_variances(program, state)
+
+
+def _record_indirect_updates(program: Program, state: State) -> None:
+    seen = {(p.entry, p.argument) for p in (*state.pieces, *state.near_misses, *state.widened)}
+    held = (
+        (e, n) for e in program.entries for n, v in enumerate(e.body.arguments) if v.dtype == "bf16"
+    )
+    if seen.issuperset(held):
+        return
+    for piece in State(program, "bf16", None, through=ELEMENTWISE | REDUCTIONS).pieces:
+        if (piece.entry, piece.argument) not in seen:
+            reason = "it is not taken as state: its update goes through more than arithmetic"
+            remedy = "if it takes small steps, name it with state=, or keep it in f32"
+            program.record("kept", piece.value.producer, reason, remedy=remedy, path=piece.name)
+
+
+def _warn_of_variances(program: Program, state: State) -> None:
+    """As centred RMSProp's sqrt(nu − mu²): the two moments' rounding can outweigh it."""
+    derived = downstream(state.path, with_roles(ELEMENTWISE))
+    for root in program.in_order():
+        if root.name not in ("sqrt", "rsqrt") or root.output not in derived:
+            continue
+        inner = root.inputs[0].producer
+        for term in inner.inputs if inner.name == "add" else ():
+            if term in program.scalars.uniform:
+                inner = other_input(inner, term).producer
+                break
+        if inner.name == "subtract" and derived.issuperset(inner.inputs):
+            reason = (
+                "this is the root of a difference of bf16 state, which rounding can make negative"
+            )
+            program.record("warning", root, reason, remedy="keep that state in f32")

@@ -1,0 +1,157 @@
+"""Grow fragile 16-bit ops into the regions that are computed in f32.
+
+A region ends at contractions, at the program's own casts to 16 bits, at a residual stream, and at
+a loop carry that other ops read. Comparisons stay outside: both of their sides are then rounded
+alike, so that `x == max(x)` still holds somewhere.
+"""
+
+from collections.abc import Callable, Iterable
+
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir.nodes import Node, Value
+from bf16lower_passes.ir.op_table import HALF, MOVEMENT, RETYPABLE, Role
+from bf16lower_passes.ir.walks import downstream, origin, other_input, readers, repeats, with_roles
+from bf16lower_passes.rewrites.retype import can_retype, is_edge
+
+
+class Growth:
+    def __init__(self, program: Program, dtype: str, is_free: Callable[[Node], bool]) -> None:
+        self.nodes: set[Node] = set()
+        self._dtype = dtype
+        self._is_free = is_free
+        self._uniform = program.scalars.uniform
+        products = [node.output for node in program.with_role(Role.CONTRACTION)]
+        self._streams = downstream(products, _only_adds)
+
+    def add_sensitive(self, seeds: Iterable[Node]) -> None:
+        """Take in all that feeds `seeds`, and all that follows from it."""
+        fresh = self._backward([node for node in seeds if self._is_free(node)])
+        while fresh:
+            self._private_inputs(self._forward(fresh, crosses_loops=True))
+            fresh = self._closed_carries()
+
+    def add_accumulating(self, seeds: Iterable[Node]) -> None:
+        """Take in what exists only to feed `seeds`, and what follows from them."""
+        fresh = [node for node in seeds if self._is_free(node) and node not in self.nodes]
+        self.nodes.update(fresh)
+        self._private_inputs(self._forward(fresh, crosses_loops=False))
+
+    def _may_join(self, node: Node) -> bool:
+        is_open = node.role is not Role.COMPARE and can_retype(node) and not is_edge(node)
+        return is_open and self._is_free(node)
+
+    def _inputs(self, node: Node) -> list[Value]:
+        if self._is_round_trip(node):
+            return [origin(node.inputs[0])]
+        return [] if node.role is Role.CONTRACTION else node.data
+
+    def _is_round_trip(self, node: Node) -> bool:
+        """Whether `node` narrows again what went to f32 only to be spread out."""
+        is_narrowing = node.role is Role.CAST and node.output.dtype == self._dtype
+        return is_narrowing and self._is_widening(origin(node.inputs[0]).producer)
+
+    def _is_widening(self, node: Node) -> bool:
+        is_cast = node.role is Role.CAST
+        return is_cast and (node.inputs[0].dtype, node.output.dtype) == (self._dtype, "f32")
+
+    def _may_feed(self, value: Value) -> bool:
+        node = value.producer
+        if self._is_widening(node):
+            spread = downstream([value], with_roles({Role.LAYOUT}))
+            returns = any(self._is_round_trip(user) for each in spread for user in each.users)
+            return (returns or value in self._uniform) and self._may_join(node)
+        if value.dtype != self._dtype or node.is_carry:
+            return False
+        if node.role is Role.CONTRACTION:  # It hands over its accumulator.
+            is_plain = all(operand.dtype in HALF for operand in node.inputs[:2])
+            return is_plain and node.attribute("algorithm") is None and self._is_free(node)
+        is_own_rounding = node.role is Role.CAST and node.inputs[0].is_float
+        is_exact = not is_own_rounding or self._is_round_trip(node)
+        return self._may_join(node) and (is_exact or value in self._uniform)
+
+    def _backward(self, seeds: list[Node]) -> list[Node]:
+        found = list(seeds)
+        self.nodes.update(seeds)
+        for node in found:
+            for value in self._inputs(node):
+                if value.producer not in self.nodes and self._may_feed(value):
+                    self.nodes.add(value.producer)
+                    found.append(value.producer)
+        return found
+
+    def _forward(self, seeds: list[Node], crosses_loops: bool) -> list[Node]:
+        found = list(seeds)
+        for node in found:
+            for value in node.outputs:
+                for user in self._followers(value):
+                    if user in self.nodes or not self._may_join(user):
+                        continue
+                    if user.name == "while" and not (crosses_loops and _only_stores(user)):
+                        continue
+                    if not self._joins_stream(user, value):
+                        self.nodes.add(user)
+                        found.append(user)
+        return found
+
+    def _followers(self, value: Value) -> list[Node]:
+        if value.dtype == self._dtype:
+            return value.users
+        if value.dtype != "f32" or value.producer.role is not Role.CAST:
+            return []
+
+        # The gradient of a sum or a mean goes through f32 and back.
+        def spreads(node: Node, source: Value) -> bool:
+            is_scaling = node.role is Role.ARITHMETIC and all(
+                other is source or other in self._uniform for other in node.data
+            )
+            return node.role in (Role.LAYOUT, Role.SUM) or is_scaling
+
+        users = (user for spread in downstream([value], spreads) for user in spread.users)
+        return [u for u in users if u.role is Role.CAST and u.output.dtype == self._dtype]
+
+    def _joins_stream(self, node: Node, value: Value) -> bool:
+        if node.name != "add" or repeats(value.producer):
+            return False
+        other = other_input(node, value)
+        is_stream = other in self._streams and other.producer not in self.nodes
+        goes_on = any(
+            user.role is Role.CONTRACTION or user.role in RETYPABLE for user in node.output.users
+        )
+        return is_stream and goes_on
+
+    def _private_inputs(self, nodes: list[Node]) -> None:
+        """Take in the producers that nothing else reads, and scalars, which cost nothing."""
+        pending = list(nodes)
+        while pending:
+            for value in self._inputs(pending.pop()):
+                node = value.producer
+                if node in self.nodes or not self._may_feed(value):
+                    continue
+                if value in self._uniform or self.nodes.issuperset(readers(node)):
+                    self.nodes.add(node)
+                    pending.append(node)
+
+    def _closed_carries(self) -> list[Node]:
+        """Carries that never leave the region, like the running maximum of a softmax."""
+        carries = {user for node in self.nodes for user in readers(node) if user.is_carry}
+        closed = [
+            carry
+            for carry in carries - self.nodes
+            if carry.output.dtype == self._dtype
+            and carry.inputs[1].producer in self.nodes
+            and all(u in self.nodes or u.role is Role.COMPARE for u in carry.outputs[1].users)
+            and self._may_join(carry)
+        ]
+        self.nodes.update(closed)
+        return closed
+
+
+def _only_adds(node: Node, _: Value) -> bool:
+    return node.name == "add" or node.role in MOVEMENT
+
+
+def _only_stores(link: Node) -> bool:
+    """Whether a loop just reads this value, or just writes slices into it."""
+    writer = link.inputs[1].producer
+    is_stack = writer.name == "dynamic_update_slice" and link.outputs[1].users == [writer]
+    return link.is_invariant or is_stack

@@ -1,0 +1,1 @@
+"""`--check`: run a module before and after the passes."""

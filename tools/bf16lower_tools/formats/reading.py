@@ -1,0 +1,98 @@
+"""Read a module from any of the formats. An MLIR context must be active."""
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from jaxlib.mlir import ir
+
+from bf16lower_tools import limits
+from bf16lower_tools.diagnostics import ToolError
+from bf16lower_tools.formats import hlo
+from bf16lower_tools.formats.detect import Format
+from bf16lower_tools.formats.dialects import as_stablehlo
+from bf16lower_tools.formats.mlir_errors import explained, located
+from bf16lower_tools.formats.names import HIGH_BYTE, with_readable_names
+from bf16lower_tools.formats.portable import read_artifact
+
+if TYPE_CHECKING:
+    from jax.export import Exported
+
+
+@dataclass(frozen=True)
+class Program:
+    """A module, with what its format said beside it."""
+
+    module: ir.Module
+    version: str | None = None  # Of StableHLO, for an artifact.
+    tuples: hlo.Tuples = field(default_factory=hlo.Tuples)
+    exported: "Exported | None" = None
+    serialized_export: bytes = b""
+
+
+def read_program(
+    kind: Format, content: bytes | str, name: str, *, needs_values: bool = True
+) -> Program:
+    """Read what `formats.detect` returned. Without `needs_values`, constants may be elided."""
+    program = _read(kind, content, name, needs_values)
+    module = as_stablehlo(program.module)
+    if kind != "mlir" or HIGH_BYTE.search(str(content)):
+        module = with_readable_names(module)
+    return replace(program, module=module)
+
+
+def _read(kind: Format, content: bytes | str, name: str, needs_values: bool) -> Program:
+    if isinstance(content, str):
+        limits.check_brackets(content)
+        if kind == "mlir":
+            return Program(_parse_text(content, name))
+        module, tuples = hlo.read_text(content, needs_values=needs_values)
+        return Program(module, tuples=tuples)
+    if kind == "hlo-proto":
+        module, tuples = hlo.read_proto(content)
+        return Program(module, tuples=tuples)
+    if kind == "portable":
+        module, version = read_artifact(content)
+        return Program(module, version)
+    if kind == "jax-export":
+        from bf16lower_tools.formats import exports
+
+        exported = exports.read_export(content)
+        module, version = read_artifact(exported.mlir_module_serialized)
+        exports.check_signature(exported, module)
+        return Program(module, version, exported=exported, serialized_export=content)
+    with explained(
+        "this MLIR bytecode is damaged, cut short, or from another version of MLIR",
+        "export it again, as text or as a portable artifact",
+    ):
+        module = ir.Module.parse(content)
+    return Program(module)
+
+
+def _parse_text(text: str, name: str) -> ir.Module:
+    try:
+        return _parse_named(text, name) or ir.Module.parse(text)
+    except ir.MLIRError as error:
+        raise located(error, "correct the IR, or export it again if it is cut short") from None
+    except UnicodeDecodeError:
+        # MLIR quoted a string of the input that is not UTF-8.
+        raise ToolError("the IR is invalid; correct it, or export it again.") from None
+
+
+def _parse_named(text: str, name: str) -> ir.Module | None:
+    """Only `Operation.parse` puts the file's name into locations, and it takes just one op."""
+    try:
+        top = ir.Operation.parse(text, source_name=name).operation
+    except ir.MLIRError as error:
+        if "single top-level operation" in str(error):
+            return None
+        raise
+    module = ir.Module.create(top.location)
+    if top.name != "builtin.module":
+        module.body.append(top)
+        module.operation.verify()
+        return module
+    for attribute in top.attributes:
+        module.operation.attributes[attribute] = top.attributes[attribute]
+    for op in list(top.regions[0].blocks[0]):
+        module.body.append(op)
+    return module
