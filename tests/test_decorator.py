@@ -344,7 +344,7 @@ def test_a_policy_prints_as_code_and_survives_a_file(tmp_path):
         '{"format": "bf16lower-policy", "version": 1, "keep": ["a"]}'
     )
     assert Policy.load(tmp_path / "old.json") == Policy(keep=("a",))
-    (tmp_path / "new.json").write_text('{"format": "bf16lower-policy", "version": 2}')
+    (tmp_path / "new.json").write_text('{"format": "bf16lower-policy", "version": 99}')
     with pytest.raises(ValueError, match="upgrade"):
         Policy.load(tmp_path / "new.json")
 

@@ -174,7 +174,10 @@ def test_json_round_trips(policy):
 
 def test_version_1_is_still_read_and_written():
     assert Report.from_json(STORED.read_text()) == small_report()
-    assert json.loads(small_report().to_json()) == json.loads(STORED.read_text())
+    written = json.loads(small_report().to_json())
+    for decision in written["decisions"]:
+        del decision["code"]  # Added since, as a version allows.
+    assert written == json.loads(STORED.read_text())
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +8,8 @@ import pytest
 from jax import P
 
 from bf16lower import Policy, keep_f32, precision_lower, to_bf16
-from bf16lower_passes.transforms.upcast_softmax_xent import tiled_logits
+from bf16lower_passes.targets import HARDWARE
+from bf16lower_passes.transforms import tile_logits
 from support import ALL, decisions, error, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -17,8 +20,9 @@ by_label = optax.softmax_cross_entropy_with_integer_labels
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(tiled_logits, "FEWEST_LOGITS", 1024)
-    monkeypatch.setattr(tiled_logits, "CPU_TILE_ROWS", 8)
+    monkeypatch.setattr(tile_logits, "FEWEST_LOGITS", 1024)
+    for name in ("cpu", "cpu-bf16"):
+        monkeypatch.setitem(HARDWARE, name, dataclasses.replace(HARDWARE[name], tile_rows=8))
 
 
 def masked(logits, labels):

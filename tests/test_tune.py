@@ -74,6 +74,38 @@ def test_tune_reaches_matmuls_in_loops_with_the_users_metric():
     assert tune(scanned, layers(3, ()), X, tolerance=0.01, policy=ALL, metric=worst) == ALL
 
 
+def exact(array):
+    return array.astype(BF16).astype(jnp.float32)
+
+
+def test_tune_blames_the_matmul_whose_stored_result_is_the_cause():
+    def loss(v, x, w, u):  # The first product's mean is far larger than its spread.
+        return jnp.tanh(jax.nn.standardize(x @ w, algorithm="stable") @ v / 16 @ u / 16).sum()
+
+    x, w = exact(jnp.abs(normal(256, 256))), exact(1 + 0.05 * normal(256, 256, seed=1))
+    args = normal(256, 256, seed=2), x, w, normal(256, 256, seed=3)
+    assert compare(jax.grad(loss), *args, policy=ALL).error > 0.05
+    assert tune(jax.grad(loss), *args, tolerance=0.02, policy=ALL).keep == ("matmul#0",)
+
+
+@pytest.mark.parametrize("is_automatic", [False, True])
+def test_tune_finds_the_sum_whose_wire_is_the_cause(is_automatic):
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
+    parts = normal(4, 128, 128)
+    cancelling = parts + 1000 * jnp.float32([1, -1, 1, -1])[:, None, None]
+    args = jax.device_put((parts, cancelling), jax.NamedSharding(mesh, jax.P("d")))
+
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P())
+    def explicit(a, b):
+        return jax.lax.psum(a, "d"), jax.lax.psum(b, "d")
+
+    fun = (lambda a, b: (a.sum(0), b.sum(0))) if is_automatic else explicit
+    policy = tune(fun, *args, tolerance=0.01)
+    assert policy.keep == ("reduce#1" if is_automatic else "all_reduce#1",)
+    report = precision_lower(fun, policy).report(*args)
+    assert len(decisions(report, "compressed")) == len(decisions(report, "kept")) == 1
+
+
 def test_tune_says_when_it_cannot_meet_the_tolerance():
     with pytest.raises(ValueError, match=r"best error reached is 0\.00\d"):
         tune(lambda w, x: jax.nn.softmax((x @ w).astype(BF16)), W, X, tolerance=1e-9, policy=ALL)

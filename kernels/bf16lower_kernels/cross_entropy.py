@@ -18,6 +18,8 @@ INVALID = -2  # The row's loss and gradient are NaN.
 
 
 class LossOptions(NamedTuple):
+    """The settings of a cross-entropy that are fixed when it is traced."""
+
     label_smoothing: float = 0.0
     z_loss: float = 0.0
 

@@ -81,10 +81,12 @@ def _noise(like: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
 
 
 def round_stochastically(x: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
-    """One of the two bf16 neighbours of each element, with `x` as its expectation.
+    """One of the two bf16 neighbours of each element, with `x` as its expectation."""
+    return lax.bitcast_convert_type(_upper_half(x, first, second), jax.numpy.bfloat16)
 
-    Integer ops throughout: compilers delete float round trips, and flush subnormals.
-    """
+
+def _upper_half(x: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+    """Integer ops throughout: compilers delete float round trips, and flush subnormals."""
     bits = lax.bitcast_convert_type(x, _u32)
     magnitude = lax.bitwise_and(bits, _u32(0x7FFFFFFF))
     # Past bf16's largest value, truncate. A NaN needs a payload bit that survives that.
@@ -92,12 +94,16 @@ def round_stochastically(x: jax.Array, first: jax.Array, second: jax.Array) -> j
     truncated = lax.select(is_nan, lax.bitwise_or(bits, _QUIET_NAN_BIT), bits)
     noisy = lax.add(bits, _noise(x, first, second))
     chosen = lax.select(lax.lt(magnitude, _BF16_MAX_BITS), noisy, truncated)
-    upper = lax.convert_element_type(lax.shift_right_logical(chosen, _u32(16)), np.uint16)
-    return lax.bitcast_convert_type(upper, jax.numpy.bfloat16)
+    return lax.convert_element_type(lax.shift_right_logical(chosen, _u32(16)), np.uint16)
 
 
 def round_at_site(x: jax.Array, first: jax.Array, second: jax.Array, *site: jax.Array) -> jax.Array:
     return round_stochastically(x, *at_site(first, second, site))
+
+
+def rounded_bits(x: jax.Array, first: jax.Array, second: jax.Array, *site: jax.Array) -> jax.Array:
+    """The bits of `round_at_site`'s result, as uint16."""
+    return _upper_half(x, *at_site(first, second, site))
 
 
 def saturate(x: jax.Array, limit: float) -> jax.Array:
@@ -106,9 +112,10 @@ def saturate(x: jax.Array, limit: float) -> jax.Array:
     return lax.select(lax.is_finite(x), lax.clamp(-bound, x, bound), x)
 
 
-def round_if(x: jax.Array, switches: jax.Array, word: int, dtype: str) -> jax.Array:
-    """f32 `x`, rounded to the nearest value of `dtype` if that word of `switches` is not 0."""
-    exponent, mantissa, limit = (8, 7, 3.3895313892515355e38) if dtype == "bf16" else (5, 10, 65504)
+def round_if(
+    x: jax.Array, switches: jax.Array, word: int, exponent: int, mantissa: int, limit: float
+) -> jax.Array:
+    """f32 `x`, rounded to the nearest value of a format if that word of `switches` is not 0."""
     rounded = lax.reduce_precision(saturate(x, limit), exponent, mantissa)
     return lax.select(word_of(switches, word) != 0, rounded, x)
 

@@ -31,3 +31,13 @@ func.func @f32_is_left_alone(%x: !full) -> !full {
   %0 = stablehlo.dot_general %x, %x, contracting_dims = [0] x [0] : (!full, !full) -> !full
   return %0 : !full
 }
+
+// CHECK-LABEL: @a_rounded_operand_stays_rounded
+// WIDE: stablehlo.reduce_precision {{.*}}, format = e8m7
+// WIDE-NOT: stablehlo.reduce_precision
+// CHECK: stablehlo.dot_general
+func.func @a_rounded_operand_stays_rounded(%x: tensor<64x64xf32>, %w: tensor<64x64xbf16>) -> tensor<64x64xf32> {
+  %0 = stablehlo.convert %x : (tensor<64x64xf32>) -> tensor<64x64xbf16>
+  %1 = stablehlo.dot_general %0, %w, contracting_dims = [1] x [0] : (tensor<64x64xbf16>, tensor<64x64xbf16>) -> tensor<64x64xf32>
+  return %1 : tensor<64x64xf32>
+}

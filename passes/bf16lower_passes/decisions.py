@@ -15,6 +15,11 @@ Action = Literal[
     "warning",  # Something that the user should look at.
 ]
 
+# The codes of the decisions, other than "narrowed", that round a value which was f32.
+SENT_NARROW = "sent-narrow"
+STORED_RESULT = "stored-result"
+STORED_STACK = "stored-stack"
+
 
 @dataclass(frozen=True)
 class Source:
@@ -26,7 +31,18 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Reason:
+    """Why a pass did something, or did not."""
+
+    code: str  # For programs that read the report. It stays the same when the text is reworded.
+    text: str
+    remedy: str = ""  # What would change the decision.
+
+
+@dataclass(frozen=True)
 class Decision:
+    """One entry of the report: what one pass did with one op, and why."""
+
     stage: str  # The pass's flag without its dashes, like "bf16-autocast".
     action: Action
     op: str  # Like "dot_general"; empty where the decision is about no single op.
@@ -41,6 +57,7 @@ class Decision:
     bytes_before: int = 0
     bytes_after: int = 0
     estimated: bool = False  # A trip count or a size is known only at run time, and counts as 1.
+    code: str = ""  # The reason's stable code. Empty in a report of release 0.1.0.
 
 
 class PassError(ValueError):

@@ -1,7 +1,7 @@
 """Each pass, declared once: its flag, options, help and reference page come from here.
 
 This module imports neither JAX nor MLIR, so that `bf16-opt --help` answers at once. A pass's
-code is the `run` function of the module that its `stem` names.
+code is the `run` function of the package in `transforms/` that its `stem` names.
 """
 
 import dataclasses
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from bf16lower_passes.policy import Compute, Matmul, Policy, Rounding
-from bf16lower_passes.targets import ACCELERATORS, Target
+from bf16lower_passes.targets import HARDWARE, Target
 
 # An option means the same in every pass that takes it.
 _OPTIONS: dict[str, tuple[Any, str]] = {
@@ -21,6 +21,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "min_collective_bytes": (Policy.min_collective_bytes, "smaller collectives stay as they are"),
     "widen_results": (Policy.widen_results, "return bf16 results that were computed in f32 as f32"),
     "keep": (Policy.keep, "scope patterns and op identifiers to leave in f32"),
+    "memory": (Policy.memory, "store activations in bf16, rebuild them, and tile logits"),
     "target": ("gpu", "the hardware; cpu-bf16 is a CPU with bf16 dot instructions"),
     "state": (None, "the numbers of the arguments that hold state, in place of detecting them"),
     "seed": (None, "use constant noise from this seed, and add no key argument"),
@@ -33,8 +34,15 @@ def _option(name: str) -> Any:
     return field(default=default, metadata={"help": text})
 
 
+def _collectives_follow() -> Any:
+    text = "--bf16-collectives follows, so sharded results may be bf16"
+    return field(default=False, metadata={"help": text})
+
+
 @dataclass(frozen=True)
 class Pass:
+    """A pass's declaration. Its fields are its options, and its docstring is its help."""
+
     stem: ClassVar[str]
 
     @classmethod
@@ -45,14 +53,16 @@ class Pass:
         """The passes that do this one's work, in order."""
         return (self,)
 
+    def _with_same_options(self, kind: type["Pass"]) -> "Pass":
+        shared = (option.name for option in dataclasses.fields(kind) if hasattr(self, option.name))
+        return kind(**{name: getattr(self, name) for name in shared})
+
 
 @dataclass(frozen=True)
 class Autocast(Pass):
     """Narrow the operands of matmuls and convolutions, and accumulate in f32.
 
-    In a program with a backward pass, a large result that only goes on to another narrowed operand,
-    or to an optimizer's step, is stored in bf16.
-    What the backward pass needs of it is rebuilt from that copy.
+    With bf16 operands, `--bf16-store-activations` follows unless `memory` is false.
     """
 
     stem = "autocast"
@@ -61,18 +71,38 @@ class Autocast(Pass):
     matmul: Matmul = _option("matmul")
     keep: tuple[str, ...] = _option("keep")
     target: Target = _option("target")
-    collectives: bool = field(
-        default=False,
-        metadata={"help": "--bf16-collectives follows, so sharded results may be bf16"},
-    )
+    collectives: bool = _collectives_follow()
+    state: tuple[int, ...] | None = _option("state")
+    memory: bool = _option("memory")
+
+    def stages(self) -> tuple[Pass, ...]:
+        # A float16 result could overflow.
+        stores = self.memory and self.compute == "bfloat16" and self.matmul != "off"
+        alone = dataclasses.replace(self, memory=False)
+        return (alone, self._with_same_options(StoreActivations)) if stores else (alone,)
+
+
+@dataclass(frozen=True)
+class StoreActivations(Pass):
+    """Store large activations in bf16, and rebuild what the backward pass needs from them.
+
+    This takes the results of matmuls that `--bf16-autocast` narrowed, if they belong to a gradient
+    and go on only to another narrowed operand, or to an optimizer's step.
+    """
+
+    stem = "store_activations"
+
+    keep: tuple[str, ...] = _option("keep")
+    state: tuple[int, ...] | None = _option("state")
+    target: Target = _option("target")
+    collectives: bool = _collectives_follow()
 
 
 @dataclass(frozen=True)
 class UpcastSoftmaxXent(Pass):
     """Compute softmax, losses, long sums and other fragile 16-bit code in f32.
 
-    A large matmul that feeds only a softmax loss is computed, with the loss and its gradients, a
-    few rows at a time.
+    `--bf16-tile-logits` follows unless `memory` is false.
     """
 
     stem = "upcast_softmax_xent"
@@ -80,6 +110,21 @@ class UpcastSoftmaxXent(Pass):
     widen_results: bool = _option("widen_results")
     keep: tuple[str, ...] = _option("keep")
     state: tuple[int, ...] | None = _option("state")
+    target: Target = _option("target")
+    memory: bool = _option("memory")
+
+    def stages(self) -> tuple[Pass, ...]:
+        alone = dataclasses.replace(self, memory=False)
+        return (alone, self._with_same_options(TileLogits)) if self.memory else (alone,)
+
+
+@dataclass(frozen=True)
+class TileLogits(Pass):
+    """Compute a large head, its softmax loss and their gradients a few rows at a time."""
+
+    stem = "tile_logits"
+
+    keep: tuple[str, ...] = _option("keep")
     target: Target = _option("target")
 
 
@@ -150,6 +195,7 @@ class Pipeline(Pass):
     target: Target = _option("target")
     state: tuple[int, ...] | None = _option("state")
     seed: int | None = _option("seed")
+    memory: bool = _option("memory")
 
     @classmethod
     def of(cls, policy: Policy, **options: Any) -> "Pipeline":
@@ -163,18 +209,17 @@ class Pipeline(Pass):
             UpcastSoftmaxXent: self.upcast,
             Collectives: self.collectives,
             StochasticRound: True,
-            LegalizeCpu: acts and self.target not in ACCELERATORS,
+            LegalizeCpu: acts and not HARDWARE[self.target].is_accelerator,
         }
-        return tuple(self._stage(kind) for kind, is_on in wanted.items() if is_on)
-
-    def _stage(self, kind: type[Pass]) -> Pass:
-        shared = (option.name for option in dataclasses.fields(kind) if hasattr(self, option.name))
-        return kind(**{name: getattr(self, name) for name in shared})
+        passes = (self._with_same_options(kind) for kind, is_on in wanted.items() if is_on)
+        return tuple(stage for declared in passes for stage in declared.stages())
 
 
 PASSES: tuple[type[Pass], ...] = (
     Autocast,
+    StoreActivations,
     UpcastSoftmaxXent,
+    TileLogits,
     Collectives,
     StochasticRound,
     LegalizeCpu,

@@ -8,14 +8,17 @@ from dataclasses import dataclass
 
 from jaxlib.mlir import ir
 
-from bf16lower_passes.analysis.program import Caller, Keep, Program
-from bf16lower_passes.decisions import Decision
+from bf16lower_passes.analysis.keep import Keep
+from bf16lower_passes.analysis.program import Caller, Program
+from bf16lower_passes.decisions import Decision, Reason
 from bf16lower_passes.declarations import Pass
 from bf16lower_passes.ir.inlining import copy_module
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The module that some passes left, and their decisions."""
+
     module: ir.Module  # The very module that came in, if no pass changed anything.
     decisions: tuple[Decision, ...]
     changed: bool
@@ -66,9 +69,6 @@ def _warn_of_unmatched_patterns(program: Program, stages: Sequence[Pass]) -> Non
             keep.reason(node)
     for pattern in patterns:
         if pattern not in program.matched_patterns:
-            program.record(
-                "warning",
-                None,
-                f"the keep entry {pattern!r} matches nothing",
-                remedy="use a scope or an op identifier from this report",
-            )
+            text = f"the keep entry {pattern!r} matches nothing"
+            remedy = "use a scope or an op identifier from this report"
+            program.record("warning", None, Reason("unmatched-keep", text, remedy))

@@ -16,7 +16,9 @@ Matmul = Literal["auto", "all", "off"]
 Rounding = Literal["auto", "stochastic", "nearest"]
 
 FORMAT = "bf16lower-policy"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# The format version that added each field. A policy that leaves them alone is saved without them.
+_ADDED_IN_VERSION = {"memory": 2}
 MAX_FILE_BYTES = 16 * 2**20
 
 
@@ -41,6 +43,7 @@ class Policy:
         min_collective_bytes: smaller collectives stay as they are.
         widen_results: return a bf16 result that was computed in f32 as f32.
         keep: glob patterns over `jax.named_scope` paths, and op identifiers, to leave in f32.
+        memory: store activations in bf16, rebuild them for the backward pass, and tile logits.
     """
 
     compute: Compute = "bfloat16"
@@ -51,6 +54,7 @@ class Policy:
     min_collective_bytes: int = 65536
     widen_results: bool = False
     keep: tuple[str, ...] = ()
+    memory: bool = True
 
     def __init__(
         self,
@@ -62,6 +66,7 @@ class Policy:
         min_collective_bytes: int = 65536,
         widen_results: bool = False,
         keep: Iterable[str] = (),
+        memory: bool = True,
         **unknown: Any,
     ) -> None:
         for name in unknown:
@@ -80,6 +85,7 @@ class Policy:
             min_collective_bytes=_byte_count(min_collective_bytes),
             widen_results=_flag("widen_results", widen_results),
             keep=_patterns(keep),
+            memory=_flag("memory", memory),
         )
 
     def __repr__(self) -> str:
@@ -92,7 +98,9 @@ class Policy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this policy as versioned JSON."""
-        document = {"format": FORMAT, "version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        fields = stored_fields(self)
+        version = max(_ADDED_IN_VERSION.get(name, 1) for name in fields)
+        document = {"format": FORMAT, "version": version, **fields}
         write_atomically(path, (json.dumps(document, indent=2) + "\n").encode())
 
     @classmethod
@@ -108,15 +116,24 @@ class Policy:
         if not isinstance(document, dict) or document.pop("format", None) != FORMAT:
             raise ValueError(f"{path} is not a saved policy; {remedy}.")
         version = document.pop("version", None)
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
                 f"{path} has policy format version {version!r}, but this bf16lower reads "
-                f"version {FORMAT_VERSION}; upgrade bf16lower."
+                f"versions 1 to {FORMAT_VERSION}; upgrade bf16lower."
             )
         try:
             return cls(**document)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}: {error}") from None
+
+
+def stored_fields(policy: Policy) -> dict[str, Any]:
+    """The fields to write to a file, which earlier releases can read if it uses nothing newer."""
+    return {
+        field.name: getattr(policy, field.name)
+        for field in dataclasses.fields(policy)
+        if field.name not in _ADDED_IN_VERSION or getattr(policy, field.name) != field.default
+    }
 
 
 def _choice(name: str, value: object, choices: Any) -> str:

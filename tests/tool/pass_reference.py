@@ -29,7 +29,8 @@ Each pass is a flag of [`bf16-opt`](bf16-opt.md), written `--pass` or `--pass='o
 option=value'`. `precision_lower` runs the same pipeline. Running a pass a second time changes
 nothing, and `--report` shows what it changed, what it declined, and why.
 """
-NOISE = "// ... integer ops, which hash the key and the element's index and add that noise ..."
+NOISE = "// ... integer ops, which hash the key and the place in the program ..."
+KERNEL = "// ... that function, which adds noise from each element's index, and truncates ..."
 
 
 def render():
@@ -76,8 +77,10 @@ def _shown(module):
     """The functions, without the rounding kernel's insides: JAX lowers those, so they vary."""
     lines = []
     body = textwrap.dedent("\n".join(module.splitlines()[1:-1]))
-    for is_noise, group in itertools.groupby(body.splitlines(), _is_integer_op):
-        lines += [f"  {NOISE}"] if is_noise else group
+    body, kernel, _ = body.partition("\nfunc.func private @bf16lower_")
+    for is_integer, group in itertools.groupby(body.splitlines(), _is_integer_op):
+        lines += [f"  {NOISE}"] if is_integer and kernel else group
+    lines += [KERNEL] if kernel else []
     numbers = {}
     return re.sub(
         r"%\d+", lambda name: f"%{numbers.setdefault(name[0], len(numbers))}", "\n".join(lines)

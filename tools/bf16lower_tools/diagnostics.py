@@ -12,6 +12,8 @@ Severity = Literal["error", "warning", "note", "remark"]
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """One message, with the place in the input that it is about."""
+
     severity: Severity
     message: str
     file: str = ""  # Empty where it is about the input as a whole, or the command line.

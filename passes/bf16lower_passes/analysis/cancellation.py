@@ -9,18 +9,20 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Literal
 
+from bf16lower_passes.analysis.arithmetic import Arithmetic, Term, factors
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node, Value
-from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.ir.walks import origin
+from bf16lower_passes.ir.op_table import SUMS_OF_TWO, Role
 
 # A residual stream is a sum of any length, and only its latest terms can cancel each other.
-_MAX_TERMS = 6
-_TRANSPARENT = (Role.LAYOUT, Role.CAST, Role.EXTRACT, Role.COLLECTIVE_MOVE)
+_MAX_TERMS = 8
+_MEANS = frozenset({Role.SUM, Role.COLLECTIVE_SUM, Role.CONTRACTION})
 
 
 @dataclass(frozen=True)
 class Cancellation:
+    """A difference whose sides nearly cancel."""
+
     difference: Node
     contractions: frozenset[Node]  # Those between the data and the difference.
 
@@ -38,66 +40,46 @@ _Term = tuple[int, Value]  # Its sign, or 0 if that is unknown; and the value, u
 
 
 class Cancellations:
+    """Lists a program's cancellations in `found`."""
+
     def __init__(self, program: Program) -> None:
-        self._scalars = program.scalars
+        self._arithmetic = program.analysis(Arithmetic)
         self._terms: dict[Value, list[_Term]] = {}
         self._readings: dict[Value, list[_Reading]] = {}
-        self._stripped: dict[Value, _Term] = {}
         self.found: list[Cancellation] = []
-        for node in program.in_order():
-            if node.name in ("add", "subtract") and node.output.is_float:
+        for node in program.with_role(Role.ARITHMETIC):
+            if node.name in SUMS_OF_TWO and node.output.is_float:
                 self._visit(node)
 
     def _visit(self, node: Node) -> None:
-        left = self._terms_of(node.inputs[0], 1)
-        right = self._terms_of(node.inputs[1], 1 if node.name == "add" else -1)
+        left, right = map(self._terms_of, self._arithmetic.terms(node))
         self._terms[node.output] = (left + right)[-_MAX_TERMS:]
         for (sign, one), (other_sign, other) in product(left, right):
             if sign * other_sign <= 0 and one is not other:
                 matches = [
                     frozenset(n for n in a.route | b.route if n.role is Role.CONTRACTION)
-                    for a, b in product(self._readings[one], self._readings[other])
+                    for a, b in product(self._readings_of(one), self._readings_of(other))
                     if _cancel(a, b) or _cancel(b, a)
                 ]
                 if matches:
                     self.found.append(Cancellation(node, min(matches, key=len)))
 
-    def _terms_of(self, value: Value, sign: int) -> list[_Term]:
-        own_sign, core = self._strip(value)
-        sign *= own_sign
+    def _terms_of(self, term: Term) -> list[_Term]:
+        core, sign = term.core, term.sign if term.is_sign_known else 0
         if core in self._terms:
             return [(sign * inner_sign, term) for inner_sign, term in self._terms[core]]
-        if core not in self._readings:
-            self._readings[core] = list(self._read(core))
-        return [(sign, core)] if self._readings[core] else []
+        node = core.producer
+        pair = factors(node)
+        is_of_means = pair and all(self._core(each).producer.role in _MEANS for each in pair)
+        return [(sign, core)] if node.role in _MEANS or is_of_means else []
 
-    def _strip(self, value: Value) -> _Term:
-        """`value` without its layout, casts and scalar factors, and the sign that those give."""
-        if value not in self._stripped:
-            sign, core = 1, origin(value, _TRANSPARENT)
-            while (step := self._unscale(core.producer)) is not None:
-                sign, core = sign * step[0], origin(step[1], _TRANSPARENT)
-            self._stripped[value] = (sign, core)
-        return self._stripped[value]
+    def _readings_of(self, term: Value) -> list[_Reading]:
+        if term not in self._readings:
+            self._readings[term] = list(self._read(term))
+        return self._readings[term]
 
-    def _unscale(self, node: Node) -> _Term | None:
-        if node.name == "negate":
-            return -1, node.inputs[0]
-        factors = _factors(node)
-        if factors and factors[0] is factors[1] and node.role is not Role.CONTRACTION:
-            root = origin(factors[0], _TRANSPARENT).producer
-            return (1, root.inputs[0]) if root.name == "sqrt" else None
-        if node.name not in ("multiply", "divide"):
-            return None
-        for scaled, factor in (node.inputs, node.inputs[::-1])[: 1 + (node.name == "multiply")]:
-            known = self._scalars.known.get(factor)
-            if known is not None:
-                return (-1 if known < 0 else 1), scaled
-            if factor in self._scalars.uniform and node.name == "divide":
-                return 1, scaled  # A count.
-            if factor in self._scalars.uniform and scaled not in self._scalars.uniform:
-                return 0, scaled
-        return None
+    def _core(self, value: Value) -> Value:
+        return self._arithmetic.term(value).core
 
     def _read(self, term: Value) -> Iterator[_Reading]:
         node = term.producer
@@ -107,40 +89,34 @@ class Cancellations:
         for averaged, mean in self._means(term):
             for data, route in self._products(averaged):
                 yield _Reading("mean of product", data, route | mean)
-        if factors := _factors(node):
-            left, right = (list(self._means(self._strip(factor)[1])) for factor in factors)
+        if pair := factors(node):
+            left, right = (list(self._means(self._core(factor))) for factor in pair)
             for (x, x_route), (y, y_route) in product(left, right):
                 yield _Reading("product of means", frozenset({x, y}), x_route | y_route | {node})
 
     def _products(self, value: Value) -> Iterator[tuple[frozenset[Value], frozenset[Node]]]:
         """The pairs of which `value` is the product, perhaps with a weight."""
-        factors = [self._strip(factor)[1] for factor in _factors(value.producer)]
-        if factors:
+        pair = [self._core(factor) for factor in factors(value.producer)]
+        if pair:
             route = frozenset({value.producer})
-            yield frozenset(factors), route
-            for weighted, plain in (factors, factors[::-1]):
-                if weighted.producer.name == "multiply":
-                    for factor in weighted.producer.inputs:
-                        yield frozenset({self._strip(factor)[1], plain}), route
+            yield frozenset(pair), route
+            for weighted, plain in (pair, pair[::-1]):
+                if weighted.producer.role is Role.ARITHMETIC:
+                    for factor in factors(weighted.producer):
+                        yield frozenset({self._core(factor), plain}), route
 
     def _means(self, value: Value) -> Iterator[tuple[Value, frozenset[Node]]]:
         """The values of which `value` is a sum or a weighted sum."""
         route: set[Node] = set()
         while value.producer.role in (Role.SUM, Role.COLLECTIVE_SUM):
             route.add(value.producer)
-            value = self._strip(value.producer.inputs[0])[1]
+            value = self._core(value.producer.inputs[0])
         node = value.producer
         if route:
             yield value, frozenset(route)
-        if node.role is Role.CONTRACTION or (route and node.name == "multiply"):
-            for operand in node.inputs[:2]:
-                yield self._strip(operand)[1], frozenset(route | {node})
-
-
-def _factors(node: Node) -> list[Value]:
-    if node.name == "multiply" or node.role is Role.CONTRACTION:
-        return node.inputs[:2]
-    return node.inputs * 2 if node.name == "chlo.square" else []
+        if node.role is Role.CONTRACTION or route:
+            for operand in factors(node):
+                yield self._core(operand), frozenset(route | {node})
 
 
 def _cancel(one: _Reading, other: _Reading) -> bool:

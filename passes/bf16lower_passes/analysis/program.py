@@ -1,16 +1,14 @@
 """A module as the passes see it: its graph, its entry points, and the decisions so far."""
 
-import fnmatch
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.scalars import Scalars
-from bf16lower_passes.decisions import Action, Decision
+from bf16lower_passes.decisions import Action, Decision, Reason
 from bf16lower_passes.ir import locations
 from bf16lower_passes.ir.editor import Editor
 from bf16lower_passes.ir.inlining import inline_calls
@@ -18,6 +16,7 @@ from bf16lower_passes.ir.nodes import Block, Node, Value
 from bf16lower_passes.ir.op_table import Role
 
 Analysis = TypeVar("Analysis")
+_UNNUMBERED = frozenset({Role.CONTRACTION, Role.CONSTANT, Role.LINK})
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,8 @@ class Entry:
 
 
 class Program(Editor):
+    """A module under edit, with its calls inlined, its cached analyses and its decisions."""
+
     def __init__(self, module: ir.Module, caller: Caller | None = None) -> None:
         entries = inline_calls(module)
         super().__init__(module)
@@ -71,41 +72,73 @@ class Program(Editor):
         self.decisions: list[Decision] = []
         self.stage = ""
         self.key_added = False
-        self.rounded_results: set[Node] = set()  # Contractions that autocast gave a bf16 result.
         self.kernels: dict[Any, ir.Module] = {}
+        self.shared_kernels: dict[Any, tuple[ir.Attribute, list[ir.Type]]] = {}
         self.matched_patterns: set[str] = set()
         self._analyses: dict[Any, tuple[int, Any]] = {}
+        self._scopes: dict[Node, str] = {}
         numbers = caller.scalars if caller else ()
-        self._lane_scalars = tuple(self.entries[0].body.arguments[n] for n in numbers)
-        self.ids = self._number_contractions()
+        self._scalars = Scalars(self, tuple(self.entries[0].body.arguments[n] for n in numbers))
+        self.ids = self._number_other_ops() | self._number_contractions()
 
     def analysis(self, compute: Callable[..., Analysis], *arguments: Any) -> Analysis:
-        """`compute(self, *arguments)`, computed again only after an edit."""
+        """`compute(self, *arguments)`, computed again only after an edit.
+
+        An analysis with an `is_current` method outlasts the edits that do not concern it.
+        """
         key = (compute, arguments)
-        if key not in self._analyses or self._analyses[key][0] != self.version:
-            self._analyses[key] = (self.version, compute(self, *arguments))
-        result: Analysis = self._analyses[key][1]
-        return result
+        version, result = self._analyses.get(key, (None, None))
+        if version != self.version:
+            is_current = getattr(result, "is_current", None)
+            if not (is_current and is_current()):
+                result = compute(self, *arguments)
+            self._analyses[key] = (self.version, result)
+        return cast(Analysis, result)
 
     @property
     def scalars(self) -> Scalars:
-        return self.analysis(Scalars, self._lane_scalars)
+        self._scalars.update()
+        return self._scalars
 
     def has_dtype(self, dtypes: Iterable[str]) -> bool:
         wanted = frozenset(dtypes)
         return any(value.dtype in wanted for value in self.values.values())
 
-    def record(self, action: Action, node: Node | None, reason: str, **details: Any) -> None:
-        where: dict[str, Any] = {"op": ""}
+    def scope_of(self, node: Node) -> str:
+        """The `jax.named_scope` path of an op."""
+        if node not in self._scopes:
+            self._scopes[node] = locations.scope_of(node.op.location)
+        return self._scopes[node]
+
+    def inherit_id(self, copy: Node, original: Node) -> None:
+        """Let `keep` and the report know a rewritten op by the identifier that it had."""
+        if original in self.ids:
+            self.ids[copy] = self.ids[original]
+
+    def record(self, action: Action, node: Node | None, reason: Reason, **details: Any) -> None:
+        """Add a decision to the report. `details` are further fields of `Decision`."""
+        fields: dict[str, Any] = {"op": "", "remedy": reason.remedy, "code": reason.code}
         if node is not None:
-            location = node.op.location
-            where = {
+            is_named = node.role is Role.CONTRACTION or action == "compressed"
+            fields |= {
                 "op": node.name,
-                "id": self.ids.get(node, ""),
-                "scope": locations.scope_of(location).replace(f"{locations.SETTLED_SCOPE}/", ""),
-                "source": locations.source_of(location),
+                "id": self.ids.get(node, "") if is_named else "",
+                "scope": self.scope_of(node).replace(f"{locations.SETTLED_SCOPE}/", ""),
+                "source": locations.source_of(node.op.location),
             }
-        self.decisions.append(Decision(self.stage, action, reason=reason, **(where | details)))
+        self.decisions.append(Decision(self.stage, action, reason=reason.text, **fields | details))
+
+    def _number_other_ops(self) -> dict[Node, str]:
+        """Any op may be where a value is sent or stacked, so each has a name, like "reduce#2"."""
+        counts: Counter[str] = Counter()
+        prefix = self.caller.id_prefix if self.caller else ""
+        ids = {}
+        for node in self.in_order():
+            if node.role not in _UNNUMBERED:
+                kind = node.name.rpartition(".")[2]
+                ids[node] = f"{prefix}{kind}#{counts[kind]}"
+                counts[kind] += 1
+        return ids
 
     def _number_contractions(self) -> dict[Node, str]:
         """Identifiers count contractions in program order, so they do not depend on shapes."""
@@ -117,45 +150,3 @@ class Program(Editor):
             ids[node] = f"{prefix}{kind}#{counts[kind]}"
             counts[kind] += 1
         return ids
-
-
-class Keep:
-    """Tells which ops the user has put out of reach."""
-
-    def __init__(self, program: Program, patterns: tuple[str, ...]) -> None:
-        self._program = program
-        self._ids = frozenset(patterns)
-        self._globs = {p: re.compile(fnmatch.translate(p)) for p in patterns}
-        self._by_scope: dict[str, str] = {}
-        self._scopes: dict[Node, str] = {}
-
-    def reason(self, node: Node) -> str:
-        """Why `node` is to stay as it is, or "" if nothing says so."""
-        identifier = self._program.ids.get(node)
-        if identifier in self._ids:
-            self._program.matched_patterns.add(identifier)
-            return "the policy's keep names it"
-        scope = self._scope(node)
-        if scope not in self._by_scope:
-            self._by_scope[scope] = self._reason_for_scope(scope)
-        return self._by_scope[scope]
-
-    def is_settled(self, node: Node) -> bool:
-        return locations.SETTLED_SCOPE in self._scope(node).split("/")
-
-    def covers(self, node: Node) -> bool:
-        return bool(self.reason(node)) or self.is_settled(node)
-
-    def _scope(self, node: Node) -> str:
-        if node not in self._scopes:
-            self._scopes[node] = locations.scope_of(node.op.location)
-        return self._scopes[node]
-
-    def _reason_for_scope(self, scope: str) -> str:
-        parts = scope.split("/")
-        runs = {"/".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j)}
-        matches = [p for p, glob in self._globs.items() if p in runs or any(map(glob.match, runs))]
-        self._program.matched_patterns.update(matches)
-        if locations.KEEP_F32_SCOPE in parts:
-            return "it is inside keep_f32"
-        return f"the policy keeps {matches[0]!r}" if matches else ""

@@ -5,9 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-from jaxlib.mlir import ir
-
+from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.graph import Graph
 from bf16lower_passes.ir.nodes import Block, Node, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, REDUCTIONS, Role
@@ -25,14 +23,27 @@ _KEEPS_UNIFORM = ELEMENTWISE | {Role.COMPARE}
 
 
 class Scalars:
+    """The values that are one number, and the trip counts of loops that follow from them."""
+
     def __init__(self, graph: Graph, given: tuple[Value, ...] = ()) -> None:
         self.uniform: set[Value] = set(given)  # All of its elements are equal.
         self.known: dict[Value, float] = {}  # Before any rounding by a cast.
         self.reduced: set[Value] = set()  # Uniform, and computed from a reduction.
+        self._seen: set[Node] = set()
+        self._version = -1
+        self._graph = graph
+
+    def update(self) -> None:
+        """Visit the nodes that are new. No rewrite changes the number that an old value holds."""
+        graph = self._graph
+        if self._version == graph.version:
+            return
+        self._version = graph.version
         for body in graph.functions.values():
             self.uniform.update(value for value in body.arguments if value.size == 1)
         for node in graph.in_order():
-            if node.outputs:
+            if node not in self._seen and node.outputs:
+                self._seen.add(node)
                 self._visit(node)
 
     def _visit(self, node: Node) -> None:
@@ -46,7 +57,7 @@ class Scalars:
         inputs = node.inputs[:1] if copies else node.inputs
         follows = (copies or node.role in _KEEPS_UNIFORM) and self.uniform.issuperset(inputs)
         for output in node.outputs:
-            if not follows and output.size != 1:
+            if not follows and output.shape.count(1) != len(output.shape):
                 continue
             self.uniform.add(output)
             reduces = node.role in REDUCTIONS or node.role is Role.CONTRACTION
@@ -92,21 +103,3 @@ def _fold(node: Node, copies: bool, numbers: list[float]) -> float | None:
         return float(_FOLDS[node.name](*numbers))
     except (ArithmeticError, ValueError):
         return None
-
-
-def splat_value(constant: Node) -> float | None:
-    is_real = constant.output.is_float or constant.output.dtype.startswith(("i", "ui"))
-    # MLIR's bindings raise as they read a complex constant.
-    attribute = constant.attribute("value") if is_real else None
-    if isinstance(attribute, ir.DenseElementsAttr) and attribute.is_splat:
-        return float(attribute.get_splat_value().value)
-    return None
-
-
-def f32_table(constant: Node) -> np.ndarray | None:
-    """The elements of an f32 constant that is not a splat, without copying them."""
-    attribute = constant.attribute("value") if constant.output.dtype == "f32" else None
-    is_dense = isinstance(attribute, ir.DenseElementsAttr) and not attribute.is_splat
-    if is_dense and constant.output.size:
-        return np.asarray(attribute).reshape(-1)
-    return None

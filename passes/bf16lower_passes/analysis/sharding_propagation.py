@@ -29,6 +29,8 @@ _TAG = "bf16lower#"
 
 @dataclass(frozen=True)
 class Sharding:
+    """How the automatic axes of a mesh split a value."""
+
     mesh: Mesh | None  # None if it is replicated.
     dims: Dims
     # False for a part of an axis, a single device, or a sum that the program leaves unreduced.
@@ -44,8 +46,8 @@ class Sharding:
         return self.is_plain and not any(map(operator.mod, shape, counts))
 
 
-def has_free_axes(program: Program) -> bool:
-    """Whether any value is split along an axis that is not manual. If not, XLA adds nothing."""
+def states_automatic_shardings(program: Program) -> bool:
+    """Whether the IR splits any value along an axis that is not manual."""
     if all(
         _is_wholly_manual(program, node) for e in program.entries for node in program.ops_of(e.body)
     ):
@@ -74,6 +76,8 @@ def _is_wholly_manual(program: Program, node: Node) -> bool:
 
 
 class Propagation:
+    """Each value's sharding. Check `succeeded` before asking."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self._copy = copy_module(program.module)

@@ -3,9 +3,7 @@
 Sets of arguments are held as the bits of an integer, so that one walk serves them all.
 """
 
-import heapq
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -13,8 +11,15 @@ from bf16lower_passes.analysis.program import Entry, Program
 from bf16lower_passes.analysis.small_steps import SmallSteps
 from bf16lower_passes.decisions import PassError
 from bf16lower_passes.ir.nodes import Node, Value
-from bf16lower_passes.ir.op_table import COLLECTIVES, ELEMENTWISE, MOVEMENT, PLAIN, Role
-from bf16lower_passes.ir.walks import repeats
+from bf16lower_passes.ir.op_table import (
+    COLLECTIVES,
+    ELEMENTWISE,
+    MOVEMENT,
+    PLAIN,
+    SUMS_OF_TWO,
+    Role,
+)
+from bf16lower_passes.ir.walks import repeats, solve, walk
 
 _KEYS = re.compile(r"""\['[^']*'\]|\["[^"]*"\]|\.\w+""")
 _MOVES = MOVEMENT | {Role.SELECT, Role.CAST, Role.COLLECTIVE_MOVE}
@@ -50,7 +55,8 @@ class _Sources:
 class State:
     """The state of type `dtype`. `named` gives its argument numbers, in place of detecting it.
 
-    `through` are further roles that its way may cross, and then it may cross broadcasts too.
+    Get it with `program.analysis(State, dtype, named)`, so that all passes share one.
+    `through` are further roles that its path may cross, and then it may cross broadcasts too.
 
     Attributes:
         pieces: the state.
@@ -84,9 +90,29 @@ class State:
                 if pieces is None:
                     self._pair(entry, numbers)
         self._trace_back()
+        self._traced = self._snapshot()
+
+    def is_current(self) -> bool:
+        """Whether the edits so far have left the signature and every step of `path` alone."""
+        return self._traced == self._snapshot()
+
+    def _snapshot(self) -> list[object]:
+        ends = [
+            v for entry in self._program.entries for v in (*entry.body.arguments, *entry.results)
+        ]
+        facts: list[object] = [value.dtype for value in ends]
+        facts += [piece.value for piece in self.pieces]
+        for value in self.path:
+            node = value.producer
+            facts += (value.dtype, len(node.outputs), *(v for v in node.inputs if v in self.path))
+        return facts
 
     def pieces_and_bits(self, value: Value) -> list[tuple[Piece, int]]:
         return [(self.pieces[number], 1 << number) for number in _bits(self.path.get(value, 0))]
+
+    def is_step(self, node: Node, value: Value) -> bool:
+        """Whether `node` adds `value`, which is not state, to state."""
+        return node.name in SUMS_OF_TWO and node.output in self.path and value not in self.path
 
     def _carried(self, node: Node) -> list[Value]:
         """The inputs of `node` that state can pass through."""
@@ -112,33 +138,24 @@ class State:
 
     def _propagate(self, entry: Entry, numbers: list[int]) -> None:
         steps = self._program.analysis(SmallSteps)
-        nodes = self._program.in_order()
-        sources = self._sources
-        pending: list[int] = []
-        queued: set[int] = set()
+        sources, arguments = self._sources, entry.body.arguments
 
-        def enqueue(value: Value) -> None:
-            for user in value.users:
-                if self._crosses(user) and user.order not in queued:
-                    queued.add(user.order)
-                    heapq.heappush(pending, user.order)
-
-        for number in numbers:
-            sources[entry.body.arguments[number]] = _Sources(1 << number)
-            enqueue(entry.body.arguments[number])
-        while pending:
-            node = nodes[heapq.heappop(pending)]
-            queued.remove(node.order)
+        def update(node: Node) -> list[Value]:
             joined = _Sources()
             for value in self._carried(node):
                 if (given := sources.get(value)) is not None:
                     joined.any |= given.any
                     joined.changed |= given.changed if node.role in _MOVES else given.any
                     joined.stepped |= given.any if steps.is_step(node, value) else given.stepped
-            for output in node.outputs:
-                if joined.any and output.is_float and sources.get(output) != joined:
-                    sources[output] = joined
-                    enqueue(output)
+            if not joined.any:
+                return []
+            changed = [v for v in node.outputs if v.is_float and sources.get(v) != joined]
+            sources.update(dict.fromkeys(changed, joined))
+            return changed
+
+        sources.update((arguments[number], _Sources(1 << number)) for number in numbers)
+        users = (user for number in numbers for user in arguments[number].users)
+        solve(self._program.in_order(), users, update)
 
     def _pair(self, entry: Entry, numbers: list[int]) -> None:
         arguments = entry.body.arguments
@@ -210,22 +227,19 @@ class State:
                 self.pieces.append(Piece(entry, number, index, "state= names it"))
 
     def _trace_back(self) -> None:
-        wanted: dict[Value, int] = defaultdict(int)
         for position, piece in enumerate(self.pieces):
-            bit = 1 << piece.argument
-            is_reached = self._sources.get(piece.value, _Sources()).any & bit
-            pending = [piece.value]
-            while pending:
-                value = pending.pop()
-                if not wanted[value] >> position & 1:
-                    wanted[value] |= 1 << position
-                    node = value.producer
-                    if is_reached:
-                        inputs = [v for v in self._carried(node) if v in self._sources]
-                        pending += [v for v in inputs if self._sources[v].any & bit]
-                    elif node.role in _MOVES:
-                        pending += node.data
-        self.path = dict(wanted)
+            for value in self._way_of(piece):
+                self.path[value] = self.path.get(value, 0) | 1 << position
+
+    def _way_of(self, piece: Piece) -> list[Value]:
+        """The values between a piece's argument and its result."""
+
+        def holds_it(value: Value) -> bool:
+            return value in self._sources and bool(self._sources[value].any >> piece.argument & 1)
+
+        if holds_it(piece.value):
+            return walk([piece.value], lambda v: filter(holds_it, self._carried(v.producer)))
+        return walk([piece.value], lambda v: v.producer.data if v.producer.role in _MOVES else ())
 
 
 def _candidates(entry: Entry, dtype: str, named: tuple[int, ...] | None) -> list[int]:

@@ -13,12 +13,16 @@ from bf16lower_passes.ir.nodes import Block, Node, Value
 from bf16lower_passes.ir.op_table import COLLECTIVES, MOVEMENT, Role
 from bf16lower_passes.ir.replica_groups import GroupReader
 from bf16lower_passes.ir.shardings import MANUAL, enclosing_mesh, manual_axes, per_value
+from bf16lower_passes.ir.walks import results_of, solve, walk
 
 Axes = frozenset[str]
 _NONE: Axes = frozenset()
+_REARRANGING = MOVEMENT - {Role.LINK}
 
 
-class Variation:
+class VaryingAxes:
+    """Tells along which manual axes each value differs between devices."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self._groups = GroupReader(program.module)
@@ -34,28 +38,28 @@ class Variation:
             )
         nodes = program.in_order()
         if self._varies or any(node.name == MANUAL for node in nodes):
-            has_loops = any(node.name in ("while", "func.call") for node in nodes)
-            while sum(map(self._visit, nodes)) and has_loops:
-                pass
+            solve(nodes, nodes, self._visit)
 
     def axes(self, value: Value) -> Axes:
         """Those along which `value` differs, or will be sent to be summed or gathered."""
         axes = self._varies.get(value, _NONE) - self._permuted.get(value, _NONE)
-        pending, seen = [value], {value}
-        while pending:
-            for user in pending.pop().users:
+
+        def copies(of: Value) -> list[Value]:
+            moving = (u for u in of.users if u.name == "bitcast_convert" or u.role in _REARRANGING)
+            return results_of(moving)
+
+        for copy in walk([value], copies):
+            for user in copy.users:
                 if user.name in ("all_to_all", "all_gather", "all_reduce", "reduce_scatter"):
                     axes |= self._joined(user) or _NONE
-                elif user.name == "bitcast_convert" or user.role in MOVEMENT - {Role.LINK}:
-                    pending += [output for output in user.outputs if output not in seen]
-                    seen.update(user.outputs)
         return axes
 
-    def _visit(self, node: Node) -> bool:
+    def _visit(self, node: Node) -> list[Value]:
         varies = permuted = _NONE
         for value in node.inputs:
             varies = _union(varies, self._varies.get(value))
-            permuted = _union(permuted, self._permuted.get(value))
+            if self._permuted:
+                permuted = _union(permuted, self._permuted.get(value))
         if node.name == MANUAL and node.role is Role.LINK:
             holder, index = node.wire(0)
             if holder.name == MANUAL:
@@ -77,13 +81,16 @@ class Variation:
                 varies -= joined
         elif node.role is Role.OTHER and "collective" in node.name:
             varies = _NONE
-        changed = False
+        changed = []
         for output in node.outputs:
             if (
                 self._varies.get(output, _NONE) != varies
                 or self._permuted.get(output, _NONE) != permuted
             ):
-                self._varies[output], self._permuted[output], changed = varies, permuted, True
+                self._varies[output] = varies
+                if permuted or output in self._permuted:
+                    self._permuted[output] = permuted
+                changed.append(output)
         return changed
 
     def _joined(self, collective: Node) -> Axes | None:

@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
+from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir.nodes import ASSUMED_DYNAMIC_SIZE, Node
+
+ASKS_FOR_PRECISION = Reason(
+    "precision", "the program asks for its precision", "drop its precision setting"
+)
 
 
 @dataclass(frozen=True)

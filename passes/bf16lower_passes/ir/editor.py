@@ -1,18 +1,25 @@
 """Change a module and its index together."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 from jaxlib.mlir import ir
 
 from bf16lower_passes.ir.graph import Graph, identity
+from bf16lower_passes.ir.inlining import nested_ops
+from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value, tensor, with_dtype
 from bf16lower_passes.ir.op_table import RETYPABLE, Role
+from bf16lower_passes.ir.walks import walk
 
 _REMOVABLE = (RETYPABLE | {Role.CONSTANT, Role.IOTA, Role.CONTRACTION}) - {Role.LINK}
 
 
 class Editor(Graph):
+    """The only way in which a pass changes a module. Each method keeps the index current."""
+
+    _symbols: ir.SymbolTable | None = None
+
     def create(
         self,
         place: Place,
@@ -20,21 +27,54 @@ class Editor(Graph):
         inputs: Sequence[Value],
         types: Sequence[ir.Type],
         attributes: Mapping[str, ir.Attribute] | None = None,
+        regions: Sequence[Callable[[ir.Region], object]] = (),
     ) -> Node:
+        """Insert a new op. Each of `regions` fills one of its regions, before it is indexed."""
         op = ir.Operation.create(
             name if "." in name else f"stablehlo.{name}",
             results=list(types),
             operands=[value.handle for value in inputs],
             attributes=dict(attributes or {}),
+            regions=len(regions),
             loc=place.location,
             ip=place.point,
         )
-        return self.adopt(op, place.block)
+        for number, fill in enumerate(regions):
+            fill(op.regions[number])
+        return self._adopt(op, place)
 
-    def adopt(self, op: ir.Operation, block: Block) -> Node:
-        """Index an op that was just inserted into `block`."""
+    def splice(self, place: Place, function: ir.Operation, inputs: Sequence[Value]) -> list[Value]:
+        """Insert a copy of the body of `function`, applied to `inputs`, and return its results."""
+        copy = function.clone(ir.InsertionPoint(function)).operation
+        body = copy.regions[0].blocks[0]
+        for argument, value in zip(body.arguments, inputs, strict=True):
+            argument.replace_all_uses_with(value.handle)
+        for op in nested_ops(copy):
+            op.location = place.location
+        *ops, terminator = body.operations
+        for op in ops:
+            place.point.insert(op.operation.detach_from_parent())
+            self._adopt(op.operation, place)
+        results = [self.values[returned] for returned in terminator.operands]
+        copy.erase()
+        return results
+
+    def add_private_function(self, function: ir.Operation, name: str) -> ir.Attribute:
+        """Add a copy of `function` under `name` or one like it, and return its symbol.
+
+        Its body is not indexed, so a call to it is opaque.
+        """
+        if self._symbols is None:
+            self._symbols = ir.SymbolTable(self.module.operation)
+        copy = function.clone(False).operation
+        copy.attributes["sym_name"] = ir.StringAttr.get(name)
+        copy.attributes["sym_visibility"] = ir.StringAttr.get("private")
+        for described in ("arg_attrs", "res_attrs"):
+            if described in copy.attributes:
+                del copy.attributes[described]
+        self.module.body.append(copy)
         self.version += 1
-        return self.index_op(op.operation, block)
+        return ir.FlatSymbolRefAttr.get(self._symbols.insert(copy).value)
 
     def clone(
         self, place: Place, node: Node, inputs: Sequence[Value], types: Sequence[ir.Type]
@@ -44,7 +84,7 @@ class Editor(Graph):
             op.operands[index] = value.handle
         for result, type_ in zip(op.results, types, strict=True):
             result.set_type(type_)
-        return self.adopt(op, place.block)
+        return self._adopt(op, place)
 
     def convert(self, place: Place, value: Value, dtype: str) -> Value:
         if value.dtype == dtype:
@@ -85,6 +125,14 @@ class Editor(Graph):
         return self.create(
             place, "concatenate", values, [tensor(shape, values[0].dtype)], along
         ).output
+
+    def broadcast(
+        self, place: Place, value: Value, shape: Sequence[int], axes: Sequence[int] = ()
+    ) -> Value:
+        """`value`, repeated to `shape`, with its own dimensions at `axes`."""
+        attributes = {"broadcast_dimensions": ir.DenseI64ArrayAttr.get(list(axes))}
+        types = [tensor(list(shape), value.dtype)]
+        return self.create(place, "broadcast_in_dim", [value], types, attributes).output
 
     def barrier(self, place: Place, value: Value) -> Value:
         fence = self.create(place, "optimization_barrier", [value], [value.handle.type])
@@ -133,20 +181,40 @@ class Editor(Graph):
         node.op.attributes[name] = attribute
         self.version += 1
 
+    def remove_attribute(self, node: Node, name: str) -> None:
+        if name in node.op.attributes:
+            del node.op.attributes[name]
+            self.version += 1
+
+    def mark(self, node: Node, mark: Mark) -> None:
+        self.set_attribute(node, mark.value, ir.BoolAttr.get(True))
+
+    def unmark(self, node: Node, mark: Mark) -> None:
+        self.remove_attribute(node, mark.value)
+
+    def move_before(self, node: Node, other: Node) -> None:
+        """Move an op within its block."""
+        node.op.move_before(other.op)
+        self._unchain(node)
+        self._chain(node, other)
+
     def erase(self, node: Node) -> None:
         """Erase an op whose results are unused."""
         self._forget(node)
         node.op.erase()
-        self.version += 1
+        self._unchain(node)
 
     def erase_unused(self, values: Iterable[Value]) -> None:
         """Erase the pure ops behind `values` that nothing reads any more."""
-        pending = list(values)
-        while pending:
-            node = pending.pop().producer
-            if node.role in _REMOVABLE and node.outputs and not any(v.users for v in node.outputs):
-                pending += node.inputs
-                self.erase(node)
+
+        def release(node: Node) -> list[Node]:
+            if node.role not in _REMOVABLE or not node.outputs:
+                return []
+            producers = [value.producer for value in node.inputs]
+            self.erase(node)
+            return list(filter(_is_unused, producers))
+
+        walk(filter(_is_unused, (value.producer for value in values)), release)
 
     def add_argument(self, function: Block, type_: ir.Type, name: str) -> Value:
         op = function.handle.owner.operation
@@ -189,6 +257,30 @@ class Editor(Graph):
             self.link(node, [(node, index)], inside)
         return inside[-1]
 
+    def _adopt(self, op: ir.Operation, place: Place) -> Node:
+        """Index an op that was just inserted at `place`."""
+        node = self.index_op(op.operation, place.block)
+        self._chain(node, self.nodes[identity(place.point.ref_operation.operation)])
+        return node
+
+    def _chain(self, node: Node, following: Node) -> None:
+        node.previous, node.next = following.previous, following
+        if following.previous is not None:
+            following.previous.next = node
+        following.previous = node
+        self._reordered()
+
+    def _unchain(self, node: Node) -> None:
+        assert node.next is not None, "a terminator stays where it is"
+        node.next.previous = node.previous
+        if node.previous is not None:
+            node.previous.next = node.next
+        self._reordered()
+
+    def _reordered(self) -> None:
+        self._ordered = None
+        self.version += 1
+
     def _rebuild(self, node: Node, operand: Value, extra_results: list[ir.Type]) -> None:
         """MLIR's Python API cannot add an operand, so move everything to a new op."""
         old = node.op
@@ -218,7 +310,7 @@ class Editor(Graph):
         for holder in (node, *node.links):
             holder.op = new
         old.erase()
-        self.version += 1
+        self._reordered()
 
     def _forget(self, node: Node) -> None:
         for block in node.regions:
@@ -232,3 +324,7 @@ class Editor(Graph):
             del self.values[value.handle]
         del self.nodes[identity(node.op)]
         node.inputs, node.outputs = [], []
+
+
+def _is_unused(node: Node) -> bool:
+    return not any(value.users for value in node.outputs)

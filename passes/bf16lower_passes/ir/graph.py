@@ -1,11 +1,13 @@
 """The def-use index that all passes share."""
 
 import ctypes
+import operator
 from collections.abc import Hashable, Iterator, Sequence
 
 from jaxlib.mlir import ir
 
 from bf16lower_passes.ir import op_table
+from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.nodes import Block, Node, Value
 from bf16lower_passes.ir.op_table import Role
 
@@ -29,7 +31,7 @@ def identity(op: ir.Operation) -> Hashable:
 
 
 class Graph:
-    """Built once for a module. `Editor` keeps it current."""
+    """A def-use index. It is built once for a module, and `Editor` keeps it current."""
 
     def __init__(self, module: ir.Module) -> None:
         self.module = module
@@ -38,7 +40,8 @@ class Graph:
         self.nodes: dict[Hashable, Node] = {}  # By `identity`.
         self.functions: dict[str, Block] = {}
         self._types: dict[ir.Type, tuple[tuple[int, ...], str]] = {}
-        self._ordered: tuple[int, list[Node]] = (-1, [])
+        self._ordered: list[Node] | None = None  # None once an op is added, moved or erased.
+        self._by_role: dict[Role, list[Node]] = {}
         for op in module.body.operations:
             if op.operation.name == "func.func" and len(op.regions[0].blocks) == 1:
                 body = self._index_block(op.regions[0].blocks[0], None, op.operation)
@@ -47,18 +50,29 @@ class Graph:
 
     def in_order(self) -> list[Node]:
         """Every node, each after its inputs' producers, loops' yields aside."""
-        if self._ordered[0] != self.version:
-            nodes = [node for body in self.functions.values() for node in self._walk(body)]
-            for order, node in enumerate(nodes):
+        if self._ordered is None:
+            self._ordered, self._by_role = [], {role: [] for role in Role}
+            for body in self.functions.values():
+                self._list_block(body, self._ordered)
+            for order, node in enumerate(self._ordered):
                 node.order = order
-            self._ordered = (self.version, nodes)
-        return self._ordered[1]
+                self._by_role[node.role].append(node)
+        return self._ordered
 
     def with_role(self, *roles: Role) -> list[Node]:
-        return [node for node in self.in_order() if node.role in roles]
+        """The nodes that have one of `roles`, in order."""
+        self.in_order()
+        found = [node for role in roles for node in self._by_role[role]]
+        return sorted(found, key=operator.attrgetter("order")) if len(roles) > 1 else found
 
     def ops_of(self, block: Block) -> list[Node]:
-        return [self.nodes[identity(op.operation)] for op in block.handle.operations]
+        """The ops that are directly in `block`, in order."""
+        ops: list[Node] = []
+        node: Node | None = block.terminator
+        while node is not None:
+            ops.append(node)
+            node = node.previous
+        return ops[::-1]
 
     def ops_reading(self, node: Node) -> Iterator[Node]:
         """The ops of `node`'s own block that read it, in their regions or directly."""
@@ -90,14 +104,16 @@ class Graph:
     def index_op(self, op: ir.Operation, block: Block) -> Node:
         name = op.name.removeprefix("stablehlo.")
         node = Node(name, op_table.ROLES.get(name, Role.OTHER), op, block)
-        self.nodes[identity(op)] = node
         for operand in op.operands:
             value = self.values[operand]
             node.inputs.append(value)
             value.users.append(node)
         for result in op.results:
             self.index_value(result, node, block)
-        if node.role is Role.OTHER:
+        self.nodes[node.output.handle if node.outputs else identity(op)] = node
+        if name == "power" and _is_two(node.inputs[1]):
+            node.role = Role.ARITHMETIC  # As the other spellings of a square are.
+        elif node.role is Role.OTHER:
             for region in op.regions:
                 if len(region.blocks) == 1 and len(region.blocks[0].operations):
                     node.regions.append(self._index_block(region.blocks[0], node, op))
@@ -126,8 +142,12 @@ class Graph:
         block = Block(handle, owner)
         for argument in handle.arguments:
             self.index_argument(argument, block, op)
+        previous = None
         for nested in handle.operations:
-            block.terminator = self.index_op(nested.operation, block)
+            node = block.terminator = self.index_op(nested.operation, block)
+            if previous is not None:
+                node.previous, previous.next = previous, node
+            previous = node
         return block
 
     def _special_role(self, node: Node) -> Role:
@@ -183,15 +203,20 @@ class Graph:
             for call in calls:
                 call.inputs, call.outputs = [], []
 
-    def _walk(self, block: Block) -> Iterator[Node]:
+    def _list_block(self, block: Block, nodes: list[Node]) -> None:
         for node in self.ops_of(block):
             if node.links or node.regions:
-                entering = [link for link in node.links if link.wire(0)[0] is node]
-                yield from entering
+                nodes += (link for link in node.links if link.wire(0)[0] is node)
                 for region in node.regions:
-                    yield from self._walk(region)
-                yield from (link for link in node.links if link.wire(0)[0] is not node)
-            yield node
+                    self._list_block(region, nodes)
+                nodes += (link for link in node.links if link.wire(0)[0] is not node)
+            nodes.append(node)
+
+
+def _is_two(value: Value) -> bool:
+    while value.producer.role in (Role.LAYOUT, Role.CAST):
+        value = value.producer.inputs[0]
+    return value.producer.role is Role.CONSTANT and splat_value(value.producer) == 2
 
 
 def is_private(function: Block) -> bool:

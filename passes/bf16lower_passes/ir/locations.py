@@ -16,9 +16,8 @@ _JIT = re.compile(r"\bp?jit\([^()]*\)")
 _TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|pmap|remat|shard_map)\(((?:[^()]|\([^()]*\))*)\)")
 _CONTROL_FLOW = re.compile(r"(?<![^/])(?:while/(?:body|cond)|cond/branch_\d+_fun)(?![^/])")
 _INTERNAL = {"", "checkpoint", "remat2", "rematted_computation", "closed_call", "shard_map"}
-_LIBRARY = re.compile(
-    r"[/\\](?:site-packages|dist-packages|bf16lower(?:_\w+)?[/\\](?:_\w+[/\\])?\w+\.py$)"
-)
+_OUR_FILE = r"bf16lower(?:_\w+)?[/\\](?:_\w+[/\\])?\w+\.py$"
+_LIBRARY = re.compile(rf"[/\\](?:site-packages|dist-packages|{_OUR_FILE})")
 
 
 def name_of(location: ir.Location) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
+from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.op_table import FLOAT_BYTES, Role
 
 # Stands for a dimension that is known only at run time, where a decision needs a size.
@@ -16,6 +17,8 @@ ASSUMED_DYNAMIC_SIZE = 128
 
 @dataclass(eq=False, slots=True, repr=False)
 class Value:
+    """An SSA value, with its type, its producer and its users."""
+
     handle: ir.Value
     shape: tuple[int, ...]  # Negative where dynamic.
     dtype: str  # As MLIR spells it, or "" for what is not a ranked tensor.
@@ -38,10 +41,11 @@ class Value:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
-    """An op, or a link: one value's way into, round or out of a region, a barrier or a call.
+    """An op, or a link: a phi-like node that joins a region's operand, block argument and result.
 
-    A loop's link has the inputs (initial value, yielded value) and the outputs (condition's
-    argument, body's argument, result). So no analysis has to know about control flow.
+    Barriers and calls have links too. A loop's link has the inputs (initial value, yielded value)
+    and the outputs (condition's argument, body's argument, result). So no analysis has to know
+    about control flow.
     """
 
     name: str  # Without "stablehlo.". A link has the name of the op that it crosses.
@@ -54,6 +58,8 @@ class Node:
     regions: list[Block] = field(default_factory=list)
     links: list[Node] = field(default_factory=list)
     order: int = 0  # As of the last `Graph.in_order`.
+    previous: Node | None = None  # An op's neighbours in its block.
+    next: Node | None = None
 
     @property
     def output(self) -> Value:
@@ -80,6 +86,9 @@ class Node:
         """The op that holds input `index`, and as which operand."""
         return (self, index) if self.wires is None else self.wires[index]
 
+    def has(self, mark: Mark) -> bool:
+        return mark.value in self.op.attributes
+
     def attribute(self, name: str) -> Any:
         attributes = self.op.attributes
         return attributes[name] if name in attributes else None  # noqa: SIM401
@@ -87,13 +96,15 @@ class Node:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Block:
+    """The body of a function or of an op's region."""
+
     handle: ir.Block
     owner: Node | None  # None for a function's body.
     arguments: list[Value] = field(default_factory=list)
     terminator: Node = field(init=False)
 
     def enclosing(self) -> list[Block]:
-        """This block and those round it, from the inside out."""
+        """This block and those that enclose it, from the inside out."""
         blocks = [self]
         while (owner := blocks[-1].owner) is not None:
             blocks.append(owner.block)
@@ -122,6 +133,11 @@ class Place:
             return cls.start_of(value.block, value.handle.location)
         op = value.handle.owner.operation
         return cls(ir.InsertionPoint.after(op), value.block, op.location)
+
+
+def is_edge(node: Node) -> bool:
+    """Whether `node` is a cast that a pass put at the edge of a region."""
+    return node.role is Role.CAST and node.has(Mark.EDGE)
 
 
 def element_type(dtype: str) -> ir.Type:

@@ -5,6 +5,8 @@ from enum import Enum, auto
 
 
 class Role(Enum):
+    """A family of ops that treat rounding errors alike."""
+
     LAYOUT = auto()  # The same elements, arranged differently or repeated.
     EXTRACT = auto()  # Some of the elements.
     ASSEMBLE = auto()  # The elements of several arrays.
@@ -42,8 +44,8 @@ _OPS = {
     Role.SELECT: "select",
     Role.CAST: "convert",
     Role.ARITHMETIC: """add subtract multiply divide negate maximum minimum clamp remainder
-        floor ceil round_nearest_even round_nearest_afz""",
-    Role.FUNCTION: """abs sign sqrt rsqrt cbrt power tanh logistic atan2 chlo.square chlo.erf
+        floor ceil round_nearest_even round_nearest_afz chlo.square""",
+    Role.FUNCTION: """abs sign sqrt rsqrt cbrt power tanh logistic atan2 chlo.erf
         chlo.erfc chlo.erf_inv chlo.sinh chlo.cosh chlo.asin chlo.acos chlo.atan chlo.asinh
         chlo.acosh chlo.atanh""",
     Role.EXPONENTIAL: """exponential exponential_minus_one log log_plus_one chlo.lgamma
@@ -82,6 +84,8 @@ CUSTOM_CALL_ROLES = {
     re.compile(r".*(cudnn|cublas|triton|mosaic|tpu_custom_call|scaled_dot).*"): Role.KERNEL,
 }
 
+SUMS_OF_TWO = frozenset({"add", "subtract"})
+
 # XLA cannot run these on 16-bit floats on every backend.
 NO_16_BIT_KERNEL = frozenset({"cholesky", "triangular_solve"})
 
@@ -97,8 +101,6 @@ ELEMENTWISE = frozenset(
 PLAIN = MOVEMENT | {Role.SELECT, Role.CAST, Role.ARITHMETIC}
 REDUCTIONS = frozenset({Role.SUM, Role.EXTREME})
 COLLECTIVES = frozenset({Role.COLLECTIVE_SUM, Role.COLLECTIVE_MOVE, Role.COLLECTIVE_OTHER})
-# A rounded input costs these no more than it would cost a matmul, the stepwise ones aside.
-TOLERANT = MOVEMENT | (ELEMENTWISE - {Role.PERIODIC}) | {Role.COMPARE, Role.SUM, Role.SCATTER_ADD}
 STEPWISE = frozenset({"floor", "ceil", "remainder", "round_nearest_even", "round_nearest_afz"})
 POOLING = frozenset({"reduce_window", "select_and_scatter"})
 # These mean the same at any float width.
@@ -106,4 +108,3 @@ RETYPABLE = MOVEMENT | ELEMENTWISE | REDUCTIONS | {Role.SCATTER_ADD, Role.COMPAR
 
 HALF = frozenset({"bf16", "f16"})
 FLOAT_BYTES = {"bf16": 2, "f16": 2, "f32": 4, "f64": 8}
-FLOAT_MAX = {"bf16": 3.3895313892515355e38, "f16": 65504.0}

@@ -13,6 +13,8 @@ from bf16lower_passes.ir.shardings import Mesh
 
 @dataclass(frozen=True)
 class Groups:
+    """The equal groups of devices within which a collective runs, one to a row."""
+
     rows: tuple[tuple[int, ...], ...]
     of_partitions: bool = True  # Or else of replicas, as under the old `pmap`.
 
@@ -51,6 +53,8 @@ def device_counts(module: ir.Module) -> list[int]:
 
 
 class GroupReader:
+    """Reads the groups of a module's collectives, in any of their spellings."""
+
     def __init__(self, module: ir.Module) -> None:
         self._module = module
         self._replicas, self._partitions = device_counts(module)

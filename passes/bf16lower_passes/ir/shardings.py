@@ -21,6 +21,8 @@ CONSTRAINTS = frozenset({"sdy.sharding_constraint", "sdy.reshard"})
 
 @dataclass(frozen=True)
 class Mesh:
+    """A Shardy mesh: named axes over the devices."""
+
     names: Axes
     sizes: tuple[int, ...]
     device_ids: tuple[int, ...]  # Empty for 0, 1, 2, ...
@@ -107,25 +109,21 @@ def on_each_device(
         return sdy.TensorShardingPerValueAttr.get([mesh.sharding(dims) for dims in all_dims])
 
     axes = [ir.StringAttr.get(axis) for axis in free_axes(mesh, place.block)]
-    op = ir.Operation.create(
-        MANUAL,
-        results=[tensor(shape, dtype) for shape, dtype, _ in results],
-        operands=[value.handle for value, _ in inputs],
-        attributes={
-            "in_shardings": shardings(dims for _, dims in inputs),
-            "out_shardings": shardings(dims for _, _, dims in results),
-            "manual_axes": sdy.ManualAxesAttr.get(axes),
-        },
-        regions=1,
-        loc=place.location,
-        ip=place.point,
-    )
-    types = [tensor(mesh.local(value.shape, dims), value.dtype) for value, dims in inputs]
-    handle = op.regions[0].blocks.append(*types, arg_locs=[place.location] * len(types))
-    stand_ins = [handle.arguments[0]] * len(results)
-    point = ir.InsertionPoint(handle)
-    ir.Operation.create("sdy.return", operands=stand_ins, loc=place.location, ip=point)
-    node = editor.adopt(op, place.block)
+    attributes = {
+        "in_shardings": shardings(dims for _, dims in inputs),
+        "out_shardings": shardings(dims for _, _, dims in results),
+        "manual_axes": sdy.ManualAxesAttr.get(axes),
+    }
+
+    def empty_body(region: ir.Region) -> None:
+        local = [tensor(mesh.local(value.shape, dims), value.dtype) for value, dims in inputs]
+        block = region.blocks.append(*local, arg_locs=[place.location] * len(local))
+        stand_ins, point = [block.arguments[0]] * len(results), ir.InsertionPoint(block)
+        ir.Operation.create("sdy.return", operands=stand_ins, loc=place.location, ip=point)
+
+    types = [tensor(shape, dtype) for shape, dtype, _ in results]
+    operands = [value for value, _ in inputs]
+    node = editor.create(place, MANUAL, operands, types, attributes, [empty_body])
     (body,) = node.regions
     inside = Place(ir.InsertionPoint(body.terminator.op), body, place.location)
     exits = node.links[len(inputs) :]

@@ -1,12 +1,57 @@
-"""Walks over the graph. They cross loops, branches and calls, and none of them recurses."""
+"""The one graph walk, the one fixed-point solver, and the slices that are built on them.
 
-from collections.abc import Callable, Iterable
+They cross loops, branches and calls, and none of them recurses.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
 
 from bf16lower_passes.ir.nodes import Node, Value
-from bf16lower_passes.ir.op_table import BROADCASTS, Role
+from bf16lower_passes.ir.op_table import (
+    BROADCASTS,
+    COLLECTIVES,
+    ELEMENTWISE,
+    FLOAT_BYTES,
+    MOVEMENT,
+    POOLING,
+    Role,
+)
 
 # Whether a walk may go between a node's given input and its outputs.
 Passable = Callable[[Node, Value], bool]
+
+
+Item = TypeVar("Item", bound=Hashable)
+
+
+def walk(seeds: Iterable[Item], neighbours: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """`seeds` and all that they lead to, breadth first. Each is given to `neighbours` once."""
+    reached = list(dict.fromkeys(seeds))
+    seen = set(reached)
+    for item in reached:
+        for neighbour in neighbours(item):
+            if neighbour not in seen:
+                seen.add(neighbour)
+                reached.append(neighbour)
+    return reached
+
+
+def solve(
+    nodes: Sequence[Node], start: Iterable[Node], update: Callable[[Node], Iterable[Value]]
+) -> None:
+    """Run a forward analysis to its fixed point, over `nodes` as `Graph.in_order` gives them.
+
+    `update` recomputes the facts about a node's outputs, and returns the outputs that changed.
+    """
+    is_due = bytearray(len(nodes))
+    for node in start:
+        is_due[node.order] = True
+    at = 0
+    while (at := is_due.find(True, at)) >= 0 or (at := is_due.find(True)) >= 0:
+        is_due[at] = False
+        for value in update(nodes[at]):
+            for user in value.users:
+                is_due[user.order] = True
 
 
 def with_roles(roles: Iterable[Role]) -> Passable:
@@ -16,30 +61,27 @@ def with_roles(roles: Iterable[Role]) -> Passable:
 
 def downstream(seeds: Iterable[Value], passable: Passable) -> set[Value]:
     """`seeds`, and the float values that are computed from them."""
-    reached = set(seeds)
-    pending = list(reached)
-    while pending:
-        value = pending.pop()
-        for user in value.users:
-            if passable(user, value):
-                for output in user.outputs:
-                    if output not in reached and output.is_float:
-                        reached.add(output)
-                        pending.append(output)
-    return reached
+
+    def following(value: Value) -> list[Value]:
+        return [
+            output
+            for user in value.users
+            if passable(user, value)
+            for output in user.outputs
+            if output.dtype in FLOAT_BYTES
+        ]
+
+    return set(walk(seeds, following))
 
 
 def upstream(seeds: Iterable[Value], passable: Passable) -> set[Value]:
     """`seeds`, and the float values that they are computed from."""
-    reached = set(seeds)
-    pending = list(reached)
-    while pending:
-        node = pending.pop().producer
-        for value in node.inputs:
-            if value not in reached and value.is_float and passable(node, value):
-                reached.add(value)
-                pending.append(value)
-    return reached
+
+    def preceding(value: Value) -> list[Value]:
+        node = value.producer
+        return [v for v in node.inputs if v.dtype in FLOAT_BYTES and passable(node, v)]
+
+    return set(walk(seeds, preceding))
 
 
 def origin(value: Value, roles: Iterable[Role] = (Role.LAYOUT,)) -> Value:
@@ -52,6 +94,28 @@ def origin(value: Value, roles: Iterable[Role] = (Role.LAYOUT,)) -> Value:
 def repeats(node: Node) -> bool:
     """Whether `node` is a broadcast that makes its input larger."""
     return node.name in BROADCASTS and node.output.size > node.inputs[0].size
+
+
+_LIGHT = ELEMENTWISE | MOVEMENT | COLLECTIVES
+
+
+def is_light(node: Node, _: Value | None = None) -> bool:
+    """Whether `node` only maps, moves or pools elements, so that their errors pass through it."""
+    return node.role in _LIGHT or node.name in POOLING
+
+
+def carries_errors(node: Node, _: Value | None = None) -> bool:
+    """Whether each element's error passes through `node` on its own, and is not repeated."""
+    return is_light(node) and not repeats(node)
+
+
+def operands_of(nodes: Iterable[Node]) -> list[Value]:
+    """The float inputs of `nodes`."""
+    return [value for node in nodes for value in node.data]
+
+
+def results_of(nodes: Iterable[Node]) -> list[Value]:
+    return [value for node in nodes for value in node.outputs]
 
 
 def readers(node: Node) -> list[Node]:

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from bf16lower_passes.decisions import Action, Decision, Source
 from bf16lower_passes.files import write_atomically
-from bf16lower_passes.policy import Policy
+from bf16lower_passes.policy import Policy, stored_fields
 from bf16lower_passes.report.html import render_fragment, render_page
 from bf16lower_passes.report.summary import Contents, Totals
 from bf16lower_passes.report.text import render_text
@@ -70,7 +70,7 @@ class Report(Contents):
             "format": FORMAT,
             "version": FORMAT_VERSION,
             "name": self.name,
-            "policy": None if self.policy is None else dataclasses.asdict(self.policy),
+            "policy": None if self.policy is None else stored_fields(self.policy),
             "target": self.target,
             "totals": {
                 "narrowed_share": totals.narrowed_share,

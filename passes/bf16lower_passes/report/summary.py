@@ -32,6 +32,8 @@ class Contents:
 
 @dataclass(frozen=True)
 class Totals:
+    """The sums over a report's decisions."""
+
     flops: int
     narrow_flops: int  # With those that were written narrow.
     already_narrow_flops: int

@@ -23,7 +23,7 @@ def absorb_transpose(program: Program, dot: Node) -> Node:
     turned = program.clone(Place.before(dot), dot, dot.inputs[::-1], types)
     numbers = stablehlo.DotDimensionNumbers.get(*axes.batch[::-1], *axes.contracted[::-1])
     program.set_attribute(turned, "dot_dimension_numbers", numbers)
-    program.ids[turned] = program.ids.pop(dot, "")
+    program.inherit_id(turned, dot)
     program.replace(transpose.output, turned.output)
     program.erase(transpose)
     program.erase(dot)

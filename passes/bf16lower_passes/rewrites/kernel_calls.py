@@ -1,4 +1,4 @@
-"""Lower a kernel, which is a JAX function, and put its ops into the program."""
+"""Lower a kernel, which is a JAX function, and put it into the program."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ from bf16lower_passes.ir.nodes import Place, Value
 
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "i1": "bool"}
 _Signature = tuple[tuple[tuple[int, ...], str], ...]
+_Key = tuple[Callable[..., Any], _Signature, tuple[Any, ...]]
 
 
 def call_kernel(
@@ -22,25 +23,36 @@ def call_kernel(
     inputs: Sequence[Value],
     **static: Any,
 ) -> list[Value]:
-    key = (kernel, tuple((v.shape, v.dtype) for v in inputs), tuple(static.items()))
+    """Insert the kernel's own ops, which later passes can see and rewrite."""
+    return program.splice(place, _function(program, _key(kernel, inputs, static)), inputs)
+
+
+def call_shared_kernel(
+    program: Program, place: Place, kernel: Callable[..., Any], inputs: Sequence[Value]
+) -> list[Value]:
+    """Insert a call to one private function for each signature, which keeps the module small."""
+    if not all(value.is_static for value in inputs):
+        # Shape refinement cannot give one function several shapes.
+        return call_kernel(program, place, kernel, inputs)
+    key = _key(kernel, inputs, {})
+    if key not in program.shared_kernels:
+        function = _function(program, key)
+        symbol = program.add_private_function(function, f"bf16lower_{kernel.__name__}")
+        program.shared_kernels[key] = (symbol, list(function.opview.type.results))
+    symbol, types = program.shared_kernels[key]
+    return program.create(place, "func.call", inputs, types, {"callee": symbol}).outputs
+
+
+def _key(kernel: Callable[..., Any], inputs: Sequence[Value], static: dict[str, Any]) -> _Key:
+    return kernel, tuple((value.shape, value.dtype) for value in inputs), tuple(static.items())
+
+
+def _function(program: Program, key: _Key) -> ir.Operation:
     if key not in program.kernels:
         program.kernels[key] = ir.Module.parse(_lowered(*key))
         inline_calls(program.kernels[key])
         _drop_shape_assertions(program.kernels[key])
-    main = ir.SymbolTable(program.kernels[key].operation)["main"]
-    copy = main.operation.clone(ir.InsertionPoint(main)).operation
-    body = copy.regions[0].blocks[0]
-    for argument, value in zip(body.arguments, inputs, strict=True):
-        argument.replace_all_uses_with(value.handle)
-    for op in nested_ops(copy):
-        op.location = place.location
-    *ops, terminator = body.operations
-    for op in ops:
-        place.point.insert(op.operation.detach_from_parent())
-        program.adopt(op.operation, place.block)
-    results = [program.values[returned] for returned in terminator.operands]
-    copy.erase()
-    return results
+    return ir.SymbolTable(program.kernels[key].operation)["main"].operation
 
 
 def _drop_shape_assertions(module: ir.Module) -> None:

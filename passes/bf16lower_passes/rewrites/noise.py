@@ -10,8 +10,8 @@ from bf16lower_passes.decisions import PassError
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value, tensor
 from bf16lower_passes.ir.op_table import BRANCHES, ISOLATED
 from bf16lower_passes.ir.shardings import enclosing_mesh, manual_axes, manual_computations
-from bf16lower_passes.rewrites.kernel_calls import call_kernel
-from bf16lower_passes.rewrites.region_operands import Reach, pass_sharded
+from bf16lower_passes.rewrites.kernel_calls import call_kernel, call_shared_kernel
+from bf16lower_passes.rewrites.region_operands import RegionOperands, pass_sharded
 
 
 def entry_of(program: Program, block: Block) -> Entry | None:
@@ -27,7 +27,10 @@ def entry_of(program: Program, block: Block) -> Entry | None:
 
 
 class Noise:
-    """`seed` makes the noise constant. Without one, the entry point takes a key."""
+    """Turns casts to bf16 into stochastic ones.
+
+    `seed` makes the noise constant. Without one, the entry point takes a key.
+    """
 
     def __init__(self, program: Program, seed: int | None) -> None:
         from bf16lower_kernels import rounding
@@ -35,7 +38,7 @@ class Noise:
         self._kernels = rounding
         self._program = program
         self._seed = seed
-        self._reach = Reach(program)
+        self._reach = RegionOperands(program)
         self._streams: dict[Block, list[Value]] = {}
         self._positions: dict[tuple[Node | None, str], Value] = {}
 
@@ -53,8 +56,8 @@ class Noise:
         words = self._kernels.site_words(caller.seed if caller else self._seed, name, *site)
         constants = [program.constant(place, np.uint32(word)) for word in words]
         inputs = [*cast.inputs, *stream, *constants]
-        (rounded,) = call_kernel(program, place, self._kernels.round_at_site, inputs)
-        program.replace(cast.output, rounded)
+        (bits,) = call_shared_kernel(program, place, self._kernels.rounded_bits, inputs)
+        program.replace(cast.output, program.bitcast(place, bits, "bf16"))
         program.erase(cast)
 
     def _stream(self, block: Block) -> list[Value]:

@@ -9,13 +9,15 @@ from bf16lower_passes.ir.op_table import ISOLATED
 from bf16lower_passes.ir.shardings import Dims, Mesh, per_value
 
 
-class Reach:
+class RegionOperands:
+    """Passes values into isolated regions, each value once."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self._passed: dict[tuple[Node, Value], Value] = {}
 
     def within(self, block: Block, value: Value) -> Value:
-        """`value`, which is defined round `block` and is replicated, as `block` sees it."""
+        """`value`, which is defined outside `block` and is replicated, as `block` sees it."""
         blocks = block.enclosing()
         for inner in reversed(blocks[: blocks.index(value.block)]):
             owner = inner.owner

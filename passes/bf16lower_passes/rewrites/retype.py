@@ -2,22 +2,17 @@
 
 from collections.abc import Callable, Collection
 
-from jaxlib.mlir import ir
-
 from bf16lower_passes.ir.editor import Editor
+from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
 from bf16lower_passes.ir.op_table import MOVEMENT, RETYPABLE, Role
-from bf16lower_passes.ir.walks import readers
+from bf16lower_passes.ir.walks import readers, walk
 
 Cast = Callable[[Place, Value], Value]
 
-# On the casts round a widened region, so that a second run finds nothing to do.
-EDGE_MARK = "bf16lower.edge"
-# On what --bf16-legalize-cpu has written, for the same reason.
-LEGAL_MARK = "bf16lower.legal"
-
 
 def can_retype(node: Node) -> bool:
+    """Whether `node` means the same at another float width."""
     if node.role is Role.LINK:
         return node.name != "func.call"
     if node.name == "custom_call" and node.attribute("operand_layouts") is not None:
@@ -29,12 +24,8 @@ def can_retype(node: Node) -> bool:
 
 def marked_cast(editor: Editor, place: Place, value: Value, dtype: str) -> Value:
     cast = editor.convert(place, value, dtype)
-    editor.set_attribute(cast.producer, EDGE_MARK, ir.BoolAttr.get(True))
+    editor.mark(cast.producer, Mark.EDGE)
     return cast
-
-
-def is_edge(node: Node) -> bool:
-    return node.role is Role.CAST and node.attribute(EDGE_MARK) is not None
 
 
 def retype(
@@ -98,14 +89,8 @@ def trim_movement(nodes: set[Node], keep: Callable[[Node], bool] = lambda node: 
         return (node.role in MOVEMENT or node.role is Role.SELECT) and not keep(node)
 
     def reachable(neighbours: Callable[[Node], list[Node]]) -> set[Node]:
-        found = {node for node in nodes if not moves(node)}
-        pending = list(found)
-        while pending:
-            for neighbour in neighbours(pending.pop()):
-                if neighbour in nodes and neighbour not in found:
-                    found.add(neighbour)
-                    pending.append(neighbour)
-        return found
+        computing = (node for node in nodes if not moves(node))
+        return set(walk(computing, lambda node: nodes.intersection(neighbours(node))))
 
     def producers(node: Node) -> list[Node]:
         return [] if node.role is Role.CONTRACTION else [value.producer for value in node.data]

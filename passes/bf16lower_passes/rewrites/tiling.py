@@ -10,15 +10,17 @@ from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.graph import combiner
+from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
 from bf16lower_passes.ir.op_table import HALF, Role
+from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.rewrites.splitting import Split, copy_for_slice, splits
-
-TILED_MARK = "bf16lower.tiled"
 
 
 @dataclass(frozen=True)
 class Tiling:
+    """A way to split every op of a region along one axis of the region's values."""
+
     splits: dict[Node, Split]  # In program order.
     units: int  # Into how many equal slices every cut axis can be divided.
 
@@ -28,16 +30,18 @@ class Tiling:
     ) -> "Tiling | None":
         """The one way to split all of `members` that cuts `value` along `axis`, if there is one."""
         chosen: dict[Node, Split] = {}
-        inside, pending = set(members), [(value, axis)]
-        while pending:
-            value, axis = pending.pop()
-            for node in (value.producer, *value.users):
-                if node in inside and node not in chosen:
-                    fitting = (s for s in splits(program, node) if (value, axis) in _cuts(node, s))
-                    if (split := next(fitting, None)) is None:
-                        return None
+        inside = set(members)
+
+        def choose(cut: tuple[Value, int]) -> list[tuple[Value, int]]:
+            further = []
+            for node in inside.intersection((cut[0].producer, *cut[0].users)).difference(chosen):
+                fitting = (split for split in splits(program, node) if cut in _cuts(node, split))
+                if (split := next(fitting, None)) is not None:
                     chosen[node] = split
-                    pending += [cut for cut in _cuts(node, split) if cut[0].producer in inside]
+                    further += [each for each in _cuts(node, split) if each[0].producer in inside]
+            return further
+
+        walk([(value, axis)], choose)
         agree = len(chosen) == len(inside) and all(
             axis is not None and axis == chosen[value.producer].output
             for node, split in chosen.items()
@@ -76,7 +80,7 @@ class Tiling:
             outside = [user for user in value.users if user not in self.splits]
             program.replace(value, program.convert(place, total, value.dtype), outside)
         for node in followers:
-            node.op.move_before(last.op)
+            program.move_before(node, last)
         for node in reversed(self.splits):
             program.erase(node)
 
@@ -92,9 +96,7 @@ class Tiling:
         if joining in ("add", "dynamic_update_slice"):
             is_half_sum = joining == "add" and value.dtype in HALF
             return program.zeros(place, value.shape, "f32" if is_half_sum else value.dtype)
-        everywhere = {"broadcast_dimensions": ir.DenseI64ArrayAttr.get([])}
-        start, types = value.producer.inputs[1:], [value.handle.type]
-        return program.create(place, "broadcast_in_dim", start, types, everywhere).output
+        return program.broadcast(place, value.producer.inputs[1], value.shape)
 
     def _add_slice(
         self, program: Program, place: Place, first: Value, count: int, held: dict[Value, Value]
@@ -125,8 +127,8 @@ class Tiling:
             for whole, part in zip(node.outputs, copy.outputs, strict=True):
                 parts[whole, split.output] = part
             if node.role is Role.CONTRACTION:
-                program.set_attribute(copy, TILED_MARK, ir.BoolAttr.get(True))
-                program.ids[copy] = program.ids.get(node, "")
+                program.mark(copy, Mark.TILED)
+            program.inherit_id(copy, node)
         updated = []
         for value, total in held.items():
             axis = self.splits[value.producer].output
@@ -146,22 +148,23 @@ def _cuts(node: Node, split: Split) -> list[tuple[Value, int]]:
 def _counted_loop(
     program: Program, place: Place, end: int, step: int, initial: Sequence[Value]
 ) -> tuple[Place, Value, list[Node]]:
-    """A loop that as yet changes nothing: the end of its body, its counter and its carries."""
-    start = program.constant(place, np.int32(0))
-    operands = [value.handle for value in (start, *initial)]
-    types = [operand.type for operand in operands]
+    """Build an empty `while`; return its insertion point, induction variable and carries."""
+    operands = [program.constant(place, np.int32(0)), *initial]
+    types = [value.handle.type for value in operands]
 
     def number(value: int) -> ir.Value:
         return stablehlo.constant(ir.DenseElementsAttr.get(np.asarray(value, np.int32)))
 
-    with place.location:
-        loop = stablehlo.WhileOp(types, operands, ip=place.point)
-        condition, body = loop.cond.blocks.append(*types), loop.body.blocks.append(*types)
-        with ir.InsertionPoint(condition):
+    def condition(region: ir.Region) -> None:
+        with ir.InsertionPoint(block := region.blocks.append(*types)):
             less = stablehlo.ComparisonDirectionAttr.get("LT")
-            stablehlo.return_([stablehlo.compare(condition.arguments[0], number(end), less)])
-        with ir.InsertionPoint(body):
-            counter, *carried = body.arguments
+            stablehlo.return_([stablehlo.compare(block.arguments[0], number(end), less)])
+
+    def body(region: ir.Region) -> None:
+        with ir.InsertionPoint(block := region.blocks.append(*types)):
+            counter, *carried = block.arguments
             stablehlo.return_([stablehlo.add(counter, number(step)), *carried])
-    node = program.adopt(loop.operation, place.block)
+
+    with place.location:
+        node = program.create(place, "while", operands, types, regions=[condition, body])
     return Place.before(node.regions[1].terminator), node.links[0].outputs[1], node.links[1:]

@@ -17,7 +17,7 @@ from bf16lower_passes.declarations import Pass, Pipeline
 from bf16lower_passes.pipeline import run_passes
 from bf16lower_passes.report import Report
 from bf16lower_passes.targets import detect_target
-from bf16lower_passes.transforms.gated_autocast import with_gates
+from bf16lower_passes.transforms.gate_roundings import with_gates
 
 _reports: contextvars.ContextVar[list[Report] | None] = contextvars.ContextVar("", default=None)
 

@@ -1,25 +1,29 @@
-"""Find the few matmuls that hold most of the error, and keep just those in f32.
+"""Find the few ops that hold most of the error, and keep just those in f32.
 
-One compiled program has a run-time switch on each matmul. A search halves the group of matmuls
-that has the most error on its own, until one op stands out; that op is kept; and so on.
+One compiled program has a run-time switch on each place where a value is rounded: an operand, a
+stored activation or the wire. A search halves the group of ops that has the most error on its own,
+until one op stands out; that op is kept; and so on.
 """
 
 import dataclasses
 import heapq
 import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from bf16lower._measure.errors import largest_error, result_errors
 from bf16lower._measure.trials import Trials
+from bf16lower_passes.decisions import Decision
 from bf16lower_passes.policy import Policy
+from bf16lower_passes.transforms.gate_roundings import gate_for
 
 # The switched program adds in another order, so a policy is checked as it will really run. If it
 # falls short, the search goes on to these shares of the tolerance.
-_GOALS = (1.0, 0.9, 0.7, 0.4, 0.0)
+_GOALS = (1.0, 0.9, 0.7, 0.4)
 
 
 def tune(
@@ -75,25 +79,43 @@ def _tune(trials: Trials, judge: _Judge, tolerance: float) -> Policy:
     best = judge(trials.lowered(start).run(), 0)
     if best <= tolerance:
         return start
-    narrowed = [d for d in trials.report().decisions if d.action == "narrowed" and "." not in d.id]
-    costs = {decision.id: decision.flops for decision in narrowed}
+    gates, costs = _rounding_sites(trials.report().decisions)
+
+    def keeping(kept: Iterable[str]) -> Policy:
+        return dataclasses.replace(start, keep=(*start.keep, *kept))
+
+    def compile_and_run(rounded: set[str]) -> Any:
+        return trials.lowered(keeping(each for each in costs if each not in rounded)).run()
+
     if costs:
-        search = _Search(costs, trials.gated(tuple(costs)), judge)
-        is_hopeless = search.error(set(costs)) > tolerance
-        tried = []
-        for goal in _GOALS[-1:] if is_hopeless else _GOALS:
-            kept = search.meet(goal * tolerance) if goal else list(costs)
-            if kept not in tried:
-                tried.append(kept)
-                policy = dataclasses.replace(start, keep=(*start.keep, *kept))
-                best = min(best, judge(trials.lowered(policy).run(), len(kept)))
-                if best <= tolerance:
-                    return policy
+        switched = trials.gated(tuple(gates))
+        search = _Search(costs, lambda on: switched({g for g in gates if gates[g] in on}), judge)
+        exact = _Search(costs, compile_and_run, judge)
+        for goal in _GOALS if search.error(set(costs)) <= tolerance else ():
+            kept = search.meet(goal * tolerance)
+            best = min(best, exact.error(set(kept)))
+            if best <= tolerance:
+                return keeping(kept)
+        best = min(best, exact.error(set(costs)))
+        if best <= tolerance:
+            # No switch can round the partial sums of a sharded op, so only compiling shows those.
+            has_sums = any(gate.endswith(":wire") for gate in gates)
+            return keeping(exact.meet(tolerance) if has_sums else costs)
     raise ValueError(
         f"No keep meets the tolerance {tolerance:.3g}: the best error reached is {best:.3g}, and "
-        "it does not come from narrowed matmuls; raise the tolerance, or start from a policy with "
-        'collectives=False, upcast=False or rounding="nearest".'
+        "it does not come from operands, stored activations or the wire; raise the tolerance, or "
+        'start from a policy with upcast=False or rounding="nearest".'
     )
+
+
+def _rounding_sites(decisions: Iterable[Decision]) -> tuple[dict[str, str], Counter[str]]:
+    """The op identifier of each gate, and what keeping each op costs, in FLOPs and bytes sent."""
+    gates, costs = {}, Counter[str]()
+    for decision in decisions:
+        if gate := gate_for(decision):
+            gates[gate] = decision.id
+            costs[decision.id] += decision.flops + decision.bytes_before - decision.bytes_after
+    return gates, costs
 
 
 class _Search:

@@ -1,11 +1,12 @@
 """Whether narrowing a contraction pays on a target. `benchmarks/fit_cost_model.py` fits it."""
 
+from bf16lower_passes.formats import F16, Format
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.contraction import Extent
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, Role
 from bf16lower_passes.ir.walks import origin
-from bf16lower_passes.targets import ACCELERATORS, Target
+from bf16lower_passes.targets import Hardware
 
 # On a CPU with bf16 dot instructions, in multiply-adds saved:
 CAST_COST = 96  # of casting one element of an operand,
@@ -13,15 +14,17 @@ CALL_COST = 2**21  # and of launching the casts at all.
 FUSED_SHARE = 1 / 3  # Of CAST_COST, where the cast joins an op that writes the operand anyway.
 
 
-def reason_not_to_narrow(node: Node, target: Target) -> str:
+def reason_not_to_narrow(node: Node, format: Format, hardware: Hardware) -> str:
+    if format is F16 and not hardware.has_f16_dots:
+        return "XLA's CPU matmuls are no faster in float16"
+    if not hardware.has_bf16_dots:
+        return "this CPU has no bf16 dot instructions, so bf16 would be slower"
+    if contraction.is_convolution(node) and not hardware.has_narrow_convolutions:
+        return "XLA's CPU convolutions are no faster in bf16"
     size = contraction.extent(node)
-    if target in ACCELERATORS:
+    if hardware.is_accelerator:
         is_bound_by_memory = min(size.m, size.n) == 1
         return "casting costs more than a matrix × vector product" if is_bound_by_memory else ""
-    if target == "cpu":
-        return "this CPU has no bf16 dot instructions, so bf16 would be slower"
-    if contraction.is_convolution(node):
-        return "XLA's CPU convolutions are no faster in bf16"
     left, right = map(_share_of_cast, node.inputs[:2])
     if not repays_casts(size, CAST_COST, CALL_COST, (left, right)):
         return "it is too small or too thin to repay its casts on this CPU"

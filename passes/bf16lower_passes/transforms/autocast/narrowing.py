@@ -1,27 +1,25 @@
 """Cast the operands of contractions: once each, as early as possible, and without overflow."""
 
-import math
 from collections.abc import Sequence
 
-import numpy as np
-
+from bf16lower_passes.analysis.huge_constants import huge_constants
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.scalars import f32_table
+from bf16lower_passes.formats import Format
 from bf16lower_passes.ir.nodes import Node, Place, Value
-from bf16lower_passes.ir.op_table import FLOAT_MAX, MOVEMENT, PLAIN, Role
-from bf16lower_passes.ir.walks import downstream, readers, with_roles
+from bf16lower_passes.ir.op_table import MOVEMENT, PLAIN, Role
+from bf16lower_passes.ir.walks import downstream, readers, results_of, walk, with_roles
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.rewrites.retype import can_retype, retype
 
 
-def narrow_operands(program: Program, contractions: Sequence[Node], dtype: str) -> None:
-    casts = Casts(program, dtype)
+def narrow_operands(program: Program, contractions: Sequence[Node], format: Format) -> None:
+    casts = Casts(program, format)
     carriers = _carriers(program, set(contractions))
     widened = retype(
         program,
         carriers,
         "f32",
-        dtype,
+        format.dtype,
         enter=lambda _, value: casts.of(value),
         leave=lambda place, value: program.convert(place, value, "f32"),
     )
@@ -34,11 +32,12 @@ def narrow_operands(program: Program, contractions: Sequence[Node], dtype: str) 
 class Casts:
     """The one narrow copy of each value."""
 
-    def __init__(self, program: Program, dtype: str) -> None:
+    def __init__(self, program: Program, format: Format) -> None:
         self._program = program
-        self._dtype = dtype
+        self._dtype, self._largest = format.dtype, format.largest
         self._copies: dict[Value, Value] = {}
-        self._huge = holding_huge_constants(program, FLOAT_MAX[dtype])
+        huge = results_of(huge_constants(program, format.largest))
+        self._huge = downstream(huge, with_roles(PLAIN))
 
     @property
     def sources(self) -> list[Value]:
@@ -70,8 +69,7 @@ class Casts:
         if value in self._huge:
             from bf16lower_kernels.rounding import saturate
 
-            limit = FLOAT_MAX[self._dtype]
-            (value,) = call_kernel(self._program, place, saturate, [value], limit=limit)
+            (value,) = call_kernel(self._program, place, saturate, [value], limit=self._largest)
         return self._program.convert(place, value, self._dtype)
 
 
@@ -86,44 +84,24 @@ def _carriers(program: Program, contractions: set[Node]) -> set[Node]:
     """
     moves = {
         node
-        for node in program.in_order()
-        if (node.role is Role.BUFFER or (node.role in MOVEMENT and can_retype(node)))
-        and node.output.dtype == "f32"
+        for node in program.with_role(Role.BUFFER, *MOVEMENT)
+        if node.output.dtype == "f32" and (node.role is Role.BUFFER or can_retype(node))
     }
     # Casting a whole table to read a part of it would cost more than it saves.
     buffers = [node.output for node in moves if node.name == "dynamic_update_slice"]
     stacked = downstream(buffers, with_roles(MOVEMENT))
     moves = {n for n in moves if n.role is not Role.EXTRACT or n.inputs[0] in stacked}
-    pending = list(moves)
-    while pending:
-        node = pending.pop()
-        if node in moves and not all(u in moves or u in contractions for u in readers(node)):
-            moves.remove(node)
-            pending += [value.producer for value in node.data]
-    needed: set[Node] = set()
-    pending = [value.producer for node in contractions for value in node.data]
-    while pending:
-        node = pending.pop()
-        if node in moves and node not in needed:
-            needed.add(node)
-            pending += [value.producer for value in node.data]
+
+    def moves_before(node: Node) -> list[Node]:
+        return [value.producer for value in node.data if value.producer in moves]
+
+    read_elsewhere = (
+        node for node in moves if not all(u in moves or u in contractions for u in readers(node))
+    )
+    moves.difference_update(walk(read_elsewhere, moves_before))
+    needed = set(walk(contractions, moves_before)) - contractions
     # `Casts.of` sees through the layout ops that no other carrier feeds.
     for node in sorted(needed, key=lambda node: node.order):
         if _is_rearranged(node.output) and node.inputs[0].producer not in needed:
             needed.remove(node)
     return needed
-
-
-def holding_huge_constants(program: Program, limit: float) -> set[Value]:
-    """The values that may hold a finite constant past `limit`, such as a mask."""
-    known = program.scalars.known
-
-    def is_huge(constant: Node) -> bool:
-        table = f32_table(constant)
-        if table is None:
-            return limit < abs(known.get(constant.output, 0)) < math.inf
-        outside = table[(table > limit) | (table < -limit)]
-        return bool(np.isfinite(outside).any())
-
-    huge = [node.output for node in program.with_role(Role.CONSTANT) if is_huge(node)]
-    return downstream(huge, with_roles(PLAIN))

@@ -8,36 +8,39 @@ import math
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.sharding_propagation import Propagation
-from bf16lower_passes.analysis.varying_axes import Variation
+from bf16lower_passes.analysis.varying_axes import VaryingAxes
+from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import Collectives
+from bf16lower_passes.ir.axes import Labels
 from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Block, Node, Value
 from bf16lower_passes.ir.op_table import HALF, Role
 from bf16lower_passes.ir.shardings import CONSTRAINTS, Dims, Mesh
-from bf16lower_passes.targets import ACCELERATORS
+from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.collectives import partitioning
+from bf16lower_passes.transforms.collectives.eligibility import ALREADY_NARROW, Eligibility
 from bf16lower_passes.transforms.collectives.ledger import Ledger, item_bytes, name_of_sum
-from bf16lower_passes.transforms.collectives.partitioning import Array, Labels, Plan
+from bf16lower_passes.transforms.collectives.partitioning import Array, Plan
 from bf16lower_passes.transforms.collectives.sharded_ops import ShardedOp
 from bf16lower_passes.transforms.collectives.wire_cost import SumSize, reason_not_to_exchange
-from bf16lower_passes.transforms.collectives.wire_guards import ALREADY_NARROW, Refusal, WireGuards
 
-_ONLY_XLA = Refusal("it is sharded in a way that only XLA's partitioner can split")
+_ONLY_XLA = Reason("only-xla", "it is sharded in a way that only XLA's partitioner can split")
 
 
-class AutoSharding:
+class ImpliedCollectives:
     """Lists in `ops` those to rewrite, and in `left_to_xla` those whose sums it may add."""
 
     def __init__(
         self,
         program: Program,
         options: Collectives,
-        guards: WireGuards,
+        eligibility: Eligibility,
         ledger: Ledger,
         propagation: Propagation,
     ) -> None:
         self._program, self._options = program, options
-        self._guards, self._ledger, self._propagation = guards, ledger, propagation
+        self._hardware = HARDWARE[options.target]
+        self._eligibility, self._ledger, self._propagation = eligibility, ledger, propagation
         self._recorded: set[tuple[Value, Dims, Dims, Block, bool]] = set()
         self._readers: dict[Value, int] = {}
         self.left_to_xla: list[Node] = []
@@ -52,7 +55,7 @@ class AutoSharding:
         may_sum = _has_choices(node) or node.role is Role.SUM
         if not meshes or (not may_sum and len({s for s in found if s.dims}) == 1):
             return None
-        if self._guards.keep.is_settled(node):
+        if self._eligibility.keep.is_settled(node):
             return None
         op = None
         is_even = all(
@@ -71,20 +74,21 @@ class AutoSharding:
         op.narrow_sum = bool(op.plan.summed) and self._judge_sum(node, op.mesh, op.plan)
         op.narrow_result = self._judge_move(op, node.output, op.plan.total, op.wanted)
         if op.narrow_sum:
-            op.varying = self._program.analysis(Variation).axes(node.output)
+            op.varying = self._program.analysis(VaryingAxes).axes(node.output)
         is_narrowed = op.narrow_operands or op.narrow_sum or op.narrow_result
         return op if is_narrowed or self._spares_a_large_array(op) else None
 
     def _plan(self, node: Node, mesh: Mesh) -> ShardedOp | None:
-        rule = partitioning.rule_for(node)
-        if rule is None:
+        labels = partitioning.labels_for(node)
+        if labels is None:
             return None
+        of_operands, of_result = labels
         wanted = self._propagation.of(node.output).dims
         bypassed: tuple[Node, ...] = ()
         if _has_choices(node) or node.role is Role.SUM:
             wanted, bypassed = self._wanted(node.output, mesh)
-        operands = tuple(self._array(node.inputs[i], dims) for i, dims in rule.operands.items())
-        result = Array(node.output.shape, rule.result, wanted)
+        operands = tuple(self._array(node.inputs[i], dims) for i, dims in of_operands.items())
+        result = Array(node.output.shape, of_result, wanted)
         plan: Plan | None
         if _has_choices(node):
             plan = partitioning.cheapest_plan(mesh, operands, result, node.role is Role.CONTRACTION)
@@ -93,7 +97,7 @@ class AutoSharding:
             plan = partitioning.plan_like(leader, operands, result)
         if plan is None:
             return None
-        sources = {index: array.dims for index, array in zip(rule.operands, operands, strict=True)}
+        sources = {index: array.dims for index, array in zip(of_operands, operands, strict=True)}
         return ShardedOp(node, mesh, plan, sources, wanted, bypassed)
 
     def _array(self, value: Value, labels: Labels) -> Array:
@@ -131,10 +135,12 @@ class AutoSharding:
         sent = partitioning.elements_moved(mesh, value.shape, source, target)
         if not sent or not value.is_float or value in self._program.scalars.uniform:
             return False
-        refusal = self._guards.against_move(node, value, math.prod(mesh.local(value.shape, target)))
+        refusal = self._eligibility.against_move(
+            node, value, math.prod(mesh.local(value.shape, target))
+        )
         # A CPU would promote 16 bits to f32, and any backend may gather first and cast afterwards.
-        if value.dtype in HALF and self._options.target in ACCELERATORS:
-            refusal = refusal if self._guards.was_f32(value) else ALREADY_NARROW
+        if value.dtype in HALF and self._hardware.has_narrow_collectives:
+            refusal = refusal if self._eligibility.was_f32(value) else ALREADY_NARROW
         move = (value, source, target, node.block, refusal is None)
         if move not in self._recorded:
             self._recorded.add(move)
@@ -151,14 +157,13 @@ class AutoSharding:
         shards = mesh.count(axis for _, axes in plan.cuts for axis in axes)
         size = SumSize(elements, mesh.count(plan.summed), shards)
         if node.name == "gather":  # All but one of its terms are zeros.
-            refusal = self._guards.against_move(node, result, elements)
+            refusal = self._eligibility.against_move(node, result, elements)
         elif node.name == "reduce" and not self._is_plain_sum(node):
-            refusal = Refusal("it is not a sum that starts from zero")
+            refusal = Reason("not-a-sum", "it is not a sum that starts from zero")
         else:
-            refusal = self._guards.against_sum(node, elements, size.devices)
+            refusal = self._eligibility.against_sum(node, elements, size.devices)
         if refusal is None:
-            reason = reason_not_to_exchange(size, result.dtype, self._options.target)
-            refusal = Refusal(reason) if reason else None
+            refusal = reason_not_to_exchange(size, result.dtype, self._hardware)
         if refusal is not None:
             self.left_to_xla.append(node)
             sent = size.ring_bytes(item_bytes(result.dtype))
@@ -171,7 +176,7 @@ class AutoSharding:
     def _spares_a_large_array(self, op: ShardedOp) -> bool:
         """Whether the plan moves only small operands. Left to itself, XLA may send a large one."""
         node, smallest = op.node, self._options.min_collective_bytes
-        if not _has_choices(node) or self._guards.keep.reason(node):
+        if not _has_choices(node) or self._eligibility.keep.reason(node):
             return False
         moved = [
             node.inputs[index]
@@ -184,7 +189,8 @@ class AutoSharding:
 
         spares = bool(moved) and not any(map(is_large, moved))
         if spares and any(map(is_large, (*node.inputs, node.output))):
-            self._program.record("rewritten", node, "only its small operands change devices")
+            reason = Reason("small-operands-move", "only its small operands change devices")
+            self._program.record("rewritten", node, reason)
             return True
         return False
 

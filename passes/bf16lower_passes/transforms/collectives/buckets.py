@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Block, Node
-from bf16lower_passes.targets import Target
+from bf16lower_passes.targets import Hardware
 from bf16lower_passes.transforms.collectives.sums import Sum
-from bf16lower_passes.transforms.collectives.wire_cost import BUCKET_BYTES, LARGEST_SHARED_ON_TPU
+from bf16lower_passes.transforms.collectives.wire_cost import BUCKET_BYTES
 
 _EFFECTS = frozenset({"send", "recv", "infeed", "outfeed"})
 
@@ -20,7 +20,7 @@ class _Bucket:
     dependents: list[Node] = field(default_factory=list)  # In their order in the block.
 
 
-def form_buckets(program: Program, sums: Sequence[Sum], target: Target) -> list[list[Sum]]:
+def form_buckets(program: Program, sums: Sequence[Sum], hardware: Hardware) -> list[list[Sum]]:
     """Afterwards a bucket's ops are adjacent, and a bucket comes after those that it reads."""
     by_block: dict[Block, list[Sum]] = defaultdict(list)
     for total in sums:
@@ -28,7 +28,7 @@ def form_buckets(program: Program, sums: Sequence[Sum], target: Target) -> list[
     buckets = []
     for block, members in by_block.items():
         buckets += (
-            [members] if len(members) == 1 else _Scheduler(program, block, target).run(members)
+            [members] if len(members) == 1 else _Scheduler(program, block, hardware).run(members)
         )
     return buckets
 
@@ -37,8 +37,8 @@ class _Scheduler:
     """Walks a block once. A sum waits in an open bucket, and so does whatever reads it, until the
     bucket is full or another sum needs its result."""
 
-    def __init__(self, program: Program, block: Block, target: Target) -> None:
-        self._program, self._block, self._target = program, block, target
+    def __init__(self, program: Program, block: Block, hardware: Hardware) -> None:
+        self._program, self._block, self._hardware = program, block, hardware
         self._open: dict[object, _Bucket] = {}
         self._waits_for: dict[Node, set[_Bucket]] = defaultdict(set)
         self._closed: list[list[Sum]] = []
@@ -62,7 +62,8 @@ class _Scheduler:
 
     def _add(self, total: Sum) -> None:
         size = 2 * total.size.elements
-        route = total if self._target == "tpu" and size > LARGEST_SHARED_ON_TPU else total.route
+        travels_alone = size > (self._hardware.largest_bucketed or size)
+        route = total if travels_alone else total.route
         if route in self._open and self._open[route].bytes + size > BUCKET_BYTES:
             self._close([self._open[route]], total.node)
         bucket = self._open.setdefault(route, _Bucket())
@@ -78,12 +79,11 @@ class _Scheduler:
             del self._open[route]
             self._closed.append(bucket.sums)
             for total in bucket.sums:
-                total.node.op.move_before(cursor.op)
+                self._program.move_before(total.node, cursor)
             for node in bucket.dependents:
                 self._waits_for[node].discard(bucket)
                 if not self._waits_for[node]:
-                    node.op.move_before(cursor.op)
-        self._program.version += 1
+                    self._program.move_before(node, cursor)
 
     def _make_readers_wait(self, node: Node, buckets: set[_Bucket]) -> None:
         for reader in self._program.ops_reading(node):

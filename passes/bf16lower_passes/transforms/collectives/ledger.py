@@ -3,12 +3,12 @@
 import re
 
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.decisions import Action
+from bf16lower_passes.decisions import SENT_NARROW, Action, Reason
+from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import COLLECTIVES, FLOAT_BYTES, HALF
 from bf16lower_passes.transforms.collectives.sums import Sum
 from bf16lower_passes.transforms.collectives.wire_cost import SumSize
-from bf16lower_passes.transforms.collectives.wire_guards import Refusal
 
 
 def item_bytes(dtype: str) -> int:
@@ -21,18 +21,21 @@ def name_of_sum(size: SumSize) -> str:
 
 
 class Ledger:
+    """Records the decisions of the pass."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self._scalars = program.scalars  # Trip counts do not change, so it outlives the edits.
 
-    def kept(self, node: Node, op: str, refusal: Refusal, sent: int) -> None:
-        self._record("kept", node, op, refusal.reason, sent, sent, refusal.remedy)
+    def kept(self, node: Node, op: str, refusal: Reason, sent: int) -> None:
+        self._record("kept", node, op, refusal, sent, sent)
 
     def moved(self, node: Node, op: str, elements: int) -> None:
-        self._record("compressed", node, op, "it travels as 16 bits", 4 * elements, 2 * elements)
+        reason = Reason(SENT_NARROW, "it travels as 16 bits")
+        self._record("compressed", node, op, reason, 4 * elements, 2 * elements)
 
     def summed(self, total: Sum, neighbours: int, is_shared: bool) -> None:
-        was_f32 = total.terms[0].source in self._program.rounded_results
+        was_f32 = total.terms[0].source.has(Mark.STORED)
         size, dtype = total.size, "f32" if was_f32 else total.node.output.dtype
         if neighbours == 1:
             reason = "it is added in an f32 ring, and gathered as 16 bits"
@@ -43,8 +46,10 @@ class Ledger:
         if is_shared:
             reason += ", in a bucket with other sums"
         before, after = size.ring_bytes(FLOAT_BYTES[dtype]), size.exchange_bytes(neighbours)
+        code = "summed-in-f32" if dtype in HALF else SENT_NARROW
         for term in total.terms:
-            self._record("compressed", term.source, name_of_sum(size), reason, before, after)
+            why = Reason(code, reason)
+            self._record("compressed", term.source, name_of_sum(size), why, before, after)
             reason, after = "it is added to another sum before it is sent", 0
 
     def _record(
@@ -52,10 +57,9 @@ class Ledger:
         action: Action,
         node: Node,
         op: str,
-        reason: str,
+        reason: Reason,
         before: int,
         after: int,
-        remedy: str = "",
     ) -> None:
         trips, is_guess = self._scalars.trips(node.block)
         self._program.record(
@@ -63,7 +67,6 @@ class Ledger:
             node,
             reason,
             op=node.name if node.role in COLLECTIVES else f"{op} for {node.name.split('.')[-1]}",
-            remedy=remedy,
             bytes_before=before * trips,
             bytes_after=after * trips,
             estimated=is_guess or not node.output.is_static,

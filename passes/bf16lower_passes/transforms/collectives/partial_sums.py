@@ -50,10 +50,8 @@ def _copy(
 ) -> Value:
     ordered = [inputs[index] for index in range(len(inputs))]
     copy = program.clone(place, node, ordered, [tensor(shape, node.output.dtype)])
-    if node in program.ids:
-        program.ids[copy] = program.ids[node]
-    if copy.attribute("sdy.sharding") is not None:
-        del copy.op.attributes["sdy.sharding"]
+    program.inherit_id(copy, node)
+    program.remove_attribute(copy, "sdy.sharding")
     return copy.output
 
 
@@ -95,7 +93,7 @@ def _look_up(
     window = stablehlo.GatherDimensionNumbers(gather.attribute("dimension_numbers")).offset_dims
     outside = [axis for axis in range(len(shape)) if axis not in window]
     is_here = program.reshape(place, is_here, [shape[axis] for axis in outside])
-    choices = [_broadcast(program, place, is_here, shape, outside), rows]
+    choices = [program.broadcast(place, is_here, shape, outside), rows]
     choices.append(program.zeros(place, shape, rows.dtype))
     return program.create(place, "select", choices, [rows.handle.type]).output
 
@@ -110,13 +108,5 @@ def _clamp(program: Program, place: Place, indices: Value, last: int) -> Value:
 
 
 def _subtract(program: Program, place: Place, indices: Value, first_row: Value) -> Value:
-    offset = _broadcast(program, place, program.reshape(place, first_row, ()), indices.shape, [])
+    offset = program.broadcast(place, program.reshape(place, first_row, ()), indices.shape)
     return program.create(place, "subtract", [indices, offset], [indices.handle.type]).output
-
-
-def _broadcast(
-    program: Program, place: Place, value: Value, shape: Shape, axes: list[int]
-) -> Value:
-    attributes = {"broadcast_dimensions": ir.DenseI64ArrayAttr.get(axes)}
-    types = [tensor(shape, value.dtype)]
-    return program.create(place, "broadcast_in_dim", [value], types, attributes).output

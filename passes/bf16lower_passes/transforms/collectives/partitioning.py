@@ -3,30 +3,29 @@
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass
 
-from jaxlib.mlir.dialects import stablehlo
-
-from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.axes import ROWS, Labels, axes_of
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import ELEMENTWISE, Role
 from bf16lower_passes.ir.shardings import CONSTRAINTS, Axes, Dims, Mesh, Shape
 
-# An op's dimensions are labelled as in an einsum. Those with one label are split alike, a label
-# that the result lacks is summed over, and a dimension labelled None cannot be split.
-Labels = tuple[Hashable | None, ...]
-ROWS = "rows"  # Those of a table that is looked up in or scattered into.
-
-
-@dataclass(frozen=True)
-class Rule:
-    operands: dict[int, Labels]  # By their number; the others are scalars or are not sent.
-    result: Labels
+# Beside elementwise ops and sums, those that get a plan. XLA's partitioner splits the others.
+_PLANNED = CONSTRAINTS | {
+    "transpose",
+    "broadcast_in_dim",
+    "dot",
+    "dot_general",
+    "convolution",
+    "gather",
+}
 
 
 @dataclass(frozen=True)
 class Array:
+    """An operand or a result, with the labels of its axes and its sharding."""
+
     shape: Shape
     labels: Labels
     dims: Dims  # As it is, or as it is wanted.
@@ -35,6 +34,8 @@ class Array:
 
 @dataclass(frozen=True)
 class Plan:
+    """How each array of an op is sharded while the op runs."""
+
     operands: tuple[Dims, ...]
     result: Dims  # As each device computes it.
     summed: Axes  # Along which the devices' results are to be added.
@@ -52,118 +53,21 @@ class Plan:
         return (*cutting, *(axis for axis in self.summed if axis not in cutting))
 
 
-def rule_for(node: Node) -> Rule | None:
-    if len(node.outputs) != 1:
+def labels_for(node: Node) -> tuple[dict[int, Labels], Labels] | None:
+    """The labels of the operands that may have to be sent, by number, and of the result."""
+    is_sum = node.role in (Role.SUM, Role.SCATTER_ADD)
+    if not (is_sum or node.role in ELEMENTWISE or node.name in _PLANNED):
         return None
-    result = tuple(range(len(node.output.shape)))
-    if node.role in ELEMENTWISE or node.name in CONSTRAINTS:
-        return Rule({i: result for i, value in enumerate(node.inputs) if value.shape}, result)
-    if node.name == "transpose":
-        return Rule({0: result}, tuple(node.attribute("permutation")))
-    if node.name == "broadcast_in_dim":
-        pairs = zip(node.attribute("broadcast_dimensions"), node.inputs[0].shape, strict=True)
-        return Rule({0: tuple(axis if size > 1 else None for axis, size in pairs)}, result)
-    if node.name == "reduce" and node.role is Role.SUM:
-        summed = list(node.attribute("dimensions"))
-        labels = tuple(range(len(node.inputs[0].shape)))
-        return Rule({0: labels}, tuple(axis for axis in labels if axis not in summed))
-    if node.name in ("dot", "dot_general"):
-        return _dot_rule(node)
-    if node.name == "convolution":
-        return _convolution_rule(node)
-    if node.name == "gather":
-        return _gather_rule(node)
-    return _scatter_rule(node) if node.role is Role.SCATTER_ADD else None
-
-
-def _labels(rank: int, labelled: Iterable[tuple[int, Hashable]]) -> Labels:
-    return tuple(map(dict(labelled).get, range(rank)))
-
-
-def _dot_rule(node: Node) -> Rule:
-    axes = contraction.dot_axes(node)
-    operands = {}
-    for side in (0, 1):
-        kinds = {"batch": axes.batch[side], "sum": axes.contracted[side], side: axes.free[side]}
-        labelled = [(a, (kind, i)) for kind, group in kinds.items() for i, a in enumerate(group)]
-        operands[side] = _labels(len(labelled), labelled)
-    order = (("batch", axes.batch[0]), (0, axes.free[0]), (1, axes.free[1]))
-    return Rule(operands, tuple((kind, i) for kind, group in order for i in range(len(group))))
-
-
-def _convolution_rule(node: Node) -> Rule:
-    numbers = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
-    features, batches = (
-        node.attribute(f"{kind}_group_count").value for kind in ("feature", "batch")
-    )
-    batch = "batch" if batches == 1 else None
-    summed = "sum" if features == 1 else None
-    out = "out" if features == batches == 1 else None
-    rank = len(node.output.shape)
-
-    def labels(prefix: str, **named: Hashable) -> Labels:
-        pairs = ((getattr(numbers, f"{prefix}_{key}_dimension"), v) for key, v in named.items())
-        return _labels(rank, pairs)
-
-    images = labels("input", batch=batch, feature=summed)
-    kernel = labels("kernel", input_feature=summed, output_feature=out)
-    return Rule({0: images, 1: kernel}, labels("output", batch=batch, feature=out))
-
-
-def _gather_rule(node: Node) -> Rule:
-    numbers = stablehlo.GatherDimensionNumbers(node.attribute("dimension_numbers"))
-    table, indices, slices = _lookup_labels(
-        node,
-        node.output.shape,
-        numbers.offset_dims,
-        numbers.collapsed_slice_dims,
-        numbers.start_index_map,
-        (numbers.operand_batching_dims, numbers.start_indices_batching_dims),
-        numbers.index_vector_dim,
-    )
-    return Rule({0: table, 1: indices}, slices)
-
-
-def _scatter_rule(node: Node) -> Rule:
-    numbers = stablehlo.ScatterDimensionNumbers(node.attribute("scatter_dimension_numbers"))
-    table, indices, slices = _lookup_labels(
-        node,
-        node.inputs[2].shape,
-        numbers.update_window_dims,
-        numbers.inserted_window_dims,
-        numbers.scattered_dims_to_operand_dims,
-        (numbers.input_batching_dims, numbers.scatter_indices_batching_dims),
-        numbers.index_vector_dim,
-    )
-    return Rule({1: indices, 2: slices}, table)
-
-
-def _lookup_labels(
-    node: Node,
-    slices: Shape,
-    window: list[int],
-    collapsed: list[int],
-    indexed: list[int],
-    batching: tuple[list[int], list[int]],
-    index_vector: int,
-) -> tuple[Labels, Labels, Labels]:
-    """For a gather or a scatter: those of the table, of the indices and of the slices."""
-    table, indices = node.inputs[:2]
-    positions = [axis for axis in range(len(indices.shape)) if axis != index_vector]
-    of_table: dict[int, Hashable] = {a: ("at", b) for a, b in zip(*batching, strict=True)}
-    outside = [axis for axis in range(len(slices)) if axis not in window]
-    of_slices: dict[int, Hashable] = {a: ("at", b) for a, b in zip(outside, positions, strict=True)}
-    sliced = [axis for axis in range(len(table.shape)) if axis not in collapsed + batching[0]]
-    for axis, slice_axis in zip(sliced, window, strict=True):
-        if axis not in indexed and slices[slice_axis] == table.shape[axis]:
-            of_table[axis] = of_slices[slice_axis] = ("whole", axis)
-    if len(indexed) == 1 and indexed[0] in collapsed and indices.dtype in ("i32", "i64"):
-        of_table[indexed[0]] = ROWS
-    return (
-        _labels(len(table.shape), of_table.items()),
-        _labels(len(indices.shape), ((axis, ("at", axis)) for axis in positions)),
-        _labels(len(slices), of_slices.items()),
-    )
+    if (axes := axes_of(node)) is None:
+        return None
+    operands = dict(enumerate(axes.inputs))
+    if node.role is Role.SCATTER_ADD:
+        del operands[0]  # Each device starts from zeros.
+    elif node.role is Role.SUM:
+        del operands[1]  # The initial value.
+    elif node.role in ELEMENTWISE or node.name in CONSTRAINTS:
+        operands = {number: labels for number, labels in operands.items() if labels}
+    return operands, axes.result
 
 
 def elements_moved(mesh: Mesh, shape: Shape, source: Dims, target: Dims) -> int:

@@ -15,6 +15,8 @@ from bf16lower_passes.transforms.collectives.sums import Sum
 
 @dataclass
 class ShardedOp:
+    """An op that automatic sharding splits, with its plan."""
+
     node: Node
     mesh: Mesh
     plan: Plan

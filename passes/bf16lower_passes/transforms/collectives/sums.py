@@ -27,6 +27,8 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class Sum:
+    """A total over a group of devices."""
+
     nodes: tuple[Node, ...]  # The ops that it replaces, in order. The last gives the total.
     terms: tuple[Term, ...]
     groups: Groups

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from jaxlib.mlir import ir
 
 from bf16lower_passes.ir.editor import Editor
+from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Place, Value, tensor, with_dtype
 from bf16lower_passes.ir.op_table import HALF
 from bf16lower_passes.ir.replica_groups import Groups
 
 # XLA's CPU backend would promote a collective of 16-bit floats to f32.
 WIRE = "ui16"
-# On the collectives of an exchange, so that a second run leaves its f32 ring alone.
-WIRE_MARK = "bf16lower.wire"
+
 
 # The dimensions that a reduce-scatter cuts, each with its count, in the order of the group.
 Cuts = tuple[tuple[int, int], ...]
@@ -36,7 +36,7 @@ def move_encoded(editor: Editor, node: Node) -> None:
     place = Place.before(node)
     bits = encode(editor, place, node.inputs[0])
     moved = editor.clone(place, node, [bits], [with_dtype(node.output, WIRE)])
-    editor.set_attribute(moved, WIRE_MARK, ir.BoolAttr.get(True))
+    editor.mark(moved, Mark.WIRE)
     editor.replace(node.output, decode(editor, place, moved.output, node.output.dtype))
     editor.erase(node)
 
@@ -51,21 +51,16 @@ def create_adding(
 ) -> Value:
     """An op, such as a reduce, whose body adds two elements."""
     dtype, location = inputs[0].dtype, place.location
-    op = ir.Operation.create(
-        f"stablehlo.{name}",
-        results=[tensor(list(shape), dtype)],
-        operands=[value.handle for value in inputs],
-        attributes=attributes,
-        regions=1,
-        loc=location,
-        ip=place.point,
-    )
-    scalar = tensor((), dtype)
-    body = op.regions[0].blocks.append(scalar, scalar, arg_locs=[location] * 2)
-    where = {"loc": location, "ip": ir.InsertionPoint(body)}
-    total = ir.Operation.create("stablehlo.add", [scalar], list(body.arguments), **where)
-    ir.Operation.create("stablehlo.return", [], [total.result], **where)
-    return editor.adopt(op, place.block).output
+
+    def adder(region: ir.Region) -> None:
+        scalar = tensor((), dtype)
+        body = region.blocks.append(scalar, scalar, arg_locs=[location] * 2)
+        where = {"loc": location, "ip": ir.InsertionPoint(body)}
+        total = ir.Operation.create("stablehlo.add", [scalar], list(body.arguments), **where)
+        ir.Operation.create("stablehlo.return", [], [total.result], **where)
+
+    types = [tensor(list(shape), dtype)]
+    return editor.create(place, name, inputs, types, attributes, [adder]).output
 
 
 def sum_over(editor: Editor, place: Place, value: Value, axis: int) -> Value:
@@ -177,7 +172,7 @@ class Exchange:
     def _collective(
         self, name: str, value: Value, shape: Sequence[int], groups: Groups, **integers: int
     ) -> Value:
-        attributes = groups.attributes(name) | {WIRE_MARK: ir.BoolAttr.get(True)}
+        attributes = groups.attributes(name) | {Mark.WIRE.value: ir.BoolAttr.get(True)}
         attributes |= {key: _integer(number) for key, number in integers.items()}
         if name == "reduce_scatter":
             return create_adding(self._editor, self._place, name, [value], shape, attributes)

@@ -2,30 +2,30 @@
 
 from dataclasses import dataclass
 
+from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir.op_table import HALF
-from bf16lower_passes.targets import ACCELERATORS, Target
+from bf16lower_passes.targets import Hardware
 
 BUCKET_BYTES = 16 * 2**20  # On the wire, so twice that in f32.
-# On a TPU, flattening an array into a bucket copies it, which costs more than its own latency.
-LARGEST_SHARED_ON_TPU = 2**18
 NEIGHBOURHOOD = 8  # The GPUs of one node, or the TPUs of one host.
-SMALLEST_MESSAGE = 4096  # Below this, a message between CPU hosts costs more than its bytes.
 
 
-def fan_out(elements: int, devices: int, target: Target) -> int:
+def fan_out(elements: int, devices: int, hardware: Hardware) -> int:
     """How many neighbours exchange 16-bit shares of a sum directly. An f32 ring does the rest."""
     if devices <= NEIGHBOURHOOD:
         return devices
-    if target == "tpu":
-        return 1  # An all-to-all crowds the middle links of a torus, where a ring uses them all.
+    if hardware.is_torus:
+        return 1
     limit = NEIGHBOURHOOD
-    if target not in ACCELERATORS:
-        limit = max(limit, 2 * elements // SMALLEST_MESSAGE)
+    if hardware.smallest_message:
+        limit = max(limit, 2 * elements // hardware.smallest_message)
     return max(count for count in range(1, min(limit, devices) + 1) if devices % count == 0)
 
 
 @dataclass(frozen=True)
 class SumSize:
+    """The extent of one sum over devices."""
+
     elements: int  # That each device contributes.
     devices: int
     shards: int  # Of the total: 1 for an all-reduce, `devices` for a reduce-scatter.
@@ -47,12 +47,14 @@ class SumSize:
         return self.share * (2 * runs * (neighbours - 1) + 4 * (runs - 1) + 2 * (self.copies - 1))
 
 
-def reason_not_to_exchange(size: SumSize, dtype: str, target: Target) -> str:
+def reason_not_to_exchange(size: SumSize, dtype: str, hardware: Hardware) -> Reason | None:
     if dtype in HALF:
-        return ""  # It is done for the f32 addition, whatever it costs.
-    neighbours = fan_out(size.elements, size.devices, target)
+        return None  # It is done for the f32 addition, whatever it costs.
+    neighbours = fan_out(size.elements, size.devices, hardware)
     if size.exchange_bytes(neighbours) < size.ring_bytes(4):
-        return ""
+        return None
     if neighbours == 1 and size.copies == 1:
-        return f"an f32 ring is faster than an all-to-all over these {size.devices} devices"
-    return f"padding it for {size.devices} devices would cost more than 16 bits save"
+        text = f"an f32 ring is faster than an all-to-all over these {size.devices} devices"
+    else:
+        text = f"padding it for {size.devices} devices would cost more than 16 bits save"
+    return Reason("no-gain", text)

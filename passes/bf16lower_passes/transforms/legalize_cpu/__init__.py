@@ -2,17 +2,18 @@
 
 import re
 
-from jaxlib.mlir import ir
 from jaxlib.version import __version__ as jaxlib_version
 
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import LegalizeCpu
-from bf16lower_passes.ir.nodes import Node, Place, Value, with_dtype
+from bf16lower_passes.ir.marks import Mark
+from bf16lower_passes.ir.nodes import Node, Place, Value, is_edge, with_dtype
 from bf16lower_passes.ir.op_table import HALF, Role
 from bf16lower_passes.ir.walks import downstream, origin, with_roles
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
-from bf16lower_passes.rewrites.retype import LEGAL_MARK, is_edge, retype
-from bf16lower_passes.transforms.collectives.wire import WIRE_MARK
+from bf16lower_passes.rewrites.retype import retype
+from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.legalize_cpu.cpu_dots import legalize_contraction
 
 _CPU_DOTS_NEED_BARRIERS = tuple(map(int, re.findall(r"\d+", jaxlib_version)[:3])) < (0, 12, 1)
@@ -26,8 +27,8 @@ def run(program: Program, options: LegalizeCpu) -> None:
         return
     is_fenced = options.barriers == "on" or (options.barriers == "auto" and _CPU_DOTS_NEED_BARRIERS)
     for node in program.with_role(Role.CONTRACTION):
-        if node.attribute(LEGAL_MARK) is None and node.attribute("algorithm") is None:
-            legalize_contraction(program, node, options.target == "cpu-bf16", is_fenced)
+        if not node.has(Mark.LEGAL) and node.attribute("algorithm") is None:
+            legalize_contraction(program, node, HARDWARE[options.target].has_bf16_dots, is_fenced)
     for node in program.with_role(Role.COLLECTIVE_MOVE):
         if all(value.dtype == "bf16" for value in node.inputs):
             _move_as_integers(program, node)
@@ -44,7 +45,8 @@ def run(program: Program, options: LegalizeCpu) -> None:
 
 def _move_as_integers(program: Program, node: Node) -> None:
     """The CPU backend would promote a bf16 collective to f32."""
-    program.record("rewritten", node, "its bf16 data now travels as 16-bit integers")
+    reason = Reason("sent-as-integers", "its bf16 data now travels as 16-bit integers")
+    program.record("rewritten", node, reason)
     place = Place.before(node)
     inputs = [program.bitcast(place, value, "ui16") for value in node.inputs]
     types = [with_dtype(value, "ui16") for value in node.outputs]
@@ -59,8 +61,10 @@ def _is_reread_state(node: Node) -> bool:
     if node.name != "bitcast_convert" or node.output.dtype != "bf16":
         return False
     users = node.output.users
-    is_rounding = node.inputs[0].producer.role is Role.CAST and node.output.size >= _FEWEST_ELEMENTS
-    return is_rounding and len(users) > 1 and any(map(is_edge, users))
+    source = node.inputs[0].producer  # The rounding kernel, or its last op where it is inlined.
+    is_rounding = source.name == "func.call" or source.role is Role.CAST
+    is_large = node.output.size >= _FEWEST_ELEMENTS
+    return is_rounding and is_large and len(users) > 1 and any(map(is_edge, users))
 
 
 def _store_once(program: Program, node: Node, is_fenced: bool) -> None:
@@ -72,7 +76,7 @@ def _store_once(program: Program, node: Node, is_fenced: bool) -> None:
     if is_fenced:  # Those versions fuse through a barrier, but never repeat a narrowing cast.
         (wide,) = call_kernel(program, place, widen_bits, [state])
         stored = program.convert(place, wide, "bf16")
-        program.set_attribute(stored.producer, LEGAL_MARK, ir.BoolAttr.get(True))
+        program.mark(stored.producer, Mark.LEGAL)
     else:
         stored = program.barrier(place, state)
     program.replace(state, stored, users)
@@ -86,9 +90,8 @@ def _compute_table_once(program: Program, table: Value, is_fenced: bool) -> None
         and table.is_static
         and any(view.size >= max(_FEWEST_ELEMENTS, 8 * table.size) for view in views)
     ):
-        program.record(
-            "rewritten", table.producer, "this table is computed once, ahead of its uses"
-        )
+        reason = Reason("table-once", "this table is computed once, ahead of its uses")
+        program.record("rewritten", table.producer, reason)
         users, place = list(table.users), Place.after(table)
         if is_fenced:  # Those versions fuse through a barrier, but never repeat a division.
             ones = program.splat(place, table.shape, table.dtype, 1)
@@ -106,7 +109,8 @@ def _carry_stacks_as_integers(program: Program) -> None:
             inside = [user for user in link.outputs[1].users if user is not link]
             is_stack = inside and all(user.name in _SLICINGS for user in inside)
             if is_stack and link.output.size >= _FEWEST_ELEMENTS:
-                program.record("rewritten", link, "it carries a bf16 stack as 16-bit integers")
+                reason = Reason("stack-as-integers", "it carries a bf16 stack as 16-bit integers")
+                program.record("rewritten", link, reason)
                 nodes.update((link, *inside))
     retype(
         program,
@@ -122,10 +126,7 @@ def _adds_received_rows(node: Node) -> bool:
     if node.name != "reduce" or node.role is not Role.SUM:
         return False
     decoded = origin(node.inputs[0], (Role.CAST,)).producer
-    is_wire = (
-        decoded.name == "bitcast_convert"
-        and decoded.inputs[0].producer.attribute(WIRE_MARK) is not None
-    )
+    is_wire = decoded.name == "bitcast_convert" and decoded.inputs[0].producer.has(Mark.WIRE)
     return is_wire and node.inputs[0].size <= _MOST_UNROLLED_ROWS * node.output.size
 
 

@@ -4,12 +4,14 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.decisions import Reason
+from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir import contraction
-from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
+from bf16lower_passes.ir.marks import Mark
+from bf16lower_passes.ir.nodes import Node, Place, Value, is_edge, tensor
 from bf16lower_passes.ir.op_table import HALF, Role
 from bf16lower_passes.ir.walks import origin
 from bf16lower_passes.rewrites.fold_transpose import absorb_transpose
-from bf16lower_passes.rewrites.retype import LEGAL_MARK
 
 # With fewer rows than this, reading 16-bit weights beats widening them, on any CPU.
 _FEW_ROWS = 32
@@ -47,10 +49,24 @@ def _reads_stored_weights(node: Node) -> bool:
 
 def _widen_operands(program: Program, node: Node) -> None:
     """The operands stay rounded, so the result is what 16-bit hardware would give."""
-    program.record("rewritten", node, "its rounded operands are multiplied in f32 on this CPU")
+    text = "its rounded operands are multiplied in f32 on this CPU"
+    program.record("rewritten", node, Reason("multiplied-in-f32", text))
     for index, operand in enumerate(node.inputs[:2]):
-        program.set_input(node, index, program.convert(Place.before(node), operand, "f32"))
-    program.set_attribute(node, LEGAL_MARK, ir.BoolAttr.get(True))
+        program.set_input(node, index, _widened(program, Place.before(node), operand))
+    program.mark(node, Mark.LEGAL)
+
+
+def _widened(program: Program, place: Place, operand: Value) -> Value:
+    """Where XLA fuses a cast into the matmul, it drops f32 → bf16 → f32. Whether it does depends on
+    what else reads the value, so the rounding is stated again in a form that it keeps."""
+    wide, source = program.convert(place, operand, "f32"), origin(operand).producer
+    if source.role is not Role.CAST or source.inputs[0].dtype != "f32" or is_edge(source):
+        return wide
+    # With all of f32's exponent bits, float16's subnormals are not flushed.
+    bits = {"exponent_bits": 8, "mantissa_bits": FORMATS[operand.dtype].mantissa_bits}
+    integer = ir.IntegerType.get_signless(32)
+    attributes = {name: ir.IntegerAttr.get(integer, count) for name, count in bits.items()}
+    return program.create(place, "reduce_precision", [wide], [wide.handle.type], attributes).output
 
 
 def _make_plain(program: Program, node: Node, is_fenced: bool) -> None:
@@ -58,7 +74,8 @@ def _make_plain(program: Program, node: Node, is_fenced: bool) -> None:
 
     Each of those may be several axes: merging them here would upset their sharding.
     """
-    program.record("rewritten", node, "it is now a plain matrix product, for the bf16 kernels")
+    text = "it is now a plain matrix product, for the bf16 kernels"
+    program.record("rewritten", node, Reason("plain-product", text))
     place, axes, size = Place.before(node), contraction.dot_axes(node), contraction.extent(node)
     # The product of a matrix and a vector has the same elements either way round.
     left, right = (1, 0) if size.n == 1 else (0, 1)
@@ -84,7 +101,7 @@ def _make_plain(program: Program, node: Node, is_fenced: bool) -> None:
         list(range(len(outer), len(rows.shape))),
         [order.index(axis) for axis in contracted],
     )
-    attributes = {"dot_dimension_numbers": numbers, LEGAL_MARK: ir.BoolAttr.get(True)}
+    attributes = {"dot_dimension_numbers": numbers, Mark.LEGAL.value: ir.BoolAttr.get(True)}
     types = [tensor([*outer, *(node.inputs[right].shape[axis] for axis in free)], "f32")]
     plain = program.create(place, "dot_general", [fenced(rows), fenced(columns)], types, attributes)
     result = fenced(plain.output)
@@ -93,6 +110,6 @@ def _make_plain(program: Program, node: Node, is_fenced: bool) -> None:
     result = program.reshape(place, result, node.output.shape)
     if node.output.dtype != "f32":
         result = program.convert(place, result, node.output.dtype)
-        program.set_attribute(result.producer, LEGAL_MARK, ir.BoolAttr.get(True))
+        program.mark(result.producer, Mark.LEGAL)
     program.replace(node.output, result)
     program.erase(node)

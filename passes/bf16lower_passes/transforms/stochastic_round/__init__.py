@@ -2,15 +2,18 @@
 
 from collections import Counter
 
-from bf16lower_passes.analysis.program import Keep, Program
+from bf16lower_passes.analysis.keep import Keep
+from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.state import Piece, State
-from bf16lower_passes.analysis.varying_axes import Variation
+from bf16lower_passes.analysis.varying_axes import VaryingAxes
+from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import StochasticRound
+from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import readers
 from bf16lower_passes.rewrites.noise import Noise, entry_of
-from bf16lower_passes.rewrites.retype import LEGAL_MARK, marked_cast, widen
+from bf16lower_passes.rewrites.retype import marked_cast, widen
 from bf16lower_passes.transforms.stochastic_round.rounded_constants import (
     apply_repairs,
     find_repairs,
@@ -37,7 +40,7 @@ def run(program: Program, options: StochasticRound) -> None:
     if options.rounding == "stochastic":
         sites |= _other_casts(program, sites, keep)
     if sites:
-        variation = Variation(program)
+        variation = VaryingAxes(program)
         axes = {cast: variation.axes(cast.output) for cast in sites}
         noise = Noise(program, options.seed)
         for cast, site in sites.items():
@@ -65,7 +68,7 @@ def _widen_updates(
     where = {piece: value.producer for value, pieces in stored.items() for piece in pieces}
     for piece in state.pieces:
         if piece in where:
-            program.record("rounded", where[piece], piece.reason, path=piece.name)
+            program.record("rounded", where[piece], Reason("state", piece.reason), path=piece.name)
         elif piece.value.producer.name != "bitcast_convert":  # Or else it is rounded already.
             warn_of_nearest(program, piece, "its last step is kept, or is not elementwise")
 
@@ -108,11 +111,12 @@ def _other_casts(program: Program, taken: dict[Node, Site], keep: Keep) -> dict[
         for node in program.with_role(Role.CAST)
         if (node.inputs[0].dtype, node.output.dtype) == ("f32", "bf16")
         and node not in taken
-        and node.attribute(LEGAL_MARK) is None
+        and not node.has(Mark.LEGAL)
         and node.output not in known  # Noise on a constant would change what the program means.
         and not keep.reason(node)
         and entry_of(program, node.block) is not None
     ]
+    reason = Reason("every-cast", 'the policy has rounding="stochastic"')
     for node in casts:
-        program.record("rounded", node, 'the policy has rounding="stochastic"')
+        program.record("rounded", node, reason)
     return {node: ("cast", number) for number, node in enumerate(casts)}

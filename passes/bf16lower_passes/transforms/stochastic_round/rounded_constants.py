@@ -2,12 +2,12 @@
 
 import ml_dtypes
 import numpy as np
-from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.small_steps import LARGEST_STEP, SCALAR_VIEWS
 from bf16lower_passes.analysis.state import State
-from bf16lower_passes.ir.nodes import Node, Place, Value, with_dtype
+from bf16lower_passes.decisions import Reason
+from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import origin, other_input
 
@@ -33,18 +33,21 @@ def find_repairs(program: Program, state: State) -> list[Repair]:
             path = state.pieces_and_bits(value)[0][0].name
             if is_literal and fitting and 1 - fitting[0] != a:
                 repairs.append((product, index, 1 - fitting[0]))
-                reason = (
+                code = "constant-restored"
+                text = (
                     f"a decay rate was rounded to {a:.6g}, and is restored to {1 - fitting[0]:.6g}"
                 )
             elif a == 1:
-                reason = "state is multiplied by exactly 1, perhaps a rate that was rounded to bf16"
+                code = "decay-of-one"
+                text = "state is multiplied by exactly 1, perhaps a rate that was rounded to bf16"
             elif is_literal and not fitting:
-                reason = (
+                code = "constant-rounded"
+                text = (
                     f"state is multiplied by {a:.6g}, a constant that was already rounded to bf16"
                 )
             else:
                 continue
-            program.record("warning", product, reason, remedy=_REMEDY, path=path)
+            program.record("warning", product, Reason(code, text, _REMEDY), path=path)
     return repairs
 
 
@@ -52,11 +55,8 @@ def apply_repairs(program: Program, repairs: list[Repair]) -> None:
     for product, index, rate in repairs:
         old, place = product.inputs[index], Place.before(product)
         if old.dtype == "f32" and old.is_static:
-            dimensions = {"broadcast_dimensions": ir.DenseI64ArrayAttr.get([])}
             scalar = program.constant(place, np.float32(rate))
-            types = [with_dtype(old, "f32")]
-            spread = program.create(place, "broadcast_in_dim", [scalar], types, dimensions)
-            program.set_input(product, index, spread.output)
+            program.set_input(product, index, program.broadcast(place, scalar, old.shape))
             program.erase_unused([old])
 
 

@@ -1,26 +1,31 @@
 """Tell the user of bf16 state that may stall, or that bf16 cannot hold."""
 
+from bf16lower_passes.analysis.arithmetic import Arithmetic
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.state import Piece, State
-from bf16lower_passes.ir.op_table import ELEMENTWISE, REDUCTIONS
+from bf16lower_passes.decisions import Reason
+from bf16lower_passes.ir.op_table import ELEMENTWISE, REDUCTIONS, SUMS_OF_TWO
 from bf16lower_passes.ir.walks import downstream, other_input, with_roles
 
 
 def warn_of_nearest(program: Program, piece: Piece, why: str) -> None:
-    reason = f"bf16 state is rounded to nearest, so small updates are lost: {why}"
+    text = f"bf16 state is rounded to nearest, so small updates are lost: {why}"
     remedy = "keep this state in f32, or let its update be rounded stochastically"
-    program.record("warning", piece.value.producer, reason, remedy=remedy, path=piece.name)
+    reason = Reason("nearest-state", text, remedy)
+    program.record("warning", piece.value.producer, reason, path=piece.name)
 
 
 def record_doubts(program: Program, state: State, is_named: bool) -> None:
     for piece in state.near_misses:
-        reason = "it is not taken as state: nothing says that its result is the same thing, updated"
+        text = "it is not taken as state: nothing says that its result is the same thing, updated"
         remedy = "name it with state= if it is"
-        program.record("kept", piece.value.producer, reason, remedy=remedy, path=piece.name)
+        reason = Reason("not-state", text, remedy)
+        program.record("kept", piece.value.producer, reason, path=piece.name)
     for piece in state.widened:
-        reason = "this bf16 argument comes back as f32"
+        text = "this bf16 argument comes back as f32"
         remedy = "cast its result to bf16 to have it rounded stochastically, or pass it as f32"
-        program.record("warning", piece.value.producer, reason, remedy=remedy, path=piece.name)
+        reason = Reason("state-widened", text, remedy)
+        program.record("warning", piece.value.producer, reason, path=piece.name)
     if not is_named:
         _record_indirect_updates(program, state)
     _warn_of_variances(program, state)
@@ -35,9 +40,10 @@ def _record_indirect_updates(program: Program, state: State) -> None:
         return
     for piece in State(program, "bf16", None, through=ELEMENTWISE | REDUCTIONS).pieces:
         if (piece.entry, piece.argument) not in seen:
-            reason = "it is not taken as state: its update goes through more than arithmetic"
+            text = "it is not taken as state: its update goes through more than arithmetic"
             remedy = "if it takes small steps, name it with state=, or keep it in f32"
-            program.record("kept", piece.value.producer, reason, remedy=remedy, path=piece.name)
+            reason = Reason("indirect-update", text, remedy)
+            program.record("kept", piece.value.producer, reason, path=piece.name)
 
 
 def _warn_of_variances(program: Program, state: State) -> None:
@@ -47,12 +53,13 @@ def _warn_of_variances(program: Program, state: State) -> None:
         if root.name not in ("sqrt", "rsqrt") or root.output not in derived:
             continue
         inner = root.inputs[0].producer
-        for term in inner.inputs if inner.name == "add" else ():
+        for term in inner.inputs if inner.name in SUMS_OF_TWO else ():
             if term in program.scalars.uniform:
                 inner = other_input(inner, term).producer
                 break
-        if inner.name == "subtract" and derived.issuperset(inner.inputs):
-            reason = (
+        if program.analysis(Arithmetic).is_difference(inner) and derived.issuperset(inner.inputs):
+            text = (
                 "this is the root of a difference of bf16 state, which rounding can make negative"
             )
-            program.record("warning", root, reason, remedy="keep that state in f32")
+            reason = Reason("root-of-difference", text, "keep that state in f32")
+            program.record("warning", root, reason)

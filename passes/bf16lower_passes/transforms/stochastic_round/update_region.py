@@ -1,12 +1,13 @@
 """Which ops of a state's update are computed in f32."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.state import State
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import BRANCHES, ELEMENTWISE, MOVEMENT, Role
-from bf16lower_passes.ir.walks import downstream, readers, repeats, upstream
+from bf16lower_passes.ir.walks import downstream, readers, repeats, upstream, walk
 from bf16lower_passes.rewrites.retype import can_retype, trim_movement
 
 
@@ -17,12 +18,16 @@ def update_region(program: Program, state: State, is_free: Callable[[Node], bool
     """
     uniform = program.scalars.uniform
 
-    def fuses(node: Node, _: Value | None = None) -> bool:
-        crosses = node.role is Role.LINK and (node.name in BRANCHES or _is_scalar_link(node))
+    def passes(node: Node, _: Value) -> bool:
+        return fuses(node)
+
+    @functools.cache
+    def fuses(node: Node) -> bool:
+        crosses = node.role is Role.LINK and (node.name in BRANCHES or is_scalar_link(node))
         is_light = node.role in ELEMENTWISE or node.role is Role.LAYOUT or crosses
         return is_light and can_retype(node) and is_free(node)
 
-    def _is_scalar_link(link: Node) -> bool:
+    def is_scalar_link(link: Node) -> bool:
         return link.is_invariant and link.output in uniform
 
     region = {
@@ -38,14 +43,19 @@ def update_region(program: Program, state: State, is_free: Callable[[Node], bool
     ]
     # From a new moment to the new weights.
     between = downstream(computed, lambda node, _: fuses(node) and not repeats(node))
-    region.update(value.producer for value in between & upstream(computed, fuses))
-    pending = [value for node in region for value in node.data]
-    while pending:
-        value = pending.pop()
-        node = value.producer
-        is_ours = value in uniform or all(user in region for user in readers(node))
-        if node not in region and fuses(node) and is_ours:
-            region.add(node)
-            pending += node.data
+    region.update(value.producer for value in between & upstream(computed, passes))
+
+    def join_private_inputs(reader: Node) -> Iterator[Node]:
+        for value in reader.data:
+            node = value.producer
+            if (
+                node not in region
+                and fuses(node)
+                and (value in uniform or region.issuperset(readers(node)))
+            ):
+                region.add(node)
+                yield node
+
+    walk(region, join_private_inputs)
     trim_movement(region)
     return {node for node in region if any(v.dtype == "bf16" for v in node.inputs + node.outputs)}

@@ -2,7 +2,7 @@
 
 from bf16lower_passes.analysis.program import Entry, Program
 from bf16lower_passes.analysis.state import State
-from bf16lower_passes.decisions import PassError
+from bf16lower_passes.decisions import PassError, Reason
 from bf16lower_passes.declarations import StoreState
 from bf16lower_passes.ir.nodes import Node, Place
 from bf16lower_passes.ir.op_table import MOVEMENT
@@ -21,8 +21,9 @@ def run(program: Program, options: StoreState) -> None:
         for number, (cast, name) in enumerate(casts.items()):
             noise.replace(cast, ("stored", name, number), ())
     elif not any(pairs for _, pairs in found):
-        reason = "no f32 argument of rank 1 or more is donated or named, so no state is stored"
-        program.record("warning", None, reason, remedy="name the state's arguments with state=0,1")
+        text = "no f32 argument of rank 1 or more is donated or named, so no state is stored"
+        remedy = "name the state's arguments with state=0,1"
+        program.record("warning", None, Reason("no-state", text, remedy))
 
 
 def _pairs(program: Program, entry: Entry, named: tuple[int, ...] | None) -> dict[int, int]:
@@ -37,7 +38,7 @@ def _pairs(program: Program, entry: Entry, named: tuple[int, ...] | None) -> dic
         n for n in range(len(arguments)) if entry.attribute("arg_attrs", n, "jax.buffer_donor")
     ]
     chosen = tuple(sorted({*aliases, *donors})) if named is None else named
-    pieces = [p for p in State(program, "f32", chosen).pieces if p.entry is entry]
+    pieces = [p for p in program.analysis(State, "f32", chosen).pieces if p.entry is entry]
     updated = {p.argument: p.result for p in reversed(pieces) if p.value.dtype == "f32"}
     pairs = {}
     for number in chosen:
@@ -71,9 +72,8 @@ def _store(program: Program, entry: Entry, pairs: dict[int, int]) -> dict[Node, 
     casts = {}
     for result, number in {result: number for number, result in pairs.items()}.items():
         value, name = entry.results[result], entry.argument_path(number)
-        program.record(
-            "stored", value.producer, "it is now bf16, rounded stochastically", path=name
-        )
+        reason = Reason("state", "it is now bf16, rounded stochastically")
+        program.record("stored", value.producer, reason, path=name)
         cast = program.convert(Place.before(terminator), value, "bf16")
         program.set_input(terminator, result, cast)
         casts[cast.producer] = name

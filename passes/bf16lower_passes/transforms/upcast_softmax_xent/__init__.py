@@ -2,60 +2,71 @@
 
 from collections.abc import Iterator
 
-from bf16lower_passes.analysis.program import Keep, Program
+from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.state import State
+from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import UpcastSoftmaxXent
+from bf16lower_passes.formats import FORMATS, Format
 from bf16lower_passes.ir.contraction import is_convolution
-from bf16lower_passes.ir.nodes import Node, Place, Value
-from bf16lower_passes.ir.op_table import HALF, MOVEMENT, Role
-from bf16lower_passes.ir.walks import readers, upstream
-from bf16lower_passes.rewrites.retype import trim_movement, widen
-from bf16lower_passes.sensitivity import fragility
+from bf16lower_passes.ir.nodes import Node, Place, Value, is_edge
+from bf16lower_passes.ir.op_table import MOVEMENT, NO_16_BIT_KERNEL, Role
+from bf16lower_passes.ir.walks import readers, upstream, walk
+from bf16lower_passes.rewrites.retype import can_retype, trim_movement, widen
+from bf16lower_passes.sensitivity import Sensitivity
+from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.upcast_softmax_xent import uniform_draws
 from bf16lower_passes.transforms.upcast_softmax_xent.fragile_region import Growth
-from bf16lower_passes.transforms.upcast_softmax_xent.tiled_logits import tile_logits
 
-_EXACT = MOVEMENT | {Role.SELECT, Role.CAST, Role.EXTREME, Role.CONTRACTION}
+_COPIES = MOVEMENT | {Role.SELECT}
+_EXACT = _COPIES | {Role.CAST, Role.EXTREME, Role.CONTRACTION, Role.IOTA}
+_LEADS_TO_FRAGILE = Reason("leads-to-fragile", "it leads to a fragile op")
 
 
 def run(program: Program, options: UpcastSoftmaxXent) -> None:
-    for dtype in sorted(HALF):
-        if program.has_dtype({dtype}):
-            _upcast(program, dtype, options)
-    tile_logits(program, options.target, Keep(program, options.keep))
+    for format in FORMATS.values():
+        if program.has_dtype({format.dtype}):
+            _upcast(program, format, options)
 
 
-def _upcast(program: Program, dtype: str, options: UpcastSoftmaxXent) -> None:
-    sensitive = fragility.sensitive_ops(program, dtype)
-    accumulating = fragility.accumulating_ops(program, dtype)
+def _upcast(program: Program, format: Format, options: UpcastSoftmaxXent) -> None:
+    sensitivity = Sensitivity(program, options.keep, options.state)
+    keep, dtype = sensitivity.keep, format.dtype
+    sensitive = {n: why for n, why in sensitivity.fragile_ops(format).items() if _can_widen(n)}
+    accumulating = sensitivity.accumulating_ops(format)
     if not sensitive and not accumulating:
         return
-    keep = Keep(program, options.keep)
     # The rounding pass widens an update, and keeps its carries and tables in bf16.
     barred = {value.producer for value in program.analysis(State, "bf16", options.state).path}
+    pinned = (value.producer for value in sensitivity.pinned_values(format) if value.dtype == dtype)
+    barred.update(node for node in pinned if node.role in _COPIES)
     growth = Growth(program, dtype, lambda node: node not in barred and not keep.covers(node))
     growth.add_sensitive(sensitive)
-    if options.target == "gpu":  # There an f32 result makes the whole convolution f32.
+    if HARDWARE[options.target].lacks_mixed_convolutions:
         barred.update(filter(is_convolution, program.with_role(Role.CONTRACTION)))
     growth.add_accumulating(accumulating)
     reasons = accumulating | sensitive
     for node in reasons:
         if why := keep.reason(node):
-            program.record("kept", node, why, remedy="take it out of keep or keep_f32")
+            program.record("kept", node, why)
     draws = _draws_under_logs(program, growth.nodes)
     if options.widen_results:
         _return_as_f32(program, growth.nodes, dtype)
         program.in_order()
     trim_movement(growth.nodes)
     widened: set[Node] = set()
-    for region in _connected(growth.nodes, dtype):
+    for region in _connected(program, growth.nodes, dtype):
         if _gains(region, dtype):
             first = min(region, key=lambda n: (n not in sensitive, n not in reasons, n.order))
-            program.record("widened", first, reasons.get(first, "it leads to a fragile op"))
+            program.record("widened", first, reasons.get(first, _LEADS_TO_FRAGILE))
             widened |= region
     widen(program, widened, dtype)
     for subtraction, bits in draws.items():
         uniform_draws.refine(program, subtraction, bits, dtype)
+
+
+def _can_widen(node: Node) -> bool:
+    is_generic = can_retype(node) or node.role is Role.IOTA
+    return (is_generic and not is_edge(node)) or node.name in NO_16_BIT_KERNEL
 
 
 def _draws_under_logs(program: Program, nodes: set[Node]) -> dict[Node, Value]:
@@ -78,18 +89,22 @@ def _return_as_f32(program: Program, nodes: set[Node], dtype: str) -> None:
                 nodes.add(wide.producer)
 
 
-def _connected(nodes: set[Node], dtype: str) -> Iterator[set[Node]]:
+def _connected(program: Program, nodes: set[Node], dtype: str) -> Iterator[set[Node]]:
+    """A scalar belongs to each region that reads it, and does not join them into one."""
+    scalars = program.scalars.uniform - program.scalars.reduced
+
+    def neighbours(node: Node) -> set[Node]:
+        found = nodes.intersection(_neighbours(node, dtype))
+        return found.difference(readers(node)) if node.output in scalars else found
+
     left = set(nodes)
-    for start in sorted(nodes, key=lambda node: node.order):
+    ordered = sorted(nodes, key=lambda node: node.order)
+    arrays = [node for node in ordered if node.output not in scalars]
+    for start in arrays + ordered[::-1]:  # What is left is scalar code, from its ends.
         if start in left:
-            left.remove(start)
-            region = [start]
-            for node in region:
-                for neighbour in _neighbours(node, dtype):
-                    if neighbour in left:
-                        left.remove(neighbour)
-                        region.append(neighbour)
-            yield set(region)
+            region = set(walk([start], neighbours))
+            left -= region
+            yield region
 
 
 def _neighbours(node: Node, dtype: str) -> list[Node]:
@@ -103,7 +118,6 @@ def _gains(region: set[Node], dtype: str) -> bool:
     """Whether widening a region saves any rounding."""
     if any(node.role not in _EXACT for node in region):
         return True
-    rounds = any(
-        n.role in (Role.CAST, Role.CONTRACTION) and n.output.dtype == dtype for n in region
-    )
+    sources = (Role.CAST, Role.CONTRACTION, Role.IOTA)
+    rounds = any(n.role in sources and n.output.dtype == dtype for n in region)
     return rounds and any(n.role is Role.CAST and n.output.dtype != dtype for n in region)

@@ -5,33 +5,45 @@ a loop carry that other ops read. Comparisons stay outside: both of their sides 
 alike, so that `x == max(x)` still holds somewhere.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
+from bf16lower_passes.analysis.arithmetic import Arithmetic
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.ir.nodes import Node, Value
-from bf16lower_passes.ir.op_table import HALF, MOVEMENT, RETYPABLE, Role
-from bf16lower_passes.ir.walks import downstream, origin, other_input, readers, repeats, with_roles
-from bf16lower_passes.rewrites.retype import can_retype, is_edge
+from bf16lower_passes.ir.nodes import Node, Value, is_edge
+from bf16lower_passes.ir.op_table import HALF, MOVEMENT, RETYPABLE, SUMS_OF_TWO, Role
+from bf16lower_passes.ir.walks import (
+    downstream,
+    origin,
+    other_input,
+    readers,
+    repeats,
+    walk,
+    with_roles,
+)
+from bf16lower_passes.rewrites.retype import can_retype
 
 
 class Growth:
+    """The ops of one 16-bit type to widen, in `nodes`. Only those that are `is_free` join."""
+
     def __init__(self, program: Program, dtype: str, is_free: Callable[[Node], bool]) -> None:
         self.nodes: set[Node] = set()
         self._dtype = dtype
         self._is_free = is_free
         self._uniform = program.scalars.uniform
+        self._arithmetic = program.analysis(Arithmetic)
         products = [node.output for node in program.with_role(Role.CONTRACTION)]
-        self._streams = downstream(products, _only_adds)
+        self._streams = downstream(products, self._only_adds)
 
     def add_sensitive(self, seeds: Iterable[Node]) -> None:
-        """Take in all that feeds `seeds`, and all that follows from it."""
+        """Add the seeds' backward and forward slices."""
         fresh = self._backward([node for node in seeds if self._is_free(node)])
         while fresh:
             self._private_inputs(self._forward(fresh, crosses_loops=True))
             fresh = self._closed_carries()
 
     def add_accumulating(self, seeds: Iterable[Node]) -> None:
-        """Take in what exists only to feed `seeds`, and what follows from them."""
+        """Add the seeds' forward slices, and the ops that only those read."""
         fresh = [node for node in seeds if self._is_free(node) and node not in self.nodes]
         self.nodes.update(fresh)
         self._private_inputs(self._forward(fresh, crosses_loops=False))
@@ -70,18 +82,18 @@ class Growth:
         return self._may_join(node) and (is_exact or value in self._uniform)
 
     def _backward(self, seeds: list[Node]) -> list[Node]:
-        found = list(seeds)
-        self.nodes.update(seeds)
-        for node in found:
-            for value in self._inputs(node):
-                if value.producer not in self.nodes and self._may_feed(value):
-                    self.nodes.add(value.producer)
-                    found.append(value.producer)
+        def feeders(node: Node) -> list[Node]:
+            inputs = self._inputs(node)
+            return [
+                v.producer for v in inputs if v.producer not in self.nodes and self._may_feed(v)
+            ]
+
+        found = walk(seeds, feeders)
+        self.nodes.update(found)
         return found
 
     def _forward(self, seeds: list[Node], crosses_loops: bool) -> list[Node]:
-        found = list(seeds)
-        for node in found:
+        def join_readers(node: Node) -> Iterator[Node]:
             for value in node.outputs:
                 for user in self._followers(value):
                     if user in self.nodes or not self._may_join(user):
@@ -90,8 +102,9 @@ class Growth:
                         continue
                     if not self._joins_stream(user, value):
                         self.nodes.add(user)
-                        found.append(user)
-        return found
+                        yield user
+
+        return walk(seeds, join_readers)
 
     def _followers(self, value: Value) -> list[Node]:
         if value.dtype == self._dtype:
@@ -109,8 +122,14 @@ class Growth:
         users = (user for spread in downstream([value], spreads) for user in spread.users)
         return [u for u in users if u.role is Role.CAST and u.output.dtype == self._dtype]
 
+    def _adds(self, node: Node) -> bool:
+        return node.name in SUMS_OF_TWO and not self._arithmetic.is_difference(node)
+
+    def _only_adds(self, node: Node, _: Value) -> bool:
+        return node.role in MOVEMENT or self._adds(node)
+
     def _joins_stream(self, node: Node, value: Value) -> bool:
-        if node.name != "add" or repeats(value.producer):
+        if not self._adds(node) or repeats(value.producer):
             return False
         other = other_input(node, value)
         is_stream = other in self._streams and other.producer not in self.nodes
@@ -120,16 +139,18 @@ class Growth:
         return is_stream and goes_on
 
     def _private_inputs(self, nodes: list[Node]) -> None:
-        """Take in the producers that nothing else reads, and scalars, which cost nothing."""
-        pending = list(nodes)
-        while pending:
-            for value in self._inputs(pending.pop()):
+        """Add the producers that nothing else reads, and scalars, which cost nothing."""
+
+        def join_producers(reader: Node) -> Iterator[Node]:
+            for value in self._inputs(reader):
                 node = value.producer
                 if node in self.nodes or not self._may_feed(value):
                     continue
                 if value in self._uniform or self.nodes.issuperset(readers(node)):
                     self.nodes.add(node)
-                    pending.append(node)
+                    yield node
+
+        walk(nodes, join_producers)
 
     def _closed_carries(self) -> list[Node]:
         """Carries that never leave the region, like the running maximum of a softmax."""
@@ -144,10 +165,6 @@ class Growth:
         ]
         self.nodes.update(closed)
         return closed
-
-
-def _only_adds(node: Node, _: Value) -> bool:
-    return node.name == "add" or node.role in MOVEMENT
 
 
 def _only_stores(link: Node) -> bool:

@@ -1,6 +1,7 @@
+// RUN: bf16-opt %s --bf16-tile-logits='target=cpu' -o %t.once
 // RUN: bf16-opt %s --bf16-upcast-softmax-xent='target=cpu' -o %t.once
 // RUN: FileCheck %s < %t.once
-// RUN: bf16-opt %t.once --bf16-upcast-softmax-xent='target=cpu' | diff %t.once -
+// RUN: bf16-opt %t.once --bf16-tile-logits='target=cpu' | diff %t.once -
 
 !hidden = tensor<4096x64xf32>
 !weights = tensor<64x32768xf32>

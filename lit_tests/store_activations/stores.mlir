@@ -1,5 +1,8 @@
 // RUN: bf16-opt %s --bf16-autocast='matmul=all target=tpu' | FileCheck %s
 // RUN: bf16-opt %s --bf16-autocast='matmul=all target=gpu' | FileCheck %s --check-prefix=GPU
+// RUN: bf16-opt %s --bf16-autocast='matmul=all target=tpu memory=false' -o %t
+// RUN: not grep 'dot_general.*-> tensor<256x256xbf16>' %t
+// RUN: bf16-opt %t --bf16-store-activations='target=tpu' | FileCheck %s
 
 !m = tensor<256x256xf32>
 

@@ -3,17 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from bf16lower_passes.analysis.program import Keep, Program
+from bf16lower_passes.analysis.exponentials import magnifies_errors
+from bf16lower_passes.analysis.keep import Keep
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, FLOAT_BYTES, Role
-from bf16lower_passes.ir.walks import origin, repeats
-from bf16lower_passes.sensitivity.fragility import magnifies_errors
-from bf16lower_passes.transforms.autocast.activations import FEWEST_ELEMENTS
+from bf16lower_passes.ir.walks import origin, repeats, walk
+from bf16lower_passes.transforms.store_activations.selection import FEWEST_ELEMENTS
 
 LONG_LIFE = 3  # A value is saved if this many contractions run between it and a use.
 
 
-def rebuild_saved(
+def rematerialize_saved(
     program: Program, stored: Iterable[Value], keep: Keep, operands_too: bool
 ) -> None:
     """`operands_too` also rebuilds what a later contraction reads, at the cost of one more pass."""
@@ -61,14 +63,13 @@ def _is_small(value: Value) -> bool:
 def _rebuild(
     program: Program, root: Value, uses: list[tuple[Node, Value]], roots: dict[Value, Value]
 ) -> None:
-    reason = "only its result is saved for the backward pass, and the rest is rebuilt from that"
-    program.record("rewritten", origin(root).producer, reason)
-    needed = {value for _, value in uses}
-    pending = list(needed - {root})
-    while pending:
-        fresh = {value for value in pending.pop().producer.inputs if value in roots} - needed
-        needed |= fresh
-        pending += fresh - {root}
+    text = "only its result is saved for the backward pass, and the rest is rebuilt from that"
+    program.record("rewritten", origin(root).producer, Reason("rematerialized", text))
+
+    def sources(value: Value) -> list[Value]:
+        return [] if value is root else [each for each in value.producer.inputs if each in roots]
+
+    needed = set(walk((value for _, value in uses), sources))
     place = Place.before(uses[0][0])
     copies = {root: program.barrier(place, root)}  # Or XLA would merge the two computations.
     for value in sorted(needed - {root}, key=lambda value: value.producer.order):

@@ -1,0 +1,98 @@
+"""Arithmetic in a normal form, so that no decision depends on how a program spells it.
+
+`a - b`, `a + (-b)`, `a + -1 * b` and `-(b - a)` are one difference of two terms. `x * x`, `x ** 2`
+and `jnp.square(x)` are one product of two factors.
+"""
+
+from typing import NamedTuple
+
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir.nodes import Node, Value
+from bf16lower_passes.ir.op_table import COLLECTIVES, MOVEMENT, PLAIN, SUMS_OF_TWO, Role
+from bf16lower_passes.ir.walks import origin, repeats
+
+_VIEWS = frozenset({Role.LAYOUT, Role.CAST, Role.EXTRACT, Role.COLLECTIVE_MOVE})
+
+
+class Term(NamedTuple):
+    """A value as a scalar times a view of `core`."""
+
+    core: Value
+    sign: int = 1  # That of the scalar, as far as the program writes it.
+    is_sign_known: bool = True  # False if the scalar has a factor that is given at run time.
+    is_repeated: bool = False  # The view is a broadcast, as of a bias or a mean.
+
+
+class Arithmetic:
+    """Reads sums as signed terms, and products as factors."""
+
+    def __init__(self, program: Program) -> None:
+        self._known, self._uniform = program.scalars.known, program.scalars.uniform
+        self._terms: dict[Value, Term] = {}
+
+    def term(self, value: Value) -> Term:
+        """`value` without its layout, casts, negations and scalar factors."""
+        if value not in self._terms:
+            core, sign, is_known, is_repeated = value, 1, True, False
+            while True:
+                node = core.producer
+                if node.role in _VIEWS or node.is_invariant:
+                    core, is_repeated = node.inputs[0], is_repeated or repeats(node)
+                elif node.role is Role.ARITHMETIC and (inner := self._unscaled(node)):
+                    core, sign, is_known = inner[0], sign * inner[1], is_known and inner[2]
+                else:
+                    break
+            self._terms[value] = Term(core, sign, is_known, is_repeated)
+        return self._terms[value]
+
+    def terms(self, node: Node) -> tuple[Term, Term]:
+        """The two terms that an `add` or a `subtract` sums."""
+        left, right = self.term(node.inputs[0]), self.term(node.inputs[1])
+        return left, right if node.name == "add" else Term(right[0], -right[1], *right[2:])
+
+    def is_difference(self, node: Node) -> bool:
+        """Whether `node` sums two floats of opposite signs."""
+        if node.name not in SUMS_OF_TWO or not node.output.is_float:
+            return False
+        left, right = self.terms(node)
+        return left.sign != right.sign
+
+    def is_negation(self, node: Node) -> bool:
+        """Whether `node` is `-x`, `0 - x` or `-1 * x`."""
+        if node.name == "multiply":
+            return any(self._known.get(factor) == -1 for factor in node.inputs)
+        is_from_zero = node.name == "subtract" and self._known.get(node.inputs[0]) == 0
+        return is_from_zero or node.name == "negate"
+
+    def only_scales(self, node: Node, value: Value) -> bool:
+        """Whether `node` moves `value`, or does arithmetic on it with nothing but scalars."""
+        if node.role in MOVEMENT or node.role in COLLECTIVES:
+            return True
+        return node.role in PLAIN and all(v is value or v in self._uniform for v in node.data)
+
+    def _unscaled(self, node: Node) -> tuple[Value, int, bool] | None:
+        """The input of which `node` gives a multiple, its sign, and whether that is known."""
+        if node.name in ("negate", "subtract"):
+            return (node.inputs[-1], -1, True) if self.is_negation(node) else None
+        pair = factors(node)
+        if pair and pair[0] is pair[1]:
+            root = origin(pair[0], _VIEWS).producer
+            return (root.inputs[0], 1, True) if root.name == "sqrt" else None
+        if node.name not in ("multiply", "divide"):
+            return None
+        for scaled, factor in (node.inputs, node.inputs[::-1])[: 1 + (node.name == "multiply")]:
+            if (number := self._known.get(factor)) is not None:
+                return scaled, -1 if number < 0 else 1, True
+            is_count = node.name == "divide"
+            if factor in self._uniform and (is_count or scaled not in self._uniform):
+                is_negated = self.is_negation(origin(factor, _VIEWS).producer)
+                return scaled, -1 if is_negated else 1, is_count
+        return None
+
+
+def factors(node: Node) -> list[Value]:
+    """The two values that a product, a square or a contraction multiplies; or else none."""
+    if node.name == "multiply" or node.role is Role.CONTRACTION:
+        return node.inputs[:2]
+    is_square = node.role is Role.ARITHMETIC and node.name in ("chlo.square", "power")
+    return node.inputs[:1] * 2 if is_square else []

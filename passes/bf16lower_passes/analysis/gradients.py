@@ -1,0 +1,109 @@
+"""Which ops belong to a gradient, from dataflow alone: a module need not have JAX's op names.
+
+The transpose of `y = x @ w` reads a cotangent, which is as large as `y` and depends on it, and
+contracts that with `x` or `w` along other axes than `y` did.
+"""
+
+from collections import defaultdict
+
+from jaxlib.mlir.dialects import stablehlo
+
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.nodes import Node, Value
+from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.walks import downstream, is_light, origin, results_of, solve, walk
+
+_VIEWS = (Role.LAYOUT, Role.CAST)
+
+
+class Gradients:
+    """The backward contractions of a program, and the ops that they are computed from.
+
+    Attributes:
+        cotangents: the operands by which backward contractions read a cotangent.
+    """
+
+    def __init__(self, program: Program) -> None:
+        contractions = program.with_role(Role.CONTRACTION)
+        transposed = {origin(value, _VIEWS) for value in _cotangents(program, contractions)}
+        # The weights' and the inputs' gradients share a cotangent, so either vouches for both.
+        reads = [
+            (node, value)
+            for node in contractions
+            for value in node.inputs[:2]
+            if origin(value, _VIEWS) in transposed
+        ]
+        self.cotangents = [value for _, value in reads]
+        backward = [node for node, _ in reads]
+        self._ops = set(walk(backward, lambda node: [value.producer for value in node.inputs]))
+        self._ops.update(value.producer for value in downstream(results_of(backward), is_light))
+
+    def includes(self, node: Node) -> bool:
+        """Whether `node` is a backward contraction, leads to one, or passes its result on."""
+        return node in self._ops
+
+
+def _cotangents(program: Program, contractions: list[Node]) -> list[Value]:
+    # Sets of contractions are the bits of an integer, so that one walk serves them all.
+    bits = {node: 1 << number for number, node in enumerate(contractions)}
+    # For an array and the size of a product: the contractions that read it, by how they do.
+    readers: dict[tuple[Value, int], dict[object, int]] = defaultdict(lambda: defaultdict(int))
+    sides = [
+        (_saved(node.inputs[side]), _contracted_axes(node, side), node.inputs[1 - side], node)
+        for node in contractions
+        for side in (0, 1)
+    ]
+    for array, axes, _, node in sides:
+        readers[array, node.output.size][axes] |= bits[node]
+    candidates = [
+        (other, forward)
+        for array, axes, other, _ in sides
+        for its_axes, forward in readers.get((array, other.size), {}).items()
+        if its_axes != axes
+    ]
+    behind = _contractions_behind(program, bits) if candidates else {}
+    return [other for other, forward in candidates if behind.get(other, 0) & forward]
+
+
+def _contractions_behind(program: Program, bits: dict[Node, int]) -> dict[Value, int]:
+    behind: dict[Value, int] = {}
+
+    def update(node: Node) -> list[Value]:
+        joined = bits.get(node, 0)
+        for value in node.inputs:
+            if more := behind.get(value):
+                joined = joined | more if joined else more
+        if not node.outputs or behind.get(node.output, 0) == joined:
+            return []
+        for value in node.outputs:
+            behind[value] = joined
+        return node.outputs
+
+    solve(program.in_order(), bits, update)
+    return behind
+
+
+def _contracted_axes(node: Node, side: int) -> object:
+    if contraction.is_convolution(node):
+        numbers = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
+        return (numbers.input_feature_dimension, numbers.kernel_input_feature_dimension)[side]
+    if node.name in ("dot", "dot_general"):
+        return tuple(contraction.dot_axes(node).contracted[side])
+    return side
+
+
+def _saved(operand: Value) -> Value:
+    """The array that an operand is a view of, even if a loop stacked it or slices it."""
+
+    def source(value: Value) -> list[Value]:
+        node = value.producer
+        if node.name == "dynamic_slice" and node.inputs[0].producer.role is Role.LINK:
+            return [origin(node.inputs[0], _VIEWS)]
+        if node.is_carry and value is node.outputs[2]:
+            writer = node.inputs[1].producer
+            if writer.name == "dynamic_update_slice":
+                return [origin(writer.inputs[1], _VIEWS)]
+        return []
+
+    return walk([origin(operand, _VIEWS)], source)[-1]

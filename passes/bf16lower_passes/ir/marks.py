@@ -1,0 +1,14 @@
+"""The attributes by which a pass tells later passes, or its own second run, what it did."""
+
+from enum import StrEnum
+
+
+class Mark(StrEnum):
+    """A boolean attribute on an op. `Editor.mark` sets one, and `Node.has` tests it."""
+
+    NARROWED = "bf16lower.narrowed"  # Its operands were f32, and its result is yet to be judged.
+    STORED = "bf16lower.stored"  # Its result was f32, so devices must not add it up in bf16.
+    EDGE = "bf16lower.edge"  # A cast at the edge of a region that a pass retyped.
+    TILED = "bf16lower.tiled"  # A contraction that runs on one tile.
+    WIRE = "bf16lower.wire"  # A collective that --bf16-collectives wrote.
+    LEGAL = "bf16lower.legal"  # An op that --bf16-legalize-cpu wrote.

@@ -1,0 +1,75 @@
+"""Hold results and stacks in bf16. The arithmetic between them stays f32."""
+
+from collections.abc import Iterable
+
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.decisions import STORED_STACK, Reason
+from bf16lower_passes.ir.nodes import Node, Place, Value
+from bf16lower_passes.ir.op_table import MOVEMENT, Role
+from bf16lower_passes.ir.walks import carries_errors, downstream, readers, upstream
+from bf16lower_passes.rewrites.retype import can_retype, marked_cast, retype
+from bf16lower_passes.targets import Hardware
+
+_STACKED = Reason(STORED_STACK, "these activations are stacked in bf16")
+
+
+def store_results(
+    program: Program, chosen: dict[Node, Reason], narrowed: set[Node], hardware: Hardware
+) -> list[Value]:
+    """Returns the bf16 values that now stand for the results of the `chosen` contractions."""
+    stored = []
+    for node, reason in chosen.items():
+        result = node.output
+        users, place = list(result.users), Place.after(result)
+        if node in narrowed:
+            program.set_dtype(result, "bf16")
+        half = program.convert(place, result, "bf16")
+        if hardware.drops_cast_pairs and any(user.role is Role.ARITHMETIC for user in users):
+            half = program.barrier(place, half)
+        program.replace(result, marked_cast(program, place, half, "f32"), users)
+        stored.append(half)
+        program.record("rewritten", node, reason)
+    if hardware.drops_cast_pairs:
+        _sum_narrow_copies(program, downstream(stored, carries_errors), narrowed)
+    return stored
+
+
+def _sum_narrow_copies(program: Program, values: set[Value], narrowed: set[Node]) -> None:
+    """A bias's gradient sums an operand. A GPU would store that in f32 too, for the sum."""
+    for cast in program.with_role(Role.CAST):
+        (value,) = cast.inputs
+        if value not in values or narrowed.isdisjoint(readers(cast)):
+            continue
+        others = [user for user in value.users if user is not cast]
+        if others and all(u.role is Role.SUM and u.order > cast.order for u in others):
+            place = Place.after(cast.output)
+            wide = marked_cast(program, place, program.barrier(place, cast.output), "f32")
+            program.replace(value, wide, others)
+
+
+def store_stacks(program: Program, writes: Iterable[Node]) -> None:
+    """The activations that one loop stacks for another, as a scan does for its gradient."""
+    stacks: set[Node] = set()
+    for node in writes:
+        stacks |= _whole_stack(node.output)
+        if node in stacks:
+            program.record("rewritten", node, _STACKED, id=program.ids.get(node, ""))
+    retype(
+        program,
+        stacks,
+        "f32",
+        "bf16",
+        enter=lambda place, value: marked_cast(program, place, value, "bf16"),
+        leave=lambda place, value: marked_cast(program, place, value, "f32"),
+    )
+
+
+def _whole_stack(stack: Value) -> set[Node]:
+    """The ops that make, fill, carry and read a stack that starts out blank, or else none."""
+
+    def holds_it(node: Node, value: Value) -> bool:
+        return node.role in MOVEMENT and value.shape == stack.shape
+
+    before = upstream([stack], holds_it)
+    nodes = {value.producer for value in downstream(before, holds_it)}
+    return nodes if all(node.role is Role.BUFFER or can_retype(node) for node in nodes) else set()

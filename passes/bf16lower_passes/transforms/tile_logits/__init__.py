@@ -1,0 +1,86 @@
+"""--bf16-tile-logits: compute a large head, its loss and their gradients a few rows at a time.
+
+The program's own ops run on each tile, so every label gives what it gave before. Forward and
+backward share one loop, and nothing is computed twice.
+"""
+
+from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
+from bf16lower_passes.analysis.keep import Keep
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.decisions import Reason
+from bf16lower_passes.declarations import TileLogits
+from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.marks import Mark
+from bf16lower_passes.ir.nodes import Node
+from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.walks import downstream, with_roles
+from bf16lower_passes.rewrites.large_regions import large_region, with_ops_between
+from bf16lower_passes.rewrites.splitting import splits
+from bf16lower_passes.rewrites.tiling import Tiling
+from bf16lower_passes.targets import HARDWARE
+
+FEWEST_LOGITS = 2**24
+FEWEST_TILES = 4
+
+
+def run(program: Program, options: TileLogits) -> None:
+    keep, least = Keep(program, options.keep), HARDWARE[options.target].tile_rows
+    for head in program.with_role(Role.CONTRACTION):
+        if head.outputs and _is_large_head(head, least):  # It has none once it is tiled.
+            region = large_region(program, head.output)
+            if any(map(_is_softmax, region)) and not any(map(keep.covers, region)):
+                _tile(program, head, region, max(least, contraction.extent(head).k))
+
+
+def _is_large_head(node: Node, least_rows: int) -> bool:
+    if node.name not in ("dot", "dot_general") or node.has(Mark.TILED):
+        return False
+    size = contraction.extent(node)
+    is_large = node.output.is_static and node.output.size >= FEWEST_LOGITS and size.batch == 1
+    return is_large and min(size.m, size.n) >= FEWEST_TILES * max(least_rows, size.k)
+
+
+def _is_softmax(node: Node) -> bool:
+    if node.name != "exponential":
+        return False
+    terms = downstream(node.outputs, with_roles({Role.CAST, Role.SELECT, Role.LAYOUT}))
+    return any(user.role is Role.SUM for value in terms for user in value.users)
+
+
+def _tile(program: Program, head: Node, region: set[Node], rows: int) -> None:
+    if any(
+        node.block is not head.block or node.role is Role.LINK or not node.outputs
+        for node in region
+    ):
+        return  # The logits themselves are wanted.
+    if automatic_sharding(program, head.block) is not AutomaticSharding.NONE:
+        text = "its logits are held whole, since the compiler shards them"
+        remedy = "use linear_cross_entropy, or shard_map"
+        program.record("kept", head, Reason("logits-sharded", text, remedy))
+        return
+    members, followers = with_ops_between(program, head.block, region)
+    axes = contraction.dot_axes(head)
+    candidates = (Tiling.along(program, members, head.output, a) for a in range(len(axes.free[0])))
+    total = contraction.extent(head).m
+    options = [
+        (t, _step(t.units, total, rows)) for t in candidates if t and t.units >= FEWEST_TILES
+    ]
+    if not options:
+        obstacle = next((node.name for node in members if not splits(program, node)), None)
+        why = f"a {obstacle} of them cannot be split" if obstacle else "an op needs all their rows"
+        text = f"its logits are held whole, since {why}"
+        program.record("kept", head, Reason("logits-whole", text, "use linear_cross_entropy"))
+        return
+    # Tiles that are small enough, then no odd one at the end, then the outermost axis.
+    tiling, step = min(
+        options, key=lambda o: (o[1] * total > 2 * rows * o[0].units, o[0].units % o[1] > 0)
+    )
+    text = f"its logits and their loss are computed {step * total // tiling.units:,} rows at a time"
+    program.record("rewritten", head, Reason("logits-tiled", text))
+    tiling.apply(program, step, followers)
+
+
+def _step(units: int, total_rows: int, rows: int) -> int:
+    """How many units hold about `rows` rows, if possible with none left over."""
+    least = -(-rows * units // total_rows)
+    return next((step for step in range(least, 2 * least) if units % step == 0), least)

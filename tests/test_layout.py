@@ -1,0 +1,85 @@
+"""The packages stay small, and their imports point one way."""
+
+import ast
+import graphlib
+from collections import Counter
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+MOST_MODULES = 16
+PASSES = "bf16lower_passes"
+# From the bottom up. A module may import from its own layer and from those before it.
+LAYERS = [
+    ["bf16lower_kernels"],
+    [PASSES],  # Its top-level modules, but for those that are named below.
+    [f"{PASSES}.ir"],
+    [f"{PASSES}.analysis"],
+    [f"{PASSES}.sensitivity"],
+    [f"{PASSES}.rewrites"],
+    [f"{PASSES}.transforms"],
+    [f"{PASSES}.pipeline", f"{PASSES}.report"],
+    ["bf16lower"],
+    ["bf16lower_tools"],
+]
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts[1:]).removesuffix(".__init__")
+
+
+FILES = {
+    module_name(path): path
+    for folder in ("kernels", "passes", "python", "tools")
+    for path in (ROOT / folder).rglob("*.py")
+}
+
+
+def imports_of(path):
+    """Those of this project, in functions too."""
+    names = set()
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            names.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            members = (f"{node.module}.{alias.name}" for alias in node.names)
+            names.update(member if member in FILES else node.module for member in members)
+    return names & FILES.keys()
+
+
+IMPORTS = {name: imports_of(path) for name, path in FILES.items()}
+EDGES = [(name, other) for name, others in IMPORTS.items() for other in sorted(others)]
+
+
+def layer(name):
+    return max(
+        number
+        for number, packages in enumerate(LAYERS)
+        if any(f"{name}.".startswith(f"{package}.") for package in packages)
+    )
+
+
+def test_no_folder_is_crowded():
+    counts = Counter(path.parent for path in FILES.values())
+    assert {folder: count for folder, count in counts.items() if count > MOST_MODULES} == {}
+
+
+def test_there_is_no_import_cycle():
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(FILES)
+
+
+def test_no_import_points_up():
+    assert [(name, other) for name, other in EDGES if layer(other) > layer(name)] == []
+
+
+def test_no_pass_imports_another():
+    def owner(name):
+        return name.split(".")[2] if name.startswith(f"{PASSES}.transforms.") else None
+
+    between = [(a, b) for a, b in EDGES if owner(a) and owner(b) and owner(a) != owner(b)]
+    assert between == []
+
+
+def test_the_tool_imports_no_private_module_of_the_library():
+    from_tool = [other for name, other in EDGES if name.startswith("bf16lower_tools")]
+    assert [other for other in from_tool if other.startswith("bf16lower._")] == []
