@@ -45,3 +45,7 @@ class Decision:
 
 class PassError(ValueError):
     """A program or an option that a pass must refuse. The message names the remedy."""
+
+
+class MissingKeyError(PassError):
+    """The program rounds stochastically, and nothing tells one call's noise from the next's."""

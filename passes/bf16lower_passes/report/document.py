@@ -58,7 +58,7 @@ class Report(Contents):
 
     def to_html(self) -> str:
         """A page that shows the decisions beside the source lines, and loads nothing."""
-        return render_page(self)
+        return render_page(self.name, [self])
 
     def _repr_html_(self) -> str:
         return render_fragment(self)

@@ -57,7 +57,7 @@ _STYLE = """
 """
 
 
-def render_page(report: Contents) -> str:
+def render_page(title: str, reports: Sequence[Contents]) -> str:
     return f"""<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -65,10 +65,10 @@ def render_page(report: Contents) -> str:
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="color-scheme" content="light dark">
-<title>{escape(report.name)}: bf16lower report</title>
+<title>{escape(title)}: bf16lower report</title>
 </head>
 <body style="max-width: 1400px; margin: 24px auto; padding: 0 16px">
-{render_fragment(report)}
+{"<hr>".join(map(render_fragment, reports))}
 </body>
 </html>"""
 

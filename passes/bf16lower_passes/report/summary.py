@@ -103,7 +103,7 @@ def notes(decisions: Sequence[Decision]) -> list[str]:
     """Sentences that qualify the headline."""
     found = []
     if not any(decision.action in CHANGES for decision in decisions):
-        found.append(f"The program runs unchanged: {_why_unchanged(decisions)}.")
+        found.append(f"The program runs unchanged: {why_unchanged(decisions)}.")
     if any(decision.estimated for decision in decisions):
         found.append(
             "Some trip counts or sizes are known only at run time; each counts as 1 in the figures."
@@ -111,7 +111,7 @@ def notes(decisions: Sequence[Decision]) -> list[str]:
     return found
 
 
-def _why_unchanged(decisions: Sequence[Decision]) -> str:
+def why_unchanged(decisions: Sequence[Decision]) -> str:
     declines = [decision for decision in decisions if decision.action == "kept"]
     if declines:
         weights: Counter[str] = Counter()

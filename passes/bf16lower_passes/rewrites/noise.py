@@ -6,7 +6,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.program import Entry, Program
-from bf16lower_passes.decisions import PassError
+from bf16lower_passes.decisions import MissingKeyError
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value, tensor
 from bf16lower_passes.ir.op_table import BRANCHES, ISOLATED
 from bf16lower_passes.ir.shardings import enclosing_mesh, manual_axes, manual_computations
@@ -75,7 +75,7 @@ class Noise:
         place = Place.start_of(body, ir.Location.name("rounding_key"))
         if caller is not None:
             if caller.key != "given":
-                raise PassError(
+                raise MissingKeyError(
                     f"{caller.name} rounds stochastically, and an outer jit, scan, cond, remat or "
                     "export would freeze its counter; pass rounding_key= (a step number or a PRNG "
                     'key), or choose Policy(rounding="nearest").'

@@ -1,1 +1,1 @@
-"""The decorator: tracing, lowering through the passes, and calling."""
+"""The decorator: how a call reaches a marked `jax.jit`, with its rounding key."""

@@ -13,6 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from bf16lower._driver.jit_options import by_name
+
 
 @dataclass(frozen=True)
 class _NoKey:
@@ -35,22 +37,14 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def by_name(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any]:
-    """The arguments by number or name, in the order in which JAX flattens them."""
-    named: list[tuple[Any, Any]] = [*enumerate(args), *sorted(kwargs.items())]
-    return dict(named)
-
-
 def _nnx_types() -> tuple[type, ...]:
     nnx = sys.modules.get("flax.nnx")
     return () if nnx is None else (nnx.Pytree, nnx.Variable)
 
 
-def has_nnx_object(args: Sequence[Any]) -> bool:
-    """A check that is quick enough for every call."""
-    if "flax.nnx" not in sys.modules:
-        return False
-    return any(hasattr(type(arg), "_pytree__nodes") for arg in args)
+def has_nnx_object(tree: Any) -> bool:
+    """Whether it holds a module or an optimizer. Variables alone, as in a `State`, are data."""
+    return "flax.nnx" in sys.modules and _holds(tree, _nnx_types()[:1])
 
 
 def _holds(tree: Any, types: tuple[type, ...]) -> bool:
@@ -78,9 +72,9 @@ def _unfilter(box: _Box) -> Any:
 class Boxed:
     """One call's arguments, in a form that `pure(fun)` takes and `jax.jit` accepts."""
 
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], static: set[Any]) -> None:
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], traced: dict[Any, Any]) -> None:
+        """`traced` are those that may be boxed, by number or name."""
         named = by_name(args, kwargs)
-        traced = {name: value for name, value in named.items() if name not in static}
         self._objects = {str(n): v for n, v in traced.items() if _holds(v, _nnx_types())}
         equinox = sys.modules.get("equinox")
         filters = equinox is not None and _holds(list(traced.values()), (equinox.Module,))

@@ -1,24 +1,29 @@
-"""What the decorator must know about a module before it can give its results their types."""
+"""What the decorator must learn from the passes before it can give its results their types."""
 
-from jaxlib.mlir import ir
+from collections.abc import Iterable
 
+from bf16lower._lowering.entry import Entry, main_of
 from bf16lower_passes.analysis.program import Caller, Program
+from bf16lower_passes.analysis.state import State
 from bf16lower_passes.declarations import Pipeline, UpcastSoftmaxXent
-from bf16lower_passes.ir.inlining import copy_module
 from bf16lower_passes.pipeline import run_passes
 
 
-def widened_results(module: ir.Module, pipeline: Pipeline, caller: Caller) -> set[int]:
+def widened_results(entry: Entry, pipeline: Pipeline, caller: Caller) -> set[int]:
     """The results that `widen_results` returns as f32."""
     upcast = UpcastSoftmaxXent(widen_results=True, keep=pipeline.keep, state=pipeline.state)
-    rewritten = run_passes(module, [upcast], caller=caller).module
-    before, after = (ir.SymbolTable(m.operation)["main"].type.results for m in (module, rewritten))
-    return {index for index, type_ in enumerate(before) if after[index] != type_}
+    rewritten = run_passes(entry.module, [upcast], caller=caller).module
+    before, after = (main_of(module).type.results for module in (entry.module, rewritten))
+    return _numbers(entry, (index for index, kind in enumerate(before) if after[index] != kind))
 
 
-def state_results(module: ir.Module, pipeline: Pipeline, caller: Caller) -> set[int]:
+def state_results(entry: Entry, pipeline: Pipeline, caller: Caller) -> set[int]:
     """The results that are updated bf16 state."""
-    from bf16lower_passes.analysis.state import State
+    state = State(Program(entry.module, caller), "bf16", pipeline.state)
+    return _numbers(entry, (piece.result for piece in state.pieces))
 
-    program = Program(copy_module(module), caller)
-    return {piece.result for piece in State(program, "bf16", pipeline.state).pieces}
+
+def _numbers(entry: Entry, indices: Iterable[int]) -> set[int]:
+    """From places in the module's signature to places among the function's own results."""
+    tags = (entry.results.get(index) for index in indices)
+    return {tag.number for tag in tags if tag is not None and tag.kind == "result"}

@@ -1,61 +1,115 @@
 """JAX's ahead-of-time stages, with the rounding key hidden. All else is passed through."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from bf16lower._driver import compat
-from bf16lower._numerics.keys import Counter, key_words
-
-_BY_ARGUMENT = ("args_info", "in_avals", "input_shardings", "input_formats")
+from bf16lower import _compat
+from bf16lower._driver.counter import Counter, Placement, key_of, key_of_step
 
 
-class _Stage:
-    def __init__(self, stage: Any, counter: Counter, is_keyed: bool) -> None:
-        self._stage = stage
-        self._counter = counter
-        self._is_keyed = is_keyed
+class _Proxy:
+    """Leaves the slots of JAX's class unset, so that each is read from the real object."""
+
+    _real: Any
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_stage":
+        if name.startswith("__") or name == "_real":
             raise AttributeError(name)
-        if self._is_keyed and name in _BY_ARGUMENT:
-            args, kwargs = getattr(self._stage, name)
-            return args[1:], kwargs
-        if self._is_keyed and name == "in_tree":
-            return jax.tree.structure(self.args_info)
-        if self._is_keyed and name == "donate_argnums":
-            return tuple(number - 1 for number in self._stage.donate_argnums)
-        return getattr(self._stage, name)
-
-    def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *dir(self._stage)})
+        return getattr(self._real, name)
 
 
-class Compiled(_Stage):
-    """As `jax.stages.Compiled`. It takes `rounding_key`, and shares its function's counter."""
+def _without_key(name: str) -> Any:
+    def read(stage: Any) -> Any:
+        described = getattr(stage._real, name)
+        return (described[0][1:], described[1]) if stage._is_keyed else described
 
-    def __call__(self, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Any:
-        key = self._counter.take() if rounding_key is None else key_words(rounding_key)
-        return self._stage(key, *args, **kwargs) if self._is_keyed else self._stage(*args, **kwargs)
+    return property(read)
 
 
-class Lowered(_Stage):
-    """As `jax.stages.Lowered`."""
+class _Stage(_Proxy):
+    args_info = _without_key("args_info")
+    in_avals = _without_key("in_avals")
+
+    def __init__(self, real: Any, counter: Counter, is_keyed: bool, placement: Placement) -> None:
+        self._real, self._counter = real, counter
+        self._is_keyed, self._placement = is_keyed, placement
+
+
+class Compiled(_Stage, jax.stages.Compiled):
+    """As JAX's. It takes `rounding_key`, and shares its function's counter."""
+
+    input_shardings = _without_key("input_shardings")
+    input_formats = _without_key("input_formats")
+
+    def __call__(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Any:
+        if rounding_key is not None:
+            return self._call_with(rounding_key, args, kwargs)
+        step = self._counter.take()
+        try:
+            return self._call_with(step, args, kwargs)
+        except BaseException:
+            self._counter.give_back(step)
+            raise
+
+    def _call_with(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_keyed:
+            return self._real(key_of(key, self._placement), *args, **kwargs)
+        return self._real(*args, **kwargs)
+
+    @property
+    def _executable(self) -> Any:  # type: ignore[override]
+        """`serialize_executable` saves this, and its loader knows nothing of a key."""
+        real = self._real._executable
+        constants = len(self._real._params.const_args)
+        return _CountingExecutable(real, self._counter, constants) if self._is_keyed else real
+
+
+class _CountingExecutable(_Proxy):
+    """An executable, loaded or not, that takes its keys from a counter that is saved with it."""
+
+    def __init__(self, real: Any, counter: Counter, constants: int) -> None:
+        self._real, self._counter, self._constants = real, counter, constants
+
+    @property
+    def _unloaded_executable(self) -> "_CountingExecutable":
+        return _CountingExecutable(self._real._unloaded_executable, self._counter, self._constants)
+
+    def load(self) -> "_CountingExecutable":
+        return _CountingExecutable(self._real.load(), self._counter, self._constants)
+
+    def create_cpp_call(self, *_: Any) -> None:
+        """JAX then goes through `call`."""
+
+    def call(self, *operands: Any) -> Any:
+        key = key_of_step(self._counter.take(), None)
+        return self._real.call(*operands[: self._constants], *key, *operands[self._constants :])
+
+
+class Lowered(_Stage, jax.stages.Lowered):
+    """As JAX's."""
 
     def compile(self, *args: Any, **kwargs: Any) -> Compiled:
-        return Compiled(self._stage.compile(*args, **kwargs), self._counter, self._is_keyed)
+        compiled = self._real.compile(*args, **kwargs)
+        return Compiled(compiled, self._counter, self._is_keyed, self._placement)
 
 
-class Traced(_Stage):
-    """As `jax.stages.Traced`."""
+class Traced(_Proxy, jax.stages.Traced):
+    """As JAX's, for the function without a key. `trace_keyed` traces it with one, if it rounds."""
 
-    def __init__(self, keyless: Any, counter: Counter, keyed: Any | None) -> None:
-        super().__init__(keyless, counter, is_keyed=False)
-        self._keyed = keyed
+    def __init__(
+        self,
+        real: Any,
+        counter: Counter,
+        trace_keyed: Callable[[], tuple[Any, Placement]] | None = None,
+    ) -> None:
+        self._real, self._counter, self._trace_keyed = real, counter, trace_keyed
 
     def lower(self, **options: Any) -> Any:
-        if compat.is_export(options):  # An export has no counter, so it is like an outer jit.
-            return self._stage.lower(**options)
-        stage = self._stage if self._keyed is None else self._keyed
-        return Lowered(stage.lower(**options), self._counter, self._keyed is not None)
+        if _compat.is_export(options):  # An export has no counter, so it is like an outer jit.
+            return self._real.lower(**options)
+        if self._trace_keyed is None:
+            return Lowered(self._real.lower(**options), self._counter, False, None)
+        keyed, placement = self._trace_keyed()
+        return Lowered(keyed.lower(**options), self._counter, True, placement)

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from bf16lower._driver.decorator import LoweredFunction, precision_lower
+from bf16lower._driver.counter import key_of_step
+from bf16lower._driver.decorator import precision_lower
+from bf16lower._driver.function import LoweredFunction
 from bf16lower._driver.policies import get_policy
 from bf16lower._numerics.casts import check_callable
-from bf16lower._numerics.keys import step_words
 from bf16lower_passes.policy import Policy, as_policy
 from bf16lower_passes.report import Report
 
@@ -65,24 +66,26 @@ class Trials:
         self.policy = (decorated._policy or get_policy()) if policy is None else as_policy(policy)
 
     def original(self) -> Trial:
-        return Trial(self._function._new_jits(self.policy, len(self._args)).plain, self._args)
+        return Trial(self._function._forms().plain, self._args)
 
     def lowered(self, policy: Policy) -> Trial:
-        jits = self._function._new_jits(policy, len(self._args))
-        return Trial(jits.keyed, self._args, step_words(0))
+        forms = self._function._forms(policy=policy)
+        key = key_of_step(0, forms.placement(self._args, {}))
+        return Trial(forms.keyed(len(self._args)), self._args, key)
 
     def gated(self, identifiers: tuple[str, ...]) -> Callable[[set[str]], Any]:
         """A function that runs with just the given ones of `identifiers` narrowed."""
 
-        def key(narrowed: set[str]) -> np.ndarray:
-            return np.array([0, 0, *(each in narrowed for each in identifiers)], np.uint32)
+        def key(narrowed: set[str]) -> tuple[np.ndarray, np.ndarray]:
+            words = np.array([0, 0, *(each in narrowed for each in identifiers)], np.uint32)
+            return words, np.zeros_like(words)
 
-        jits = self._function._new_jits(self.policy, len(self._args), gated=identifiers)
-        trial = Trial(jits.keyed, self._args, key(set()))
+        forms = self._function._forms(policy=self.policy, gated=identifiers)
+        trial = Trial(forms.keyed(len(self._args)), self._args, key(set()))
         return lambda narrowed: trial.run(key(narrowed))
 
     def report(self) -> Report:
-        return self._function._report(self.policy, self._args, {})
+        return self._function._report(self._function._forms(policy=self.policy), self._args, {})
 
     def results(self, returned: Any) -> Any:
         """What the user's function returned, of all that a trial returns."""

@@ -1,7 +1,6 @@
 """Rounding keys: two 32-bit words, from a step number or a PRNG key."""
 
 import numbers
-import threading
 from typing import Any
 
 import jax
@@ -48,25 +47,3 @@ def _fold_words(words: jax.Array) -> jax.Array:
     pairs = jnp.pad(words, (0, words.size % 2)).reshape(-1, 2)
     weights = jnp.arange(1, 4 * len(pairs), 4, dtype=np.uint32)[:, None]
     return jnp.sum(pairs * weights * weights, axis=0, dtype=np.uint32)
-
-
-class Counter:
-    """The step number of a function's next call."""
-
-    def __init__(self) -> None:
-        self.step = 0
-        self._lock = threading.Lock()
-
-    def take(self) -> np.ndarray:
-        with self._lock:
-            step = self.step
-            self.step = step + 1
-        return step_words(step)
-
-    def set(self, step: Any) -> None:
-        is_array = isinstance(step, jax.Array | np.ndarray) and step.shape == ()
-        number = step.item() if is_array else step
-        if not is_step(number):
-            raise ValueError(f"rounding_step cannot be {step!r}; use a whole number from 0 up.")
-        with self._lock:
-            self.step = int(number)

@@ -1,16 +1,36 @@
 """Lower, between casts, the primitives that JAX can trace in 16 bits but not lower."""
 
+import contextlib
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import mlir
 
-from bf16lower._driver import compat
+from bf16lower import _compat
+from bf16lower_passes.decisions import PassError
+
+Lowered = TypeVar("Lowered")
+_NO_KERNEL = (NotImplementedError, TypeError, ValueError, KeyError)
 
 
-def widening_rules(body: Any, outer: Any) -> list[tuple[Any, Any]]:
+def lower_with_missing_kernels(
+    lower: Callable[[Any], Lowered], jaxpr: Any, parameters: Any
+) -> Lowered:
+    """`lower(parameters)` or, if that fails, again with rules that fall back on f32."""
+    try:
+        return lower(parameters)
+    except _NO_KERNEL as error:
+        if isinstance(error, PassError) or not (rules := _widening_rules(jaxpr, parameters)):
+            raise
+        with contextlib.suppress(Exception):
+            return lower(_compat.with_rules(parameters, rules))
+        raise
+
+
+def _widening_rules(body: Any, parameters: Any) -> list[tuple[Any, Any]]:
     """A rule for each primitive of `body` with a 16-bit operand: as it is, or else in f32."""
     primitives = set()
     pending = [body.jaxpr]
@@ -20,14 +40,14 @@ def widening_rules(body: Any, outer: Any) -> list[tuple[Any, Any]]:
             pending += nested
             if not nested and any(_is_half(variable.aval) for variable in equation.invars):
                 primitives.add(equation.primitive)
-    return [(each, functools.partial(_lower, each, outer)) for each in primitives]
+    return [(each, functools.partial(_lower, each, parameters)) for each in primitives]
 
 
 def _is_half(aval: Any) -> bool:
     return getattr(aval, "dtype", None) in (jnp.bfloat16, jnp.float16)
 
 
-def _lower(primitive: Any, outer: Any, ctx: Any, /, *operands: Any, **params: Any) -> Any:
+def _lower(primitive: Any, parameters: Any, ctx: Any, /, *operands: Any, **params: Any) -> Any:
     def apply(*values: Any) -> list[Any]:
         results = primitive.bind(*values, **params)
         return list(results) if primitive.multiple_results else [results]
@@ -36,10 +56,10 @@ def _lower(primitive: Any, outer: Any, ctx: Any, /, *operands: Any, **params: An
         results = apply(*(v.astype(jnp.float32) if _is_half(v) else v for v in values))
         return [r.astype(aval.dtype) for r, aval in zip(results, ctx.avals_out, strict=True)]
 
-    plain = compat.without_overrides(ctx, outer)
+    plain = _compat.with_parameters(ctx, parameters)
     try:
         results = mlir.lower_fun(apply)(plain, *operands)
-    except (NotImplementedError, TypeError, ValueError, KeyError):
+    except _NO_KERNEL:
         results = mlir.lower_fun(apply_wide)(plain, *operands)
     ctx.set_tokens_out(plain.tokens_out)
     return results

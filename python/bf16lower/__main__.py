@@ -1,0 +1,3 @@
+from bf16lower._launcher.main import main
+
+main()

@@ -1,0 +1,195 @@
+"""Every use that the decorator makes of JAX's private modules.
+
+Nothing private is touched at import. `require_private_names` tells whether all of it is there.
+"""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jaxlib.mlir import ir
+
+_PRIVATE_NAMES = {
+    "core": ("trace_state_clean", "unsafe_am_i_under_a_jit", "positional_effects"),
+    "pjit": ("jit_p", "make_jit", "_resolve_and_lower"),
+    "interpreters.batching": ("bdim_at_front", "fancy_primitive_batchers"),
+    "interpreters.mlir": ("_lowerings", "lower_per_platform", "ModuleContext.replace"),
+    "interpreters.partial_eval": ("const_fold_rules",),
+    "interpreters.pxla": ("MeshComputation.compile",),
+    "state.types": ("WriteEffect",),
+}
+
+
+@functools.cache
+def _private(module: str) -> Any:
+    return importlib.import_module(f"jax._src.{module}")
+
+
+def require_private_names() -> None:
+    """Raise an error that names the first one that this JAX lacks."""
+    for module, names in _PRIVATE_NAMES.items():
+        operator.attrgetter(*names)(_private(module))
+    unwrap_jit(jax.jit(abs))
+
+
+def is_tracing() -> bool:
+    return not _private("core").trace_state_clean()
+
+
+def is_staging() -> bool:
+    """True under jit, scan, cond and remat; false under an eager grad, vmap or shard_map."""
+    return bool(_private("core").unsafe_am_i_under_a_jit())
+
+
+def guard_constant_folding(declines: Callable[[Any, Any], bool]) -> None:
+    """While tracing, leave a constant's cast unfolded if `declines(constant, new_dtype)`."""
+    rules = _private("interpreters.partial_eval").const_fold_rules
+    fold = rules[jax.lax.convert_element_type_p]
+
+    def guarded(consts: Any, params: Any, avals: Any) -> Any:
+        return None if declines(consts[0], params["new_dtype"]) else fold(consts, params, avals)
+
+    rules[jax.lax.convert_element_type_p] = guarded
+
+
+def wrap_nested_lowering(wrapper: Callable[..., Any]) -> None:
+    """Lower each jit inside another by `wrapper(jax_rule, ctx, *operands, **params)`."""
+    rules, primitive = _private("interpreters.mlir")._lowerings, _private("pjit").jit_p
+    entry = rules[primitive]
+    rules[primitive] = dataclasses.replace(entry, rule=functools.partial(wrapper, entry.rule))
+
+
+def wrap_outermost_lowering(wrapper: Callable[..., Any]) -> None:
+    """Lower each outermost jit by `wrapper(jax_function, argument_types, **params)`."""
+    pjit = _private("pjit")
+    original = pjit._resolve_and_lower
+    parameters = inspect.signature(original).parameters
+    operator.itemgetter("jaxpr", "name", "lowering_platforms", "lowering_parameters")(parameters)
+    pjit._resolve_and_lower = functools.partial(wrapper, original)
+
+
+def wrap_making_of_jits(wrapper: Callable[..., Any]) -> None:
+    """Make each `jax.jit`, however it was imported, by `wrapper(jax_function, fun, **options)`."""
+    pjit = _private("pjit")
+    pjit.make_jit = functools.partial(wrapper, pjit.make_jit)
+
+
+def as_nested_call(params: dict[str, Any]) -> Any:
+    """A jaxpr whose one equation is the jit that `wrap_outermost_lowering` shows as `params`."""
+    lowering_only = ("lowering_platforms", "lowering_parameters", "pgle_profiler")
+    own = {name: value for name, value in params.items() if name not in lowering_only}
+    bind = functools.partial(_private("pjit").jit_p.bind, **own | {"compiler_options_kvs": ()})
+    return jax.make_jaxpr(bind)(*params["jaxpr"].in_avals)
+
+
+def module_of(computation: Any) -> ir.Module:
+    return computation._hlo
+
+
+def set_module(computation: Any, module: ir.Module) -> None:
+    computation._hlo = module
+
+
+def platforms_of(computation: Any) -> Sequence[str]:
+    return computation._platforms  # type: ignore[no-any-return]
+
+
+def unwrap_jit(fun: Any) -> tuple[Any, dict[str, Any]]:
+    """The function inside `jax.jit(fun, **options)`, and those options with their argument
+    numbers and names resolved. Anything else comes back with no options."""
+    from jax.experimental.layout import Format
+
+    if not isinstance(fun, _jit_type()):
+        return fun, {}
+    info = fun._jit_info
+    names = "static_argnums static_argnames donate_argnums donate_argnames keep_unused"
+    options = {name: getattr(info, name) for name in [*names.split(), "device", "backend"]}
+    options["compiler_options"] = dict(info.compiler_options_kvs)
+    for name in ("in", "out"):
+        shardings = getattr(info, f"{name}_shardings_leaves")
+        layouts = getattr(info, f"{name}_layouts_leaves")
+        kinds = jax.sharding.Sharding | jax.P
+        known: list[Any] = [s if isinstance(s, kinds) else None for s in shardings]
+        leaves = [s if at is None else Format(at, s) for s, at in zip(known, layouts, strict=True)]
+        if any(leaf is not None for leaf in leaves):
+            tree = getattr(info, f"{name}_shardings_treedef")
+            options[f"{name}_shardings"] = tree.unflatten(leaves)
+    return fun._fun, {name: value for name, value in options.items() if value or "shard" in name}
+
+
+@functools.cache
+def _jit_type() -> Any:
+    return type(jax.jit(abs))
+
+
+def captured_tracers(traced: Any) -> list[Any]:
+    """What a `jax.stages.Traced` closes over. They are the first inputs of its jaxpr."""
+    return list(traced._consts)
+
+
+def written_refs(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+    """The refs, among a closed jaxpr's constants and its `inputs`, that it writes to."""
+    values = dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=False))
+    values |= zip(jaxpr.jaxpr.invars, inputs, strict=True)
+    kind = _private("state.types").WriteEffect
+    written = {effect.input for effect in jaxpr.jaxpr.effects if isinstance(effect, kind)}
+    return [value for variable, value in values.items() if variable in written]
+
+
+def is_export(lower_options: dict[str, Any]) -> bool:
+    return bool(getattr(lower_options.get("_private_parameters"), "for_export", False))
+
+
+def varying_axes(aval: Any) -> frozenset[str]:
+    """The axes of an enclosing `shard_map` along which a value is known to differ."""
+    return frozenset(getattr(getattr(aval, "mat", None), "varying", ()))
+
+
+def register_batching(primitive: Any, rule: Callable[..., Any]) -> None:
+    _private("interpreters.batching").fancy_primitive_batchers[primitive] = rule
+
+
+def vmap_axis_first(value: Any, dimension: int | None, axis: Any) -> Any:
+    move = _private("interpreters.batching").bdim_at_front
+    return move(value, dimension, axis.size, axis.explicit_mesh_axis)
+
+
+def lower_per_platform(ctx: Any, rule: Any, values: Sequence[Any], **params: Any) -> Any:
+    """`rule(platform, ctx, *values, **params)`, for each platform that is being lowered for."""
+    platforms = ctx.platforms or ctx.module_context.platforms
+    if len(platforms) == 1:
+        return rule(platforms[0], ctx, *values, **params)
+    rules: Any = {platform: functools.partial(rule, platform) for platform in platforms}
+    ctx.avals_out = list(ctx.avals_out)  # JAX gives an uncached rule a tuple, and fails on it here.
+    effects = _private("core").positional_effects(params["jaxpr"])
+    lower = _private("interpreters.mlir").lower_per_platform
+    return lower(ctx, "precision_lower", rules, None, effects, *values, **params)
+
+
+def context_for(module: ir.Module, ctx: Any, parameters: Any) -> Any:
+    """A module context like `ctx`'s, with no caches, whose new functions go into `module`."""
+    return ctx.module_context.replace(
+        module=module,
+        ip=ir.InsertionPoint(module.body),
+        symbol_table=ir.SymbolTable(module.operation),
+        lowering_cache={},
+        cached_primitive_lowerings={},
+        lowering_parameters=parameters,
+        platforms=ctx.platforms or ctx.module_context.platforms,
+    )
+
+
+def with_rules(parameters: Any, rules: Sequence[tuple[Any, Any]]) -> Any:
+    """Lowering parameters under which `rules` come before JAX's own."""
+    overrides = (*rules, *(parameters.override_lowering_rules or ()))
+    return dataclasses.replace(parameters, override_lowering_rules=overrides)
+
+
+def with_parameters(ctx: Any, parameters: Any) -> Any:
+    context = ctx.module_context.replace(lowering_parameters=parameters, lowering_cache={})
+    return ctx.replace(module_context=context)

@@ -1,0 +1,70 @@
+"""The jitted forms of one function under one set of settings, and which of them a call needs."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from bf16lower._driver import bodies
+from bf16lower._driver.counter import Placement, placement_beside
+from bf16lower._driver.jit_options import ArgumentOptions, behind_key
+from bf16lower._driver.tagging import is_bf16
+from bf16lower._lowering.marks import Settings
+
+
+class Forms:
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        settings: Settings,
+        arguments: ArgumentOptions,
+        options: dict[str, Any],
+    ) -> None:
+        self.fun, self.settings, self.arguments = fun, settings, arguments
+        self._options = dataclasses.asdict(arguments) | options
+        self._keyed: dict[int, Any] = {}
+        policy = settings.policy
+        self.always_needs_tags = bool(
+            policy.rounding == "stochastic"
+            or (policy.widen_results and policy.upcast)
+            or settings.state
+            or settings.finds_kept_ops
+            or settings.gated is not None
+        )
+
+    def body(self, kind: Any) -> Any:
+        parts = (self.settings, self.arguments)
+        return bodies.shared_by_function(self.fun, (kind, *parts), lambda: kind(self.fun, *parts))
+
+    @cached_property
+    def plain(self) -> Any:
+        return jax.jit(self.fun, **self._options)
+
+    @cached_property
+    def bare(self) -> Any:
+        return jax.jit(self.body(bodies.Bare), **self._options)
+
+    @cached_property
+    def keyless(self) -> Any:
+        return jax.jit(self.body(bodies.Keyless), **self._options)
+
+    def keyed(self, count: int) -> Any:
+        """For `count` positional arguments after the key."""
+        if count not in self._keyed:
+            options = behind_key(self._options, count)
+            self._keyed[count] = jax.jit(self.body(bodies.Keyed), **options)
+        return self._keyed[count]
+
+    def needs_tags(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        leaves = jax.tree.leaves(list(self.arguments.dynamic(args, kwargs).values()))
+        return self.always_needs_tags or any(map(is_bf16, leaves))
+
+    def placement(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Placement:
+        dynamic = self.arguments.dynamic(args, kwargs).values()
+        return placement_beside([*dynamic, self._options.get("in_shardings")])
+
+    def clear_cache(self) -> None:
+        for jitted in (self.plain, self.bare, self.keyless, *self._keyed.values()):
+            jitted.clear_cache()

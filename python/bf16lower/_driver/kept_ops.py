@@ -1,0 +1,67 @@
+"""Make an identifier in `keep`, such as "matmul#3", cover that op's derivatives too.
+
+The passes number the ops of the function that they see, and under `grad` that is another function.
+A scope does follow an op into its derivatives, so each named op is put into `keep_f32`'s.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
+
+from bf16lower._lowering.entry import Entry
+from bf16lower._lowering.marks import without_op_names
+from bf16lower_passes.analysis.program import Caller, Program
+from bf16lower_passes.declarations import Pipeline
+from bf16lower_passes.ir.locations import KEEP_F32_SCOPE, name_of
+from bf16lower_passes.policy import Policy
+
+_SERIAL = re.compile(r"bf16lower_op_(\d+)")
+
+
+def names_ops(policy: Policy) -> bool:
+    return policy.keep != without_op_names(policy.keep)
+
+
+def keeping(
+    run: Callable[..., list[Any]], leaves: Sequence[Any], ask: Callable[..., set[int]]
+) -> Callable[..., list[Any]]:
+    """`run`, with the ops that the policy names in `keep_f32`."""
+    jaxpr = jax.make_jaxpr(run)(*leaves)
+    numbered = _scoped(jaxpr, "bf16lower_op_{}".format, itertools.count())
+    kept = ask(jaxpr_as_fun(numbered), _kept_serials)
+    scoped = _scoped(jaxpr, lambda serial: KEEP_F32_SCOPE * (serial in kept), itertools.count())
+    return jaxpr_as_fun(scoped)  # type: ignore[no-any-return]
+
+
+def _kept_serials(entry: Entry, pipeline: Pipeline, caller: Caller) -> set[int]:
+    program = Program(entry.module, caller)
+    named = [op for op, name in program.ids.items() if name.rpartition(".")[2] in pipeline.keep]
+    return {int(serial) for op in named for serial in _SERIAL.findall(name_of(op.op.location))}
+
+
+def _scoped(jaxpr: Any, scope_of: Callable[[int], str], serials: Any) -> Any:
+    """A copy of a jaxpr, open or closed, with a scope round each equation that holds no other."""
+    if jaxpr is not getattr(jaxpr, "jaxpr", jaxpr):
+        return jaxpr.replace(jaxpr=_scoped(jaxpr.jaxpr, scope_of, serials))
+
+    def visit(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(visit, param))
+        return _scoped(param, scope_of, serials) if hasattr(param, "eqns") else param
+
+    equations = []
+    for equation in jaxpr.eqns:
+        # A custom derivative replaces the body, so only a scope round the whole call reaches it.
+        is_custom = equation.primitive.name.startswith("custom_")
+        if not is_custom and any(True for _ in jaxprs_in_params(equation.params)):
+            equation = equation.replace(params={k: visit(v) for k, v in equation.params.items()})
+        elif scope := scope_of(next(serials)):
+            source = equation.source_info
+            source = source.replace(name_stack=source.name_stack.extend(scope))
+            equation = equation.replace(source_info=source)
+        equations.append(equation)
+    return jaxpr.replace(eqns=equations)

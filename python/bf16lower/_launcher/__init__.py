@@ -1,0 +1,1 @@
+"""`python -m bf16lower`: run a program that nobody edits, with its jits lowered."""

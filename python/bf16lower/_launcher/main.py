@@ -1,0 +1,105 @@
+"""The command line, and running the program as `python` would."""
+
+import argparse
+import atexit
+import os
+import runpy
+import sys
+from pathlib import Path
+from types import TracebackType
+from typing import NoReturn
+
+from bf16lower._driver.policies import set_policy
+from bf16lower._launcher.import_hook import after_import
+from bf16lower._launcher.summary import REPORT_SUFFIXES, Summary
+from bf16lower_passes.policy import NAMED_POLICIES, Policy, suggest
+
+PROGRAM = "python -m bf16lower"
+_USAGE = f"{PROGRAM} [--policy NAME_OR_FILE] [--report FILE] (script.py | -m module) [args]"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{PROGRAM}: error: {message.rstrip('.')}.\n")
+
+
+def main() -> None:
+    parser = _Parser(
+        prog=PROGRAM,
+        usage=_USAGE,
+        description="Run a Python program with every jax.jit in it or its libraries lowered.",
+        allow_abbrev=False,
+    )
+    names = ", ".join(NAMED_POLICIES)
+    parser.add_argument("--policy", metavar="NAME_OR_FILE", help=f"{names}, or a saved Policy")
+    parser.add_argument("--report", metavar="FILE", help="save all reports as .html, .json or .txt")
+    parser.add_argument("-m", action="store_true", help="the program is a module's name")
+    own, program = _split(sys.argv[1:])
+    options = parser.parse_args(own)
+    if not program:
+        parser.error(f"there is no program to run; write {_USAGE}")
+    try:
+        if not (options.m or os.path.exists(program[0])):
+            raise ValueError(f"there is no file {program[0]!r}; check the path, or use -m module")
+        if options.policy is not None:
+            set_policy(_policy(options.policy))
+        summary = Summary(None if options.report is None else _report_path(options.report))
+    except ValueError as error:
+        parser.error(str(error))
+    after_import("jax", summary.start)
+    atexit.register(summary.finish)  # It runs last, after the program's threads and handlers.
+    _run(program, is_module=options.m)
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our words, and the program with its own. Those may look like ours."""
+    count = 0
+    while count < len(words) and words[count].startswith("-"):
+        word = words[count]
+        count += 2 if word in ("--policy", "--report") else 1
+        if word in ("-m", "--"):
+            break
+    return [word for word in words[:count] if word != "--"], words[count:]
+
+
+def _policy(name: str) -> Policy:
+    if name in NAMED_POLICIES:
+        return NAMED_POLICIES[name]
+    try:
+        return Policy.load(name)
+    except OSError as error:
+        remedy = f"name a file that Policy.save wrote, or {suggest(name, NAMED_POLICIES)}"
+        raise ValueError(f"cannot read the policy {name!r} ({error.strerror}); {remedy}") from None
+
+
+def _report_path(name: str) -> Path:
+    """Refuse now what would otherwise fail only after the program has run."""
+    path = Path(name).absolute()  # The program may change its directory.
+    if path.suffix.lower() not in REPORT_SUFFIXES or path.is_dir():
+        raise ValueError(f"--report cannot be {name!r}; name a file ending in .html, .json or .txt")
+    if not path.parent.is_dir():
+        raise ValueError(f"the directory of the report {name!r} does not exist; create it first")
+    return path
+
+
+def _run(program: list[str], is_module: bool) -> None:
+    sys.argv[:] = program
+    try:
+        if is_module:
+            runpy.run_module(program[0], run_name="__main__", alter_sys=True)
+        else:
+            if not sys.flags.safe_path:
+                sys.path[0] = os.path.dirname(os.path.realpath(program[0]))
+            runpy.run_path(program[0], run_name="__main__")
+    except Exception as error:
+        frames = _programs_frames(error.__traceback__)
+        if frames is None and isinstance(error, ImportError | OSError):
+            sys.exit(f"{PROGRAM}: error: {error}; check the program's name.")
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        sys.exit(1)
+
+
+def _programs_frames(frames: TracebackType | None) -> TracebackType | None:
+    while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        frames = frames.tb_next
+    return frames

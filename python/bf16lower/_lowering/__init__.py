@@ -1,0 +1,1 @@
+"""Run the passes when JAX lowers a marked `jax.jit`, under whatever transforms it has met."""

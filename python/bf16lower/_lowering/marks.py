@@ -1,0 +1,57 @@
+"""How a `jax.jit` says that it is to be lowered: by a name that carries the settings.
+
+JAX hands a jit's name on through every transform, so none of them needs a rule of ours.
+"""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from bf16lower_passes.policy import Policy
+from bf16lower_passes.targets import Target
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the passes are to do with one function."""
+
+    name: str
+    policy: Policy
+    target: Target | None = None
+    seed: int = 0
+    state: tuple[int, ...] | None = None  # The numbers of the user's arguments.
+    is_nested: bool = False  # An enclosing decorator will do the rounding.
+    is_unedited: bool = False  # Its caller knows nothing of us, and so cannot pass a key.
+    finds_kept_ops: bool = False  # Before a transform renumbers those that `keep` names.
+    gated: tuple[str, ...] | None = None  # Ops that further words of the key switch to bf16.
+    # If set, this is shown the prepared entry in place of running the passes.
+    inspect: Callable[..., None] | None = None
+
+    def replace(self, **changes: Any) -> "Settings":
+        return dataclasses.replace(self, **changes)
+
+
+def without_op_names(keep: tuple[str, ...]) -> tuple[str, ...]:
+    """The entries that are patterns over scopes, and not identifiers like "matmul#3"."""
+    return tuple(entry for entry in keep if not re.fullmatch(r"(matmul|conv)#\d+", entry))
+
+
+class Mark(str):
+    """It prints as the function's name, and equals only itself, to keep JAX's caches apart."""
+
+    settings: Settings
+
+    def __new__(cls, text: str, settings: Settings) -> "Mark":
+        mark = super().__new__(cls, text)
+        mark.settings = settings
+        return mark
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+    __hash__ = object.__hash__

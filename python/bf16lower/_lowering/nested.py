@@ -1,0 +1,168 @@
+"""Lower a marked jit that stands inside another program.
+
+JAX emits the call as it always does, but puts the callee into a module of its own. The passes run
+on that, and the result is merged into the enclosing module.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func
+
+from bf16lower import _compat
+from bf16lower._lowering.entry import Entry, main_of
+from bf16lower._lowering.marks import Mark
+from bf16lower._lowering.missing_kernels import lower_with_missing_kernels
+from bf16lower._lowering.rewriting import rewrite
+
+
+def lower_nested(jax_rule: Callable[..., Any], ctx: Any, *values: Any, **params: Any) -> Any:
+    if not isinstance(params["name"], Mark):
+        return jax_rule(ctx, *values, **params)
+    rule = functools.partial(_lower_for, jax_rule)
+    return _compat.lower_per_platform(ctx, rule, values, **params)
+
+
+def _lower_for(
+    jax_rule: Callable[..., Any], platform: str, ctx: Any, *values: Any, **params: Any
+) -> Any:
+    outer = ctx.module_context
+    shardings = tuple(map(_sharding_of, values))
+    hides_shardings = _hides_shardings(outer, values)
+    # Call sites that agree in all this share one rewritten function.
+    site = (platform, shardings, hides_shardings, *params.items())
+    known = outer.cached_primitive_lowerings.get(site)
+
+    def emit(context: Any) -> tuple[Any, Any]:
+        inner = ctx.replace(module_context=context)
+        results = jax_rule(inner, *values, **params)
+        if inner.tokens_out is not None:
+            ctx.set_tokens_out(inner.tokens_out)
+        return context, results
+
+    def emit_apart(parameters: Any) -> tuple[Any, Any]:
+        return emit(_compat.context_for(_module_like(outer.module), ctx, parameters))
+
+    if known is None:
+        parameters = outer.lowering_parameters
+        context, results = lower_with_missing_kernels(emit_apart, params["jaxpr"], parameters)
+        entry = _entry(context.module, shardings, params)
+        module, _ = rewrite(
+            entry,
+            params["name"].settings,
+            platform,
+            manual_axes=_manual_axes(outer),
+            varying=_varying(entry, params["jaxpr"]),
+            hides_shardings=hides_shardings,
+        )
+        module = entry.finish(entry.module) if module is None else module
+        name = _last_call().attributes["callee"].value
+        symbol = mlir.merge_mlir_modules(outer.module, name, module, outer.symbol_table)
+        outer.cached_primitive_lowerings[site] = context, symbol
+    else:
+        context, symbol = known
+        _, results = emit(context)  # JAX has its callee in that context's cache.
+    _last_call().attributes["callee"] = ir.FlatSymbolRefAttr.get(symbol)
+    return results
+
+
+def _module_like(outer: ir.Module) -> ir.Module:
+    module = ir.Module.create()
+    for name in outer.operation.attributes:
+        module.operation.attributes[name] = outer.operation.attributes[name]
+    # JAX then gives no callee this name, which the passes' entry point is about to take.
+    func.FuncOp("main", ([], []), visibility="private", ip=ir.InsertionPoint(module.body))
+    return module
+
+
+def _last_call() -> Any:
+    ops = ir.InsertionPoint.current.block.operations
+    backwards = (ops[index] for index in reversed(range(len(ops))))
+    return next(op for op in backwards if op.operation.name == "func.call")
+
+
+def _entry(module: ir.Module, shardings: Sequence[Any], params: dict[str, Any]) -> Entry:
+    """The callee as `main`, with what the jit's equation knows of its arguments and results."""
+    symbols = ir.SymbolTable(module.operation)
+    callee = symbols[_last_call().attributes["callee"].value]
+    symbols.erase(symbols["main"])
+    ir.SymbolTable.set_symbol_name(callee, "main")
+    ir.SymbolTable.set_visibility(callee, "public")
+    jaxpr = params["jaxpr"].jaxpr
+    # Dimensions, tokens and hoisted constants come before the operands.
+    first = len(callee.type.inputs) - len(shardings)
+    names = jaxpr.debug_info.safe_arg_names(len(shardings))
+    arguments: dict[int, dict[str, Any]] = {}
+    for number, described in enumerate(
+        zip(names, shardings, params["donated_invars"], strict=True), first
+    ):
+        name, sharding, is_donated = described
+        callee.arguments[number].set_location(ir.Location.name(name or ""))
+        arguments[number] = {} if sharding is None else {"sdy.sharding": sharding}
+        if is_donated:
+            arguments[number]["jax.buffer_donor"] = ir.BoolAttr.get(True)
+    results = _result_attributes(callee, jaxpr)
+    entry = Entry(module)
+    for number in entry.results:
+        results[number].pop("jax.result_info", None)
+    entry.annotate(arguments, results)
+    return entry
+
+
+def _result_attributes(callee: Any, jaxpr: Any) -> dict[int, dict[str, Any]]:
+    count = len(callee.type.results)
+    paths = jaxpr.debug_info.safe_result_paths(len(jaxpr.outvars))
+    results: dict[int, dict[str, Any]] = {number: {} for number in range(count)}
+    for number, path in enumerate(paths, count - len(paths)):
+        if path:
+            results[number]["jax.result_info"] = ir.StringAttr.get(path)
+    caller = ir.InsertionPoint.current.block.owner.operation
+    # Where the caller returns just what we do, its results' shardings are ours.
+    if "res_attrs" in caller.attributes and caller.opview.type.results == callee.type.results:
+        for number, given in enumerate(caller.attributes["res_attrs"]):
+            if "sdy.sharding" in given:
+                results[number]["sdy.sharding"] = given["sdy.sharding"]
+    return results
+
+
+def _varying(entry: Entry, jaxpr: Any) -> tuple[frozenset[str], ...]:
+    count = len(main_of(entry.module).arguments) - (entry.key is not None)
+    known = tuple(map(_compat.varying_axes, jaxpr.in_avals))
+    return (frozenset(),) * (count - len(known)) + known
+
+
+def _manual_axes(context: Any) -> tuple[str, ...]:
+    return tuple(sorted(getattr(context.axis_context, "manual_axes", ()), key=str))
+
+
+def _hides_shardings(context: Any, operands: Sequence[ir.Value]) -> bool:
+    if manual := _manual_axes(context):
+        sizes = context.axis_context.mesh.shape
+        return any(size > 1 for axis, size in sizes.items() if axis not in manual)
+    return any(map(_is_hidden, operands))
+
+
+def _is_hidden(value: ir.Value) -> bool:
+    """Whether an array's sharding depends on ops that the passes will not see."""
+    if not getattr(value.type, "shape", None) or _sharding_of(value) is not None:
+        return False
+    owner = value.owner
+    if not isinstance(owner, ir.Block):
+        return bool(owner.operation.name != "stablehlo.constant")
+    attributes = owner.owner.attributes
+    return "sym_name" not in attributes or attributes["sym_name"].value != "main"
+
+
+def _sharding_of(value: ir.Value) -> Any:
+    owner = value.owner
+    if not isinstance(owner, ir.Block):
+        is_constraint = owner.operation.name == "sdy.sharding_constraint"
+        return owner.attributes["sharding"] if is_constraint else None
+    attributes = owner.owner.attributes
+    if "arg_attrs" not in attributes:
+        return None
+    given = attributes["arg_attrs"][ir.BlockArgument(value).arg_number]
+    return given["sdy.sharding"] if "sdy.sharding" in given else None  # noqa: SIM401

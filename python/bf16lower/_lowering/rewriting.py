@@ -1,0 +1,95 @@
+"""Run the passes on one function's module. If they fail, it runs as `jax.jit` would run it."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from bf16lower._lowering.entry import Entry
+from bf16lower._lowering.fallback import STAGE, warn_of_fallback
+from bf16lower._lowering.listeners import announce, collect
+from bf16lower._lowering.marks import Settings, without_op_names
+from bf16lower_passes.analysis.program import Caller
+from bf16lower_passes.decisions import Decision, MissingKeyError
+from bf16lower_passes.declarations import Pass, Pipeline
+from bf16lower_passes.pipeline import Outcome, run_passes
+from bf16lower_passes.report import Report
+from bf16lower_passes.targets import detect_target
+from bf16lower_passes.transforms.gated_autocast import with_gates
+
+
+def rewrite(
+    entry: Entry, settings: Settings, platform: str, **surroundings: Any
+) -> tuple[ir.Module | None, Report]:
+    """The module with its old signature, or None if it is to stay as it is.
+
+    `surroundings` are the fields of `Caller` that depend on the enclosing program.
+    """
+    target = settings.target or detect_target(platform)
+    state = _state_arguments(entry, settings)
+    # Results have their types by now, so none can be widened.
+    pipeline = Pipeline.of(settings.policy, target=target, state=state, widen_results=False)
+    if settings.finds_kept_ops and settings.inspect is None:  # They are in keep_f32 by now.
+        pipeline = dataclasses.replace(pipeline, keep=without_op_names(pipeline.keep))
+    caller = _caller(entry, settings, surroundings)
+    if settings.inspect is not None:
+        settings.inspect(entry, pipeline, caller)
+        return None, Report(settings.name, settings.policy, target, ())
+    try:
+        outcome = _run(entry.module, pipeline, caller, settings)
+        module = entry.finish(outcome.module) if outcome.changed else None
+        decisions = (*_tracing_decisions(entry), *outcome.decisions)
+    except MissingKeyError:
+        raise
+    except Exception as error:
+        module, decisions = None, (warn_of_fallback(settings.name, error),)
+    report = Report(settings.name, settings.policy, target, decisions)
+    collect([report])
+    announce(report)
+    return module, report
+
+
+def _run(module: ir.Module, pipeline: Pipeline, caller: Caller, settings: Settings) -> Outcome:
+    gated = settings.gated
+    passes: Sequence[Pass] = [pipeline] if gated is None else with_gates(pipeline, gated)
+    try:
+        return run_passes(module, passes, caller=caller)
+    except MissingKeyError:
+        if not settings.is_unedited:
+            raise
+    return run_passes(module, [dataclasses.replace(pipeline, rounding="nearest")], caller=caller)
+
+
+def _is_only_a_derivative(entry: Entry) -> bool:
+    """Tangents and cotangents are not state, and nor is what is differentiated with no key."""
+    tags = [tag for tag in entry.tags if tag.kind in ("argument", "ref")]
+    return not tags or (entry.key is None and any(tag.is_differentiated for tag in tags))
+
+
+def _state_arguments(entry: Entry, settings: Settings) -> tuple[int, ...] | None:
+    if settings.state is not None:
+        named = tuple(number for number, tag in entry.arguments.items() if tag.is_state)
+        return () if _is_only_a_derivative(entry) else named
+    return () if entry.has_bf16_argument and _is_only_a_derivative(entry) else None
+
+
+def _caller(entry: Entry, settings: Settings, surroundings: dict[str, Any]) -> Caller:
+    if entry.key is not None:  # Its words follow this order.
+        surroundings = surroundings | {"manual_axes": entry.key.manual_axes}
+    return Caller(
+        name=settings.name,
+        seed=settings.seed,
+        key="outer" if settings.is_nested else "missing" if entry.key is None else "given",
+        lanes=max((tag.vmap_depth for tag in entry.tags), default=0),
+        scalars=tuple(number for number, tag in entry.arguments.items() if tag.is_scalar),
+        id_prefix=f"{settings.name}." if settings.is_nested else "",
+        **surroundings,
+    )
+
+
+def _tracing_decisions(entry: Entry) -> Iterator[Decision]:
+    if error := next((tag.dtype_error for tag in entry.tags if tag.dtype_error), ""):
+        reason = f"JAX cannot trace it in bf16 ({error}), so it was traced with f32 arguments"
+        remedy = "cast the operands of that op to one dtype that it takes"
+        yield Decision(STAGE, "widened", "", reason, remedy)
