@@ -8,7 +8,7 @@ NEW_PYTHON ?= $(call usable,$(foreach v,3.12 3.13 3.14,python$(v) $(call pyenv,$
 ENDS := $(if $(OLD_PYTHON),oldest) $(if $(NEW_PYTHON),newest)
 PYTHON ?= $(or $(NEW_PYTHON),$(OLD_PYTHON),$(error bf16lower needs Python 3.11 or later: install it))
 
-.PHONY: demo test test-oldest test-newest bench
+.PHONY: demo test test-oldest test-newest conformance bench
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
@@ -22,6 +22,12 @@ test-oldest test-newest: test-%: .venv-%/installed
 	.venv-$*/bin/mypy --cache-dir build/mypy-$*
 	.venv-$*/bin/lit --succinct --verbose lit_tests
 	.venv-$*/bin/pytest -q -o cache_dir=build/pytest-$*
+
+# JAX's own tests, with the decorator wherever they call jax.jit. END=oldest picks the other JAX.
+END ?= newest
+NO_JAX_TESTS = $(error Set JAX_TESTS to the tests folder of a checkout of JAX)
+conformance: .venv-$(END)/installed
+	.venv-$(END)/bin/python tests/conformance/run.py '$(or $(JAX_TESTS),$(NO_JAX_TESTS))' $(FILES)
 
 # PyTorch joins in once it is installed here: .venv-bench/bin/pip install torch
 bench: .venv-bench/installed

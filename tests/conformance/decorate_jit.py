@@ -1,12 +1,14 @@
 """A pytest plugin for JAX's own tests. It records each outcome and, with --decorate, puts
 `precision_lower` wherever a test calls `jax.jit`."""
 
+import contextlib
 import json
 from pathlib import Path
 
 import pytest
 
 outcomes = {}
+whole_run = contextlib.ExitStack()
 
 
 def pytest_addoption(parser):
@@ -20,18 +22,16 @@ def pytest_configure(config):
 
 
 def decorate_users_jits():
-    import contextlib
-    import warnings
+    import jax
 
     from bf16lower import precision_lower
     from bf16lower._driver.everywhere import replacing_jit
     from bf16lower._driver.function import LoweredFunction
 
-    # JAX's tests fail on any warning, and this one is the decorator's documented behaviour.
+    # JAX's tests fail on any warning, so they notice a fallback. This one is as documented.
     LoweredFunction._warn_of_disabled_jit = lambda self: None
-    warnings.filterwarnings("error", "bf16lower cannot lower")
-    decorate_users_jits.scope = contextlib.ExitStack()
-    decorate_users_jits.scope.enter_context(replacing_jit(precision_lower))
+    whole_run.enter_context(replacing_jit(precision_lower))
+    assert isinstance(jax.jit(lambda: 0), LoweredFunction)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -39,9 +39,8 @@ def pytest_runtest_makereport(item, call):
     report = yield
     name = item.nodeid.partition("::")[2]
     if report.failed:
-        outcomes[name] = (
-            f"failed: {' '.join(str(call.excinfo and call.excinfo.value).split())[:300]}"
-        )
+        cause = " ".join(str(call.excinfo and call.excinfo.value).split())
+        outcomes[name] = f"failed: {cause[:300]}"
     elif report.when == "call" or report.skipped:
         outcomes.setdefault(name, report.outcome)
     return report

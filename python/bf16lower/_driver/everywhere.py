@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,12 +49,20 @@ def _install() -> None:
 def _make_jit(jax_function: Callable[..., Any], fun: Any, **options: Any) -> Any:
     from bf16lower._driver.jit_options import without_defaults
 
-    # The frame in between is that of `jax.jit` itself.
-    caller = sys._getframe(2).f_globals.get("__name__") or ""
-    is_programs = caller.partition(".")[0] not in _OURS_OR_JAXS
+    is_programs = _caller_of_jit().partition(".")[0] not in _OURS_OR_JAXS
     if not (_replacements and is_programs and callable(fun)) or options.pop("use_resource_env"):
         return jax_function(fun, **{"use_resource_env": True} | options)
     return _replacements[-1](fun, **without_defaults(options))
+
+
+def _caller_of_jit() -> str:
+    """The name of the module that called `jax.jit`, past that function's own frames."""
+    for frame, _ in traceback.walk_stack(sys._getframe(2)):
+        module = frame.f_globals.get("__name__") or ""
+        is_jit = module.startswith("jax.") and frame.f_code.co_qualname.split(".")[0] == "jit"
+        if not (is_jit or module.endswith("traceback_util")):
+            return module
+    return ""
 
 
 def _lower_unedited(policy: Policy | None, fun: Any, **options: Any) -> Any:

@@ -16,7 +16,7 @@ from bf16lower._driver.kept_ops import names_ops
 from bf16lower._driver.policies import get_policy
 from bf16lower._driver.stages import Traced
 from bf16lower._driver.tagging import may_round
-from bf16lower._lowering.hooks import enclosing_policy
+from bf16lower._lowering import hooks
 from bf16lower._lowering.listeners import collecting_reports
 from bf16lower._lowering.marks import Mark, Settings
 from bf16lower._lowering.outermost import NewSignature, gate
@@ -143,6 +143,7 @@ class LoweredFunction:
         return pickling.reduce(self, self._made_from)
 
     def __setstate__(self, state: Any) -> None:
+        hooks.install()
         pickling.restore(self, state)
 
     def __copy__(self) -> "LoweredFunction":
@@ -202,7 +203,7 @@ class LoweredFunction:
 
     def _call_flat(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
         """Under a transform, with arguments that `jax.jit` takes."""
-        outer = enclosing_policy.value
+        outer = hooks.enclosing_policy.value
         if outer is not None and self._follows(outer):
             return self._forms().plain(*args, **kwargs)
         policy = self._policy or get_policy()

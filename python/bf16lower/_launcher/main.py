@@ -48,7 +48,7 @@ def main() -> None:
         parser.error(str(error))
     after_import("jax", summary.start)
     atexit.register(summary.finish)  # It runs last, after the program's threads and handlers.
-    _run(program, is_module=options.m)
+    _run(program, options.m, summary)
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
@@ -82,7 +82,7 @@ def _report_path(name: str) -> Path:
     return path
 
 
-def _run(program: list[str], is_module: bool) -> None:
+def _run(program: list[str], is_module: bool, summary: Summary) -> None:
     sys.argv[:] = program
     try:
         if is_module:
@@ -94,6 +94,7 @@ def _run(program: list[str], is_module: bool) -> None:
     except Exception as error:
         frames = _programs_frames(error.__traceback__)
         if frames is None and isinstance(error, ImportError | OSError):
+            atexit.unregister(summary.finish)
             sys.exit(f"{PROGRAM}: error: {error}; check the program's name.")
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(1)

@@ -9,8 +9,8 @@ import numpy as np
 
 from bf16lower._driver.counter import key_of_step
 from bf16lower._driver.decorator import precision_lower
-from bf16lower._driver.function import LoweredFunction
 from bf16lower._driver.policies import get_policy
+from bf16lower._lowering import hooks
 from bf16lower._numerics.casts import check_callable
 from bf16lower_passes.policy import Policy, as_policy
 from bf16lower_passes.report import Report
@@ -60,6 +60,10 @@ class Trials:
         check_callable(caller, fun)
         if args and isinstance(args[-1], Policy):
             raise TypeError(f"{caller} would pass the policy to your function; write policy=.")
+        if (cause := hooks.install()) is not None:
+            raise RuntimeError(f"{caller} cannot run on this JAX ({cause}); upgrade bf16lower.")
+        from bf16lower._driver.function import LoweredFunction
+
         decorated = fun if isinstance(fun, LoweredFunction) else precision_lower(fun)
         self._function, self._boxed = decorated._for_arguments(args, {})
         self._args = self._boxed.args

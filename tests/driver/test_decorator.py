@@ -355,5 +355,5 @@ def test_to_bf16_leaves_scalars_and_integers():
 
 
 def test_a_policy_of_format_version_1_opens():
-    saved = Policy.load(Path(__file__).parent / "data" / "policy-v1.json")
+    saved = Policy.load(Path(__file__).parent.parent / "data" / "policy-v1.json")
     assert saved == Policy(matmul="all", keep=("head*", "matmul#3"), min_collective_bytes=1024)
