@@ -30,6 +30,24 @@ def call_cost(dtype: str) -> list[str]:
     ]
 
 
+def dispatch_cost(dtype: str, calls: int = 1000) -> list[str]:
+    """In a loop that does not wait for results, as a training loop does not."""
+
+    def seconds(step: Callable[..., Any]) -> float:
+        w = step(jnp.ones(8, dtype))
+        start = time.perf_counter()
+        for _ in range(calls):
+            w = step(w)
+        w.block_until_ready()
+        return (time.perf_counter() - start) / calls
+
+    steps = [jit(lambda w: w + 0.001) for jit in (jax.jit, precision_lower)]
+    plain, lowered = zip(*(map(seconds, steps) for _ in range(31)), strict=True)
+    added = statistics.median(ours - theirs for ours, theirs in zip(lowered, plain, strict=True))
+    medians = (f"{statistics.median(each) * 1e6:.1f} µs" for each in (plain, lowered))
+    return [f"a call that does not wait, {dtype} state", *medians, f"{added * 1e6:+.1f} µs"]
+
+
 def first_call(jit: Callable[..., Any], arguments: Sequence[Any]) -> float:
     jax.clear_caches()
     start = time.perf_counter()
@@ -56,6 +74,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="of first calls")
     rounds = parser.parse_args().rounds
     rows = [["", "jax.jit", "precision_lower", "cost"], *map(call_cost, ("float32", "bfloat16"))]
+    rows += map(dispatch_cost, ("float32", "bfloat16"))
     rows += [first_call_cost(dtype, rounds) for dtype in ("float32", "bfloat16")]
     print(f"{describe_machine()}\n\n{markdown(rows)}")
 
