@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bf16lower._driver.decorator import precision_lower
     from bf16lower._driver.everywhere import everywhere
-    from bf16lower._driver.policies import get_policy, policy_scope, set_policy
+    from bf16lower._jitting.policies import get_policy, policy_scope, set_policy
     from bf16lower._measure.compare import compare
     from bf16lower._measure.tune import tune
     from bf16lower._numerics.casts import keep_f32, stochastic_round, to_bf16
@@ -37,7 +37,7 @@ __all__ = [
 _MODULES = {
     "bf16lower._driver.decorator": ("precision_lower",),
     "bf16lower._driver.everywhere": ("everywhere",),
-    "bf16lower._driver.policies": ("get_policy", "policy_scope", "set_policy"),
+    "bf16lower._jitting.policies": ("get_policy", "policy_scope", "set_policy"),
     "bf16lower._measure.compare": ("compare",),
     "bf16lower._measure.tune": ("tune",),
     "bf16lower._numerics.casts": ("keep_f32", "stochastic_round", "to_bf16"),

@@ -1,1 +1,1 @@
-"""The decorator: how a call reaches a marked `jax.jit`, with its rounding key."""
+"""The decorator, and how each call reaches a jit or the check."""

@@ -5,8 +5,8 @@ import numbers
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, overload
 
-from bf16lower._driver.jit_options import check_option_names, signature_of, unwrap
 from bf16lower._driver.unlowered import UnloweredFunction
+from bf16lower._jitting.jit_options import check_option_names, signature_of, unwrap
 from bf16lower._lowering import hooks
 from bf16lower._numerics.casts import check_callable
 from bf16lower._numerics.keys import is_step
@@ -61,8 +61,8 @@ def precision_lower(
         if (cause := hooks.install()) is not None:
             return UnloweredFunction(fun, chosen, jit_options, cause)
         # Only a JAX that we can follow is sure to have what these import.
-        from bf16lower._driver.counter import Counter
         from bf16lower._driver.function import LoweredFunction
+        from bf16lower._jitting.counter import Counter
 
         _check_reserved_name(fun, LoweredFunction)
         inner, options = unwrap(fun, jit_options)

@@ -47,7 +47,7 @@ def _install() -> None:
 
 
 def _make_jit(jax_function: Callable[..., Any], fun: Any, **options: Any) -> Any:
-    from bf16lower._driver.jit_options import without_defaults
+    from bf16lower._jitting.jit_options import without_defaults
 
     is_programs = _caller_of_jit().partition(".")[0] not in _OURS_OR_JAXS
     if not (_replacements and is_programs and callable(fun)) or options.pop("use_resource_env"):
@@ -66,9 +66,9 @@ def _caller_of_jit() -> str:
 
 
 def _lower_unedited(policy: Policy | None, fun: Any, **options: Any) -> Any:
-    from bf16lower._driver.bodies import shared_by_function
-    from bf16lower._driver.counter import Counter
     from bf16lower._driver.function import UneditedFunction
+    from bf16lower._jitting.bodies import shared_by_function
+    from bf16lower._jitting.counter import Counter
 
     # A loop that calls `jax.jit(step)(...)` must not get step 0's noise each time.
     counter = shared_by_function(fun, Counter, Counter)

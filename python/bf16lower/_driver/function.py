@@ -9,13 +9,14 @@ from typing import Any
 import jax
 
 from bf16lower import _compat
-from bf16lower._driver import bodies, frameworks, jit_options, pickling
-from bf16lower._driver.counter import Counter, Placement, abstract_key, key_of, traced_key
-from bf16lower._driver.forms import Forms
-from bf16lower._driver.kept_ops import names_ops
-from bf16lower._driver.policies import get_policy
+from bf16lower._driver import pickling
 from bf16lower._driver.stages import Traced
-from bf16lower._driver.tagging import may_round
+from bf16lower._jitting import bodies, frameworks, jit_options
+from bf16lower._jitting.counter import Counter, Placement, abstract_key, key_of, traced_key
+from bf16lower._jitting.forms import Forms
+from bf16lower._jitting.kept_ops import names_ops
+from bf16lower._jitting.policies import get_policy
+from bf16lower._jitting.tagging import may_round
 from bf16lower._lowering import hooks
 from bf16lower._lowering.listeners import collecting_reports
 from bf16lower._lowering.marks import Mark, Settings

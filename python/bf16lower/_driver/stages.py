@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from bf16lower import _compat
-from bf16lower._driver.counter import Counter, Placement, key_of, key_of_step
+from bf16lower._jitting.counter import Counter, Placement, key_of, key_of_step
 
 
 class _Proxy:

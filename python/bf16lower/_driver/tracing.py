@@ -20,8 +20,8 @@ from bf16lower._driver.body import (
     run_body,
     trace_flat,
 )
-from bf16lower._driver.frameworks import by_name
 from bf16lower._driver.primitive import bind
+from bf16lower._jitting.frameworks import by_name
 from bf16lower_passes.ir.locations import SETTLED_SCOPE
 
 _ARGUMENT_OPTIONS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
 
-from bf16lower._driver.policies import set_policy
+from bf16lower._jitting.policies import set_policy
 from bf16lower._launcher.import_hook import after_import
 from bf16lower._launcher.summary import REPORT_SUFFIXES, Summary
 from bf16lower_passes.policy import NAMED_POLICIES, Policy, suggest

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from bf16lower._driver.counter import key_of_step
 from bf16lower._driver.decorator import precision_lower
-from bf16lower._driver.policies import get_policy
+from bf16lower._jitting.counter import key_of_step
+from bf16lower._jitting.policies import get_policy
 from bf16lower._lowering import hooks
 from bf16lower._numerics.casts import check_callable
 from bf16lower_passes.policy import Policy, as_policy

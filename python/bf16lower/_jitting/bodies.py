@@ -12,9 +12,9 @@ from typing import Any
 
 import jax
 
-from bf16lower._driver.jit_options import ArgumentOptions, with_leading_key
-from bf16lower._driver.policies import get_policy
-from bf16lower._driver.tagging import call_tagged
+from bf16lower._jitting.jit_options import ArgumentOptions, with_leading_key
+from bf16lower._jitting.policies import get_policy
+from bf16lower._jitting.tagging import call_tagged
 from bf16lower._lowering.hooks import enclosing_policy
 from bf16lower._lowering.marks import Mark, Settings
 from bf16lower._lowering.outermost import NewSignature, gate

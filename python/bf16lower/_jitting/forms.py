@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
-from bf16lower._driver import bodies
-from bf16lower._driver.counter import Placement, placement_beside
-from bf16lower._driver.jit_options import ArgumentOptions, behind_key
-from bf16lower._driver.tagging import is_bf16
+from bf16lower._jitting import bodies
+from bf16lower._jitting.counter import Placement, placement_beside
+from bf16lower._jitting.jit_options import ArgumentOptions, behind_key
+from bf16lower._jitting.tagging import is_bf16
 from bf16lower._lowering.marks import Settings
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 
 from bf16lower import _compat
-from bf16lower._driver import kept_ops, result_types
-from bf16lower._driver.jit_options import ArgumentOptions, by_name
-from bf16lower._driver.policies import get_policy
+from bf16lower._jitting import kept_ops, result_types
+from bf16lower._jitting.jit_options import ArgumentOptions, by_name
+from bf16lower._jitting.policies import get_policy
 from bf16lower._lowering.hooks import enclosing_policy
 from bf16lower._lowering.marks import Mark, Settings
 from bf16lower._lowering.tags import Tag, register_experimental_rules, tagged

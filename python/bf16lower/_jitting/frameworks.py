@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bf16lower._driver.jit_options import by_name
+from bf16lower._jitting.jit_options import by_name
 
 
 @dataclass(frozen=True)

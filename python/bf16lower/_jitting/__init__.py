@@ -1,0 +1,1 @@
+"""The marked jits that stand for a function: bare, with tags, and with a rounding key."""
