@@ -104,7 +104,7 @@ def unwrap_jit(fun: Any) -> tuple[Any, dict[str, Any]]:
     numbers and names resolved. Anything else comes back with no options."""
     from jax.experimental.layout import Format
 
-    if not isinstance(fun, _jit_type()):
+    if not isinstance(fun, _jit_type()) or fun._jit_info.use_resource_env:  # The latter is pjit.
         return fun, {}
     info = fun._jit_info
     names = "static_argnums static_argnames donate_argnums donate_argnames keep_unused"

@@ -29,7 +29,8 @@ def is_bf16(value: Any) -> bool:
 
 
 def _is_float_array(aval: Any) -> bool:
-    return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.floating)
+    is_plain = isinstance(aval, jax.core.ShapedArray) and not getattr(aval, "is_high", False)
+    return is_plain and jnp.issubdtype(aval.dtype, jnp.floating)
 
 
 def may_round(jaxpr: Any, settings: Settings) -> bool:
