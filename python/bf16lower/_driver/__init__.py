@@ -1,1 +1,1 @@
-"""The decorator: tracing, lowering through the passes, and calling."""
+"""The decorator, and how each call reaches a jit or the check."""
