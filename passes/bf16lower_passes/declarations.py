@@ -199,7 +199,8 @@ class Pipeline(Pass):
 
     @classmethod
     def of(cls, policy: Policy, **options: Any) -> "Pipeline":
-        return cls(**{**dataclasses.asdict(policy), **options})
+        names = (option.name for option in dataclasses.fields(cls) if hasattr(policy, option.name))
+        return cls(**{name: getattr(policy, name) for name in names} | options)
 
     def stages(self) -> tuple[Pass, ...]:
         narrows = self.compute != "float32" and self.matmul != "off"

@@ -21,5 +21,6 @@ class Format:
 BF16 = Format("bf16", exponent_bits=8, mantissa_bits=7, largest=3.3895313892515355e38)
 F16 = Format("f16", exponent_bits=5, mantissa_bits=10, largest=65504.0)
 FORMATS = {format.dtype: format for format in (BF16, F16)}
+FORMATS = {format.dtype: format for format in (BF16, F16)}
 # By the name that `Policy.compute` takes.
 COMPUTE_FORMATS = {"bfloat16": BF16, "float16": F16}

@@ -10,6 +10,7 @@ from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.program import Caller, Program
+from bf16lower_passes.analysis.result_kinds import rounds_anything
 from bf16lower_passes.decisions import Decision, Reason
 from bf16lower_passes.declarations import Pass
 from bf16lower_passes.ir.inlining import copy_module
@@ -23,6 +24,7 @@ class Outcome:
     decisions: tuple[Decision, ...]
     changed: bool
     key_added: bool  # The entry point has a new last argument, of type tensor<2xui32>.
+    rounds: bool = False  # Some value of the module is rounded to 16 bits.
 
 
 def run_passes(
@@ -42,11 +44,11 @@ def run_passes(
             if after_stage is not None:
                 after_stage(stage, program.module if program.version else module)
         _warn_of_unmatched_patterns(program, stages)
-        changed = program.version > 0
+        changed, rounds = program.version > 0, rounds_anything(program)
         if changed:
             program.module.operation.verify()
     result = program.module if changed else module
-    return Outcome(result, tuple(program.decisions), changed, program.key_added)
+    return Outcome(result, tuple(program.decisions), changed, program.key_added, rounds)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,9 @@
 import dataclasses
 import difflib
 import json
+import math
 import numbers
+import operator
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,11 +16,12 @@ from bf16lower_passes.files import write_atomically
 Compute = Literal["bfloat16", "float16", "float32"]
 Matmul = Literal["auto", "all", "off"]
 Rounding = Literal["auto", "stochastic", "nearest"]
+Check = Literal["warn", "repair", "raise", "off"]
 
 FORMAT = "bf16lower-policy"
 FORMAT_VERSION = 2
 # The format version that added each field. A policy that leaves them alone is saved without them.
-_ADDED_IN_VERSION = {"memory": 2}
+_ADDED_IN_VERSION = dict.fromkeys(("memory", "narrow", "check", "tolerance", "check_every"), 2)
 MAX_FILE_BYTES = 16 * 2**20
 
 
@@ -44,6 +47,10 @@ class Policy:
         widen_results: return a bf16 result that was computed in f32 as f32.
         keep: glob patterns over `jax.named_scope` paths, and op identifiers, to leave in f32.
         memory: store activations in bf16, rebuild them for the backward pass, and tile logits.
+        narrow: like `keep`, and its opposite: narrow these ops although a rule objects.
+        check: what to do if the first call's result is wrong, against the same program in f32.
+        tolerance: the relative error of a forward result that the check accepts.
+        check_every: check again after this many calls.
     """
 
     compute: Compute = "bfloat16"
@@ -55,6 +62,10 @@ class Policy:
     widen_results: bool = False
     keep: tuple[str, ...] = ()
     memory: bool = True
+    narrow: tuple[str, ...] = ()
+    check: Check = "warn"
+    tolerance: float = 0.05
+    check_every: int | None = None
 
     def __init__(
         self,
@@ -67,6 +78,10 @@ class Policy:
         widen_results: bool = False,
         keep: Iterable[str] = (),
         memory: bool = True,
+        narrow: Iterable[str] = (),
+        check: Check = "warn",
+        tolerance: float = 0.05,
+        check_every: int | None = None,
         **unknown: Any,
     ) -> None:
         for name in unknown:
@@ -84,8 +99,12 @@ class Policy:
             collectives=_flag("collectives", collectives),
             min_collective_bytes=_byte_count(min_collective_bytes),
             widen_results=_flag("widen_results", widen_results),
-            keep=_patterns(keep),
+            keep=_patterns("keep", keep),
             memory=_flag("memory", memory),
+            narrow=_patterns("narrow", narrow),
+            check=_choice("check", check, Check),
+            tolerance=_tolerance(tolerance),
+            check_every=_period(check_every),
         )
 
     def __repr__(self) -> str:
@@ -156,20 +175,42 @@ def _byte_count(value: object) -> int:
     )
 
 
-def _patterns(keep: object) -> tuple[str, ...]:
+def _tolerance(value: object) -> float:
+    if (
+        isinstance(value, numbers.Real)
+        and not isinstance(value, bool)
+        and 0 < float(value) < math.inf
+    ):
+        return float(value)
+    raise ValueError(f"Policy's tolerance cannot be {value!r}; use a number above 0, like 0.05.")
+
+
+def _period(value: object) -> int | None:
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if value is None or (is_whole and operator.index(value) > 0):  # type: ignore[arg-type]
+        return None if value is None else operator.index(value)  # type: ignore[arg-type]
+    raise ValueError(f"Policy's check_every cannot be {value!r}; use None, or 1 or more calls.")
+
+
+def _patterns(name: str, keep: object) -> tuple[str, ...]:
     entries = (keep,) if isinstance(keep, str) else keep
     if isinstance(entries, Iterable):
         patterns = tuple(entries)
         if all(isinstance(pattern, str) for pattern in patterns):
             return tuple(sorted(patterns)) if isinstance(entries, set | frozenset) else patterns
-    raise TypeError(f"Policy's keep cannot be {keep!r}; use a tuple of strings, like ('head*',).")
+    raise TypeError(f"Policy's {name} cannot be {keep!r}; use a tuple of strings, like ('head*',).")
 
 
 NAMED_POLICIES = {
     "mixed_bfloat16": Policy(),
     "mixed_float16": Policy(compute="float16"),
     "float32": Policy(
-        compute="float32", matmul="off", rounding="nearest", upcast=False, collectives=False
+        compute="float32",
+        matmul="off",
+        rounding="nearest",
+        upcast=False,
+        collectives=False,
+        check="off",
     ),
 }
 

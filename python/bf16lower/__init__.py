@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bf16lower._driver.decorator import precision_lower
     from bf16lower._driver.everywhere import everywhere
+    from bf16lower._driver.measuring import compare, tune
     from bf16lower._jitting.policies import get_policy, policy_scope, set_policy
-    from bf16lower._measure.compare import compare
-    from bf16lower._measure.tune import tune
     from bf16lower._numerics.casts import keep_f32, stochastic_round, to_bf16
     from bf16lower._numerics.loss_scale import DynamicLossScale, all_finite
     from bf16lower._numerics.losses import linear_cross_entropy, sparse_softmax_cross_entropy
+    from bf16lower._warnings import PrecisionWarning
     from bf16lower_passes.policy import Policy
 
 __all__ = [
     "DynamicLossScale",
     "Policy",
+    "PrecisionWarning",
     "all_finite",
     "compare",
     "everywhere",
@@ -38,8 +39,8 @@ _MODULES = {
     "bf16lower._driver.decorator": ("precision_lower",),
     "bf16lower._driver.everywhere": ("everywhere",),
     "bf16lower._jitting.policies": ("get_policy", "policy_scope", "set_policy"),
-    "bf16lower._measure.compare": ("compare",),
-    "bf16lower._measure.tune": ("tune",),
+    "bf16lower._driver.measuring": ("compare", "tune"),
+    "bf16lower._warnings": ("PrecisionWarning",),
     "bf16lower._numerics.casts": ("keep_f32", "stochastic_round", "to_bf16"),
     "bf16lower._numerics.loss_scale": ("DynamicLossScale", "all_finite"),
     "bf16lower._numerics.losses": ("linear_cross_entropy", "sparse_softmax_cross_entropy"),

@@ -3,6 +3,7 @@
 Nothing private is touched at import. `require_private_names` tells whether all of it is there.
 """
 
+import copy
 import dataclasses
 import functools
 import importlib
@@ -85,6 +86,19 @@ def as_nested_call(params: dict[str, Any]) -> Any:
     own = {name: value for name, value in params.items() if name not in lowering_only}
     bind = functools.partial(_private("pjit").jit_p.bind, **own | {"compiler_options_kvs": ()})
     return jax.make_jaxpr(bind)(*params["jaxpr"].in_avals)
+
+
+def computation_of(lowered: Any) -> Any:
+    return lowered._lowering
+
+
+def with_module(lowered: Any, module: ir.Module) -> Any:
+    """A `jax.stages.Lowered` like `lowered`, for another module with the same signature."""
+    twin, computation = copy.copy(lowered), copy.copy(lowered._lowering)
+    vars(computation).pop("compile", None)
+    computation._hlo, computation._executable = module, None
+    twin._lowering = computation
+    return twin
 
 
 def module_of(computation: Any) -> ir.Module:

@@ -22,7 +22,7 @@ Y = jnp.tanh(X @ normal(64, 8, seed=1) / 8)
 @pytest.fixture
 def reports():
     heard = []
-    report_listeners.append(heard.append)
+    report_listeners.append(lambda report, _: heard.append(report))
     yield heard
     report_listeners.pop()
 

@@ -15,9 +15,10 @@ from pathlib import Path
 from jaxlib.mlir import ir
 from opt_runner import ROOT, attempt, opt, the_error
 
+from bf16lower_passes.analysis.result_kinds import ResultKind
 from bf16lower_passes.targets import ACCELERATORS, TARGETS
+from bf16lower_passes.verdicts import is_inexact, judge, measure
 from bf16lower_tools import compat
-from bf16lower_tools.checking.check import relative_errors
 from bf16lower_tools.checking.execution import execute
 from bf16lower_tools.formats import signature
 from bf16lower_tools.formats.detect import FORMATS
@@ -27,6 +28,14 @@ FOLDERS = ("stablehlo-testdata", "exports", "hlo")
 MODELS = ("resnet", "bert", "chess")
 TOLERANCE = 2**-6  # Four roundings to bf16, all in the same direction.
 LEAST_NARROWED_SHARE = 0.95
+
+
+def relative_errors(before, after):
+    kinds = [ResultKind("distance" if is_inexact(array.dtype) else "share") for array in before]
+    sums = [
+        measure(*each, 0) for each in zip(after, before, [None] * len(kinds), kinds, strict=True)
+    ]
+    return [verdict.error for verdict in judge([""] * len(kinds), kinds, sums, 0)]
 
 
 def modules(corpus):

@@ -4,11 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from check_corpus import relative_errors
 from jax import export
 from opt_runner import attempt, opt, the_error
 from opt_samples import FORCED, MATMUL, SGD_HLO, matmul_as
-
-from bf16lower_tools.checking.check import relative_errors
 
 X, W = (np.random.default_rng(0).normal(size=s).astype(np.float32) for s in [(8, 64), (64, 16)])
 

@@ -221,7 +221,9 @@ def _export_warnings(program: Program, outcome: Outcome, request: Request) -> li
 def _report(request: Request, decisions: tuple[Decision, ...]) -> str:
     policy = None
     if len(request.steps) == 1 and isinstance(pipeline := request.steps[0], Pipeline):
-        names = [field.name for field in dataclasses.fields(Policy)]
+        names = [
+            field.name for field in dataclasses.fields(Policy) if hasattr(pipeline, field.name)
+        ]
         policy = Policy(**{name: getattr(pipeline, name) for name in names})
     named = tuple(_with_file_name(decision, request.name) for decision in decisions)
     report = Report(name=request.name, policy=policy, target=request.target, decisions=named)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -27,7 +28,14 @@ class Report(Contents):
         policy: the policy in force, or None where passes were chosen one by one.
         target: the hardware that the decisions were made for.
         decisions: everything that was changed or declined, in the order of the passes.
+        check: whether and how the result was checked against f32. Empty for a module on disk.
     """
+
+    @classmethod
+    def combined(cls, reports: Sequence["Report"]) -> "Report":
+        """The last of `reports`, with the decisions of the functions that are nested in it."""
+        decisions = tuple(each for report in reversed(reports) for each in report.decisions)
+        return dataclasses.replace(reports[-1], decisions=decisions)
 
     @property
     def narrowed_share(self) -> float:
@@ -72,6 +80,7 @@ class Report(Contents):
             "name": self.name,
             "policy": None if self.policy is None else stored_fields(self.policy),
             "target": self.target,
+            "check": self.check,
             "totals": {
                 "narrowed_share": totals.narrowed_share,
                 **dataclasses.asdict(totals),
@@ -103,6 +112,7 @@ class Report(Contents):
                 policy=None if policy is None else Policy(**policy),
                 target=_checked("target", document["target"], str),
                 decisions=tuple(map(_read_decision, document["decisions"])),
+                check=_checked("check", document.get("check", ""), str),
             )
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")

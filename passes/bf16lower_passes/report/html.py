@@ -86,6 +86,7 @@ def render_fragment(report: Contents) -> str:
         f"<h1>{escape(report.name)}</h1>",
         f'<div class="dim">{policy}for {escape(report.target)}</div>',
         f'<div class="figures">{figures}</div>',
+        report.check and f"<p>The result is {escape(report.check)}.</p>",
         *(f"<p>{escape(note)}</p>" for note in notes(report.decisions)),
     ]
 

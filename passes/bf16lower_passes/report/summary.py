@@ -23,6 +23,7 @@ class Contents:
     policy: Policy | None
     target: str
     decisions: tuple[Decision, ...]
+    check: str = ""
 
     @property
     def state(self) -> tuple[str, ...]:

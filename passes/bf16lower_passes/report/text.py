@@ -36,6 +36,7 @@ def render_text(report: Contents, *, full: bool) -> str:
     lines = page.wrap(f"{report.name}{policy}, for {report.target}", 0)
     for label, value, remark in headline(report.decisions):
         lines.append(f"  {label:<23}{value} {remark and f'({remark})'}".rstrip())
+    lines += page.wrap(report.check and f"The result is {report.check}.", 0)
     for note in notes(report.decisions):
         lines += page.wrap(note, 0)
 

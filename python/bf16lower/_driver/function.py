@@ -3,68 +3,30 @@
 import functools
 import types
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from bf16lower import _compat
+from bf16lower._check.checker import Checker
+from bf16lower._check.comparison import Comparison, comparison_of
+from bf16lower._check.trials import Trials
 from bf16lower._driver import pickling
+from bf16lower._driver.route import Args, Kwargs, NeedsBox, Route
 from bf16lower._driver.stages import Traced
 from bf16lower._jitting import bodies, frameworks, jit_options
-from bf16lower._jitting.counter import Counter, Placement, abstract_key, key_of, traced_key
-from bf16lower._jitting.forms import Forms
+from bf16lower._jitting.counter import Counter, Placement, abstract_key, traced_key
+from bf16lower._jitting.forms import Form, Forms
 from bf16lower._jitting.kept_ops import names_ops
 from bf16lower._jitting.policies import get_policy
-from bf16lower._jitting.tagging import may_round
 from bf16lower._lowering import hooks
-from bf16lower._lowering.listeners import collecting_reports
-from bf16lower._lowering.marks import Mark, Settings
-from bf16lower._lowering.outermost import NewSignature, gate
+from bf16lower._lowering.listeners import quietly
+from bf16lower._lowering.marks import Settings
+from bf16lower._lowering.outermost import rewriting_of
 from bf16lower_passes.ir.locations import SETTLED_SCOPE
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.report import Report
-
-Args = Sequence[Any]
-Kwargs = dict[str, Any]
-
-
-class _Route:
-    """How direct calls under one policy go. It starts as `jax.jit` would, and changes only when a
-    signature that JAX has not seen turns out to need more."""
-
-    def __init__(self, forms: Forms, may_box: bool) -> None:
-        self.forms = forms
-        self.is_keyed = forms.always_needs_tags
-        self.is_boxed = False
-        self.placement: Placement = None
-        self._may_box = may_box
-        self._bare_mark, self._keyed_mark = (
-            forms.body(kind).__name__ for kind in (bodies.Bare, bodies.Keyed)
-        )
-
-    def stops(self, mark: Mark, seen: Any) -> bool:
-        """`seen` is a call's arguments, as it starts to be traced, or its jaxpr."""
-        if mark is not self._bare_mark:
-            return mark is self._keyed_mark  # The key may belong on other devices now.
-        if isinstance(seen, tuple):
-            return self.forms.needs_tags(*seen) or self.needs_box(*seen)
-        self.is_keyed |= may_round(seen, self.forms.settings)
-        return self.is_keyed
-
-    def needs_box(self, args: Args, kwargs: Kwargs) -> bool:
-        dynamic = self.forms.arguments.dynamic(args, kwargs)
-        return self._may_box and frameworks.has_nnx_object(list(dynamic.values()))
-
-    def update(self, args: Args, kwargs: Kwargs) -> None:
-        self.is_boxed |= self.needs_box(args, kwargs)
-        self.is_keyed |= self.forms.needs_tags(args, kwargs)
-        self.placement = self.forms.placement(args, kwargs)
-
-    def call(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
-        if self.is_keyed:
-            return self.forms.keyed(len(args))(key_of(key, self.placement), *args, **kwargs)
-        return self.forms.bare(*args, **kwargs)
 
 
 class LoweredFunction:
@@ -85,9 +47,11 @@ class LoweredFunction:
         self._may_box = not choices.get("is_unedited")
         if self._may_box:
             self.__signature__ = jit_options.with_rounding_key(fun)  # Equinox checks against it.
-        self._arguments, self._options = jit_options.split_options(fun, options)
-        self._all_forms: dict[Settings, Forms] = {}
-        self._routes: dict[Policy, _Route] = {}
+        self._arguments, others = jit_options.split_options(fun, options)
+        settings = Settings(bodies.name_of(fun), policy or get_policy(), **choices)
+        self._first_forms = Forms(fun, settings, self._arguments, others)
+        self._users_fun = fun  # What the check knows is shared by all that stand for this.
+        self._routes: dict[tuple[Checker, Policy], Route] = {}
         self._latest: tuple[Policy | None, Any] = (None, None)
         self._has_warned = False
 
@@ -99,6 +63,11 @@ class LoweredFunction:
     @rounding_step.setter
     def rounding_step(self, step: int) -> None:
         self._counter.set(step)
+
+    @property
+    def policy(self) -> Policy:
+        """The policy in force for this function, with any repair that the check has made."""
+        return self._checker.repaired or self._policy or get_policy()
 
     def __call__(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Any:
         return self._call(rounding_key, args, kwargs)
@@ -119,12 +88,23 @@ class LoweredFunction:
     def report(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Report:
         """What the passes change for these arguments, what they decline, and why."""
         function, boxed = self._for_arguments(args, kwargs)
-        return function._report(function._forms(), boxed.args, boxed.kwargs)
+        with quietly():
+            traced = function._trace(function._forms(), boxed.args, boxed.kwargs)
+            rewriting = rewriting_of(traced.lower())
+        if not rewriting.rounds:
+            return rewriting.report
+        return self._checker.completed(rewriting.report)
+
+    def check(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Comparison:
+        """Run the check now, and return what `compare` does. No argument is consumed or changed."""
+        key = self._counter.step if rounding_key is None else rounding_key
+        trials, own_results = self._trials(args, kwargs, self.policy, key)
+        self._checker.check_now(trials)
+        return comparison_of(trials.under(policy=self.policy), own_results)
 
     def clear_cache(self) -> None:
         """As `jax.jit`'s."""
-        for forms in self._all_forms.values():
-            forms.clear_cache()
+        self._first_forms.clear_cache()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -178,23 +158,14 @@ class LoweredFunction:
     def _call_directly(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
         policy = self._policy or get_policy()
         latest, route = self._latest
-        if latest is not policy:  # Hashing a policy takes microseconds.
-            route = self._route(policy)
-        if route.is_boxed and route.needs_box(args, kwargs):
-            function, boxed = self._for_arguments(args, kwargs)
-            return boxed.finish(function._call_directly(key, boxed.args, boxed.kwargs))
-        outer, gate.stops = gate.stops, route.stops
+        if latest is not policy or route.is_outdated:  # Hashing a policy takes microseconds.
+            _, route = self._latest = policy, self._route()
         try:
             return route.call(key, args, kwargs)
-        except NewSignature:
+        except NeedsBox:
             pass
-        finally:
-            gate.stops = outer
-        was_keyed = route.is_keyed
-        route.update(args, kwargs)
-        if route.needs_box(args, kwargs) or not was_keyed:
-            return self._call_directly(key, args, kwargs)
-        return route.call(key, args, kwargs)
+        function, boxed = self._for_arguments(args, kwargs)
+        return boxed.finish(function._call_directly(key, boxed.args, boxed.kwargs))
 
     def _call_transformed(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
         function, boxed = self._for_arguments(args, kwargs)
@@ -207,46 +178,37 @@ class LoweredFunction:
         outer = hooks.enclosing_policy.value
         if outer is not None and self._follows(outer):
             return self._forms().plain(*args, **kwargs)
-        policy = self._policy or get_policy()
-        forms = self._forms(is_nested=outer is not None, finds_kept_ops=names_ops(policy))
+        forms = self._forms(is_nested=outer is not None, finds_kept_ops=names_ops(self.policy))
         if outer is not None:
             with jax.named_scope(SETTLED_SCOPE):
                 jitted = forms.keyless if forms.needs_tags(args, kwargs) else forms.bare
                 return jitted(*args, **kwargs)
-        if not (forms.needs_tags(args, kwargs) or self._bare_may_round(forms, args, kwargs)):
-            return forms.bare(*args, **kwargs)
-        if key is None:
-            return forms.keyless(*args, **kwargs)
-        return forms.keyed(len(args))(traced_key(key), *args, **kwargs)
+        form = forms.form_for(args, kwargs)
+        if form is Form.KEYED and key is not None:
+            return forms.keyed(len(args))(traced_key(key), *args, **kwargs)
+        return (forms.bare if form is Form.BARE else forms.keyless)(*args, **kwargs)
 
     def _follows(self, outer: Policy) -> bool:
         """Whether an enclosing decorator's passes can do all that this one's would."""
         has_own = self._policy is not None and not self._choices.get("is_unedited")
         return not has_own and get_policy() == outer
 
-    @staticmethod
-    def _bare_may_round(forms: Forms, args: Args, kwargs: Kwargs) -> bool:
-        return may_round(forms.bare.trace(*args, **kwargs).jaxpr, forms.settings)
-
     def _trace(self, forms: Forms, args: Args, kwargs: Kwargs) -> Traced:
-        if not forms.needs_tags(args, kwargs):
-            traced = forms.bare.trace(*args, **kwargs)
-            if not may_round(traced.jaxpr, forms.settings):
-                return Traced(traced, self._counter)
-        traced = forms.keyless.trace(*args, **kwargs)
-
         def trace_keyed() -> tuple[Any, Placement]:
             placement = forms.placement(args, kwargs)
             return forms.keyed(len(args)).trace(abstract_key(placement), *args, **kwargs), placement
 
-        rounds = may_round(traced.jaxpr, forms.settings)
-        return Traced(traced, self._counter, trace_keyed if rounds else None)
+        form = forms.form_for(args, kwargs)
+        traced = (forms.bare if form is Form.BARE else forms.keyless).trace(*args, **kwargs)
+        return Traced(traced, self._counter, trace_keyed if form is Form.KEYED else None)
 
-    def _report(self, forms: Forms, args: Args, kwargs: Kwargs) -> Report:
-        with collecting_reports() as reports:
-            self._trace(forms, args, kwargs).lower()
-        decisions = tuple(d for report in reversed(reports) for d in report.decisions)
-        return Report(forms.settings.name, forms.settings.policy, reports[-1].target, decisions)
+    def _trials(
+        self, args: Args, kwargs: Kwargs, policy: Policy, key: Any = 0
+    ) -> tuple[Trials, Callable[[Any], Any]]:
+        """Trials of a call, and what picks the user's results from all that one returns."""
+        function, boxed = self._for_arguments(args, kwargs)
+        trials = Trials(function._forms(policy=policy), boxed.args, boxed.kwargs, key)
+        return trials, boxed.results if boxed.is_needed else lambda returned: returned
 
     def _warn_of_disabled_jit(self) -> None:
         if self._may_box and not self._has_warned:
@@ -257,18 +219,20 @@ class LoweredFunction:
                 stacklevel=4,
             )
 
-    def _route(self, policy: Policy) -> _Route:
-        if policy not in self._routes:
-            self._routes[policy] = _Route(self._forms(policy=policy), self._may_box)
-        self._latest = policy, self._routes[policy]
-        return self._routes[policy]
+    @property
+    def _checker(self) -> Checker:
+        settings = (Checker, self._policy or get_policy(), *self._choices.items())
+        checker: Checker = bodies.shared_by_function(self._users_fun, settings, Checker)
+        return checker
+
+    def _route(self) -> Route:
+        key = (self._checker, self.policy)
+        if key not in self._routes:
+            self._routes[key] = Route(self._forms(), self._checker, self._may_box)
+        return self._routes[key]
 
     def _forms(self, **changes: Any) -> Forms:
-        given = {"policy": self._policy or get_policy(), **self._choices, **changes}
-        settings = Settings(bodies.name_of(self._fun), **given)
-        if settings not in self._all_forms:
-            self._all_forms[settings] = Forms(self._fun, settings, self._arguments, self._options)
-        return self._all_forms[settings]
+        return self._first_forms.under(**{"policy": self.policy} | changes)
 
     def _for_arguments(
         self, args: Args, kwargs: Kwargs
@@ -280,7 +244,7 @@ class LoweredFunction:
     @functools.cached_property
     def _unboxing(self) -> "LoweredFunction":
         function = LoweredFunction(frameworks.pure(self._fun), *self._made_from[1:])
-        function._may_box = False
+        function._may_box, function._users_fun = False, self._fun
         return function
 
 

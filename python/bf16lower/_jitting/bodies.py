@@ -51,13 +51,16 @@ class _Body:
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
+    def _pass_gate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if gate.watcher is not None and gate.watcher.stops_tracing(self.__name__, args, kwargs):
+            raise NewSignature
+
 
 class Bare(_Body):
     """The function as it is. JAX sees the very jaxpr that it would see under `jax.jit`."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if gate.stops is not None and gate.stops(self.__name__, (args, kwargs)):
-            raise NewSignature
+        self._pass_gate(args, kwargs)
         with enclosing_policy(get_policy()):
             return self.__wrapped__(*args, **kwargs)
 
@@ -66,6 +69,7 @@ class Keyless(_Body):
     """The function with tags on its arguments and results."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._pass_gate(args, kwargs)
         return call_tagged(self.__wrapped__, self._settings, self._arguments, None, args, kwargs)
 
 
@@ -77,7 +81,6 @@ class Keyed(_Body):
         return with_leading_key(self.__wrapped__)
 
     def __call__(self, halves: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if gate.stops is not None and gate.stops(self.__name__, (args, kwargs)):
-            raise NewSignature
+        self._pass_gate(args, kwargs)
         key = jax.lax.add(*halves)
         return call_tagged(self.__wrapped__, self._settings, self._arguments, key, args, kwargs)

@@ -83,7 +83,8 @@ def placement_beside(trees: Iterable[Any]) -> Placement:
         if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
             return NamedSharding(sharding.mesh, jax.P())
         if isinstance(sharding, Sharding) and getattr(leaf, "committed", True):
-            device, *others = sharding.device_set
+            devices: Any = sharding.device_set
+            device, *others = devices
             if not others and device != jax.local_devices()[0]:
                 return sharding.with_memory_kind(device.default_memory().kind)
     mesh = jax.sharding.get_mesh()

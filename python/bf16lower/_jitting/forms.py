@@ -1,7 +1,7 @@
 """The jitted forms of one function under one set of settings, and which of them a call needs."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
+from enum import IntEnum, auto
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +10,16 @@ import jax
 from bf16lower._jitting import bodies
 from bf16lower._jitting.counter import Placement, placement_beside
 from bf16lower._jitting.jit_options import ArgumentOptions, behind_key
-from bf16lower._jitting.tagging import is_bf16
+from bf16lower._jitting.tagging import is_bf16, may_round
 from bf16lower._lowering.marks import Settings
+
+
+class Form(IntEnum):
+    """Each can stand in for those before it."""
+
+    BARE = auto()
+    KEYLESS = auto()
+    KEYED = auto()
 
 
 class Forms:
@@ -21,9 +29,11 @@ class Forms:
         settings: Settings,
         arguments: ArgumentOptions,
         options: dict[str, Any],
+        family: "dict[Settings, Forms] | None" = None,
     ) -> None:
+        self._family = {settings: self} if family is None else family
         self.fun, self.settings, self.arguments = fun, settings, arguments
-        self._options = dataclasses.asdict(arguments) | options
+        self._options = arguments.as_options() | options
         self._keyed: dict[int, Any] = {}
         policy = settings.policy
         self.always_needs_tags = bool(
@@ -31,8 +41,16 @@ class Forms:
             or (policy.widen_results and policy.upcast)
             or settings.state
             or settings.finds_kept_ops
-            or settings.gated is not None
+            or settings.has_switches
         )
+
+    def under(self, **changes: Any) -> "Forms":
+        """Those of the same function under other settings."""
+        settings = self.settings.replace(**changes)
+        if settings not in self._family:
+            same = (self.arguments, self._options, self._family)
+            self._family[settings] = Forms(self.fun, settings, *same)
+        return self._family[settings]
 
     def body(self, kind: Any) -> Any:
         parts = (self.settings, self.arguments)
@@ -57,6 +75,17 @@ class Forms:
             self._keyed[count] = jax.jit(self.body(bodies.Keyed), **options)
         return self._keyed[count]
 
+    def jitted(self, form: Form, count: int) -> Any:
+        if form is Form.KEYED:
+            return self.keyed(count)
+        return self.bare if form is Form.BARE else self.keyless
+
+    def form_for(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Form:
+        """The simplest that serves for these arguments. This traces the function."""
+        form = Form.KEYLESS if self.needs_tags(args, kwargs) else Form.BARE
+        jaxpr = self.jitted(form, len(args)).trace(*args, **kwargs).jaxpr
+        return Form.KEYED if may_round(jaxpr, self.settings) else form
+
     def needs_tags(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         leaves = jax.tree.leaves(list(self.arguments.dynamic(args, kwargs).values()))
         return self.always_needs_tags or any(map(is_bf16, leaves))
@@ -66,5 +95,6 @@ class Forms:
         return placement_beside([*dynamic, self._options.get("in_shardings")])
 
     def clear_cache(self) -> None:
-        for jitted in (self.plain, self.bare, self.keyless, *self._keyed.values()):
-            jitted.clear_cache()
+        for forms in self._family.values():
+            for jitted in (forms.plain, forms.bare, forms.keyless, *forms._keyed.values()):
+                jitted.clear_cache()

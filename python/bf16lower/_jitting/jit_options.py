@@ -26,6 +26,10 @@ class ArgumentOptions:
     donate_argnums: tuple[int, ...] = ()
     donate_argnames: tuple[str, ...] = ()
 
+    def as_options(self) -> dict[str, Any]:
+        """JAX refuses even empty names for a function that has no signature."""
+        return {name: value for name, value in vars(self).items() if value}
+
     def static(self, count: int) -> set[int | str]:
         numbers = {n + count if n < 0 else n for n in self.static_argnums}
         return numbers | set(self.static_argnames)
@@ -78,10 +82,12 @@ def behind_key(options: dict[str, Any], count: int) -> dict[str, Any]:
     """The options for a function that takes a key before its `count` positional arguments."""
     shifted = dict(options)
     for name in ("static_argnums", "donate_argnums"):
-        shifted[name] = tuple(n + 1 if n >= 0 else n for n in options[name])
+        shifted[name] = tuple(n + 1 if n >= 0 else n for n in options.get(name, ()))
+    for name in ("static_argnames", "donate_argnames"):
+        shifted.setdefault(name, ())
     if (shardings := options.get("in_shardings")) is not None:
         if type(shardings) not in (tuple, list):
-            static = {n % count for n in options["static_argnums"] if n < count}
+            static = {n % count for n in options.get("static_argnums", ()) if n < count}
             shardings = (shardings,) * (count - len(static))
         shifted["in_shardings"] = (None, *shardings)
     return shifted

@@ -1,6 +1,5 @@
 """Call the user's function between tags, inside a trace. Its results get their types here."""
 
-import dataclasses
 import inspect
 import re
 import traceback
@@ -35,8 +34,8 @@ def _is_float_array(aval: Any) -> bool:
 
 def may_round(jaxpr: Any, settings: Settings) -> bool:
     """Whether the passes could need a key for this closed jaxpr. Only they know for sure."""
-    if settings.policy.rounding != "auto" or settings.gated is not None:
-        return settings.policy.rounding == "stochastic" or settings.gated is not None
+    if settings.policy.rounding != "auto" or settings.has_switches:
+        return settings.policy.rounding == "stochastic" or settings.has_switches
     if settings.state == ():
         return False
     held = [aval for aval in jaxpr.in_avals if is_bf16(aval)]
@@ -72,7 +71,7 @@ class _Call:
         kwargs: dict[str, Any],
     ) -> None:
         self._fun, self._settings, self._args, self._kwargs = fun, settings, args, kwargs
-        self._jitted = jax.jit(fun, **dataclasses.asdict(arguments))
+        self._jitted = jax.jit(fun, **arguments.as_options())
         self._dynamic = arguments.dynamic(args, kwargs)
         self._leaves, self._tree = jax.tree.flatten(list(self._dynamic.values()))
         self._dtype_error = ""

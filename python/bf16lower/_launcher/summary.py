@@ -29,8 +29,13 @@ class Summary:
     def start(self) -> None:
         from bf16lower._driver.everywhere import everywhere
 
-        report_listeners.append(self._reports.append)
+        report_listeners.append(self._hear)
         self._scope.enter_context(everywhere())
+
+    def _hear(self, report: Report, outdated: Report | None) -> None:
+        if outdated is not None:
+            self._reports = [each for each in self._reports if each is not outdated]
+        self._reports.append(report)
 
     def finish(self) -> None:
         if os.getpid() != self._process:  # A child that the program forked.

@@ -16,4 +16,4 @@ def warn_of_fallback(name: str, cause: BaseException | str) -> Decision:
     )
     remedy = "upgrade bf16lower, or report this as a bug"
     warnings.warn(f"{reason}; {remedy}.", stacklevel=2)
-    return Decision(STAGE, "warning", "", reason, remedy)
+    return Decision(STAGE, "warning", "", reason, remedy, code="fallback")

@@ -2,13 +2,18 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
+from bf16lower._lowering.fallback import STAGE
+from bf16lower._lowering.marks import Mark
+from bf16lower._warnings import warn
+from bf16lower_passes.decisions import Decision
 from bf16lower_passes.report import Report
 
-# Each is told of every function that is lowered, in any thread.
-report_listeners: list[Callable[[Report], None]] = []
+# Each is told of every function that is lowered, in any thread, and of the report it outdates.
+report_listeners: list[Callable[[Report, Report | None], None]] = []
 _collected: contextvars.ContextVar[list[Report] | None] = contextvars.ContextVar("", default=None)
+_is_quiet = contextvars.ContextVar("", default=False)
 
 
 @contextlib.contextmanager
@@ -22,11 +27,42 @@ def collecting_reports() -> Iterator[list[Report]]:
         _collected.reset(token)
 
 
-def collect(reports: Sequence[Report]) -> None:
+def collect(report: Report) -> None:
     if (collected := _collected.get()) is not None:
-        collected += reports
+        collected.append(report)
 
 
-def announce(report: Report) -> None:
+def announce(report: Report, replaces: Report | None = None) -> None:
     for listen in report_listeners:
-        listen(report)
+        listen(report, replaces)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """What this block lowers is not about to be called, so nobody is warned or told of it."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
+def publish(mark: Mark, report: Report, is_whole: bool) -> None:
+    """Announce a report and raise its warnings, once each. `is_whole` says that the function is
+    just what the user decorated, so that a `keep` which matches nothing in it is a mistake."""
+    if _is_quiet.get() or id(report) in mark.published:
+        return
+    mark.published[id(report)] = report
+    announce(report)
+    alike: dict[str, list[Decision]] = {}
+    for each in report.decisions if mark.settings.policy.check != "off" else ():
+        is_doubt = each.action == "warning" and each.stage != STAGE
+        if is_doubt and (is_whole or not each.code.startswith("unmatched")):
+            alike.setdefault(each.code, []).append(each)
+    for code, (first, *others) in alike.items():
+        if code not in mark.warned:
+            mark.warned.add(code)
+            place = f"{first.source.file}:{first.source.line}" if first.source else ""
+            subject = ", ".join(filter(None, (report.name, first.path, place)))
+            more = f" (and {len(others)} more)" if others else ""
+            warn(f"In {subject}{more}: {first.reason}; {first.remedy}.")

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from bf16lower_passes.declarations import Pass
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.targets import Target
 
@@ -26,8 +27,13 @@ class Settings:
     is_unedited: bool = False  # Its caller knows nothing of us, and so cannot pass a key.
     finds_kept_ops: bool = False  # Before a transform renumbers those that `keep` names.
     gated: tuple[str, ...] | None = None  # Ops that further words of the key switch to bf16.
+    probe: Pass | None = None  # It follows the pipeline, and reads further words of the key.
     # If set, this is shown the prepared entry in place of running the passes.
     inspect: Callable[..., None] | None = None
+
+    @property
+    def has_switches(self) -> bool:
+        return self.gated is not None or self.probe is not None
 
     def replace(self, **changes: Any) -> "Settings":
         return dataclasses.replace(self, **changes)
@@ -42,10 +48,12 @@ class Mark(str):
     """It prints as the function's name, and equals only itself, to keep JAX's caches apart."""
 
     settings: Settings
+    published: dict[int, Any]  # The reports that listeners have heard of, by id.
+    warned: set[str]  # The codes of the warnings that have been raised.
 
     def __new__(cls, text: str, settings: Settings) -> "Mark":
         mark = super().__new__(cls, text)
-        mark.settings = settings
+        mark.settings, mark.published, mark.warned = settings, {}, set()
         return mark
 
     def __eq__(self, other: object) -> bool:

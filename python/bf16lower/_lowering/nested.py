@@ -14,6 +14,7 @@ from jaxlib.mlir.dialects import func
 
 from bf16lower import _compat
 from bf16lower._lowering.entry import Entry, main_of
+from bf16lower._lowering.listeners import publish
 from bf16lower._lowering.marks import Mark
 from bf16lower._lowering.missing_kernels import lower_with_missing_kernels
 from bf16lower._lowering.rewriting import rewrite
@@ -50,7 +51,7 @@ def _lower_for(
         parameters = outer.lowering_parameters
         context, results = lower_with_missing_kernels(emit_apart, params["jaxpr"], parameters)
         entry = _entry(context.module, shardings, params)
-        module, _ = rewrite(
+        rewritten = rewrite(
             entry,
             params["name"].settings,
             platform,
@@ -58,7 +59,9 @@ def _lower_for(
             varying=_varying(entry, params["jaxpr"]),
             hides_shardings=hides_shardings,
         )
-        module = entry.finish(entry.module) if module is None else module
+        if not params["name"].settings.is_nested:  # Or the enclosing function's report has it.
+            publish(params["name"], rewritten.report, is_whole=False)
+        module = rewritten.module or entry.finish(entry.module)
         name = _last_call().attributes["callee"].value
         symbol = mlir.merge_mlir_modules(outer.module, name, module, outer.symbol_table)
         outer.cached_primitive_lowerings[site] = context, symbol

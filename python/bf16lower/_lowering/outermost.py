@@ -2,9 +2,9 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from jax.errors import JaxRuntimeError
 from jaxlib.mlir import ir
@@ -12,7 +12,7 @@ from jaxlib.mlir import ir
 from bf16lower import _compat
 from bf16lower._lowering.entry import Entry
 from bf16lower._lowering.fallback import warn_of_fallback
-from bf16lower._lowering.listeners import collect, collecting_reports
+from bf16lower._lowering.listeners import collecting_reports, publish
 from bf16lower._lowering.marks import Mark
 from bf16lower._lowering.missing_kernels import lower_with_missing_kernels
 from bf16lower._lowering.rewriting import rewrite
@@ -23,34 +23,44 @@ class NewSignature(Exception):
     """Stops a call before it has run anything, so that the decorator can look at its arguments."""
 
 
-class _Gate(threading.local):
-    """Set while a decorated function is called. `stops` tells whether to raise `NewSignature`.
-
-    Only a miss of JAX's dispatch cache gets to ask, so a hit costs nothing.
-    """
-
-    stops: Callable[[Mark, Any], bool] | None = None
-
-
-gate = _Gate()
-
-
 @dataclass(frozen=True)
 class Rewriting:
     """What the passes made of one of JAX's computations."""
 
     original: ir.Module
-    reports: tuple[Report, ...]  # The outermost function's last.
+    report: Report  # With the decisions of the decorated functions inside it.
+    rounds: bool
 
 
+class Watcher(Protocol):
+    """Tells, at three points of a call, whether to raise `NewSignature`."""
+
+    def stops_tracing(self, mark: Mark, args: Sequence[Any], kwargs: dict[str, Any]) -> bool: ...
+    def stops_lowering(self, mark: Mark, jaxpr: Any) -> bool: ...
+    def stops_running(self, mark: Mark, rewriting: Rewriting) -> bool: ...
+
+
+class _Gate(threading.local):
+    """Holds a watcher while a decorated function is called. Only a miss of JAX's dispatch cache
+    gets as far as asking it."""
+
+    watcher: Watcher | None = None
+
+
+gate = _Gate()
 _rewritings: weakref.WeakKeyDictionary[Any, Rewriting] = weakref.WeakKeyDictionary()
+
+
+def rewriting_of(lowered: Any) -> Rewriting:
+    """For the `jax.stages.Lowered` of a marked jit."""
+    return _rewritings[_compat.computation_of(lowered)]
 
 
 def lower_outermost(jax_function: Callable[..., Any], *arguments: Any, **params: Any) -> Any:
     mark = params.get("name")
     if not isinstance(mark, Mark):
         return jax_function(*arguments, **params)
-    if gate.stops is not None and gate.stops(mark, params["jaxpr"]):
+    if gate.watcher is not None and gate.watcher.stops_lowering(mark, params["jaxpr"]):
         raise NewSignature
     if len(params["lowering_platforms"] or ()) > 1:  # Each platform needs its own rewriting.
         nested = {"jaxpr": _compat.as_nested_call(params), "name": str(mark)}
@@ -64,19 +74,28 @@ def lower_outermost(jax_function: Callable[..., Any], *arguments: Any, **params:
         computation = lower_with_missing_kernels(lower, params["jaxpr"], parameters)
         if computation not in _rewritings:  # JAX caches them.
             original = _compat.module_of(computation)
-            _rewrite(computation, original, mark)
-            _rewritings[computation] = Rewriting(original, tuple(reports))
-    collect(_rewritings[computation].reports)
+            rounds = _rewrite(computation, original, mark)
+            report = Report.combined(reports) if reports else Report("", None, "", ())
+            _rewritings[computation] = Rewriting(original, report, rounds)
+    rewriting = _rewritings[computation]
+    if gate.watcher is not None and gate.watcher.stops_running(mark, rewriting):
+        raise NewSignature
+    if mark.settings.inspect is None:
+        # A derivative has lost its arguments' names.
+        is_whole = params["jaxpr"].jaxpr.debug_info.arg_names is not None
+        publish(mark, rewriting.report, is_whole and not mark.settings.is_unedited)
     return computation
 
 
-def _rewrite(computation: Any, original: ir.Module, mark: Mark) -> None:
+def _rewrite(computation: Any, original: ir.Module, mark: Mark) -> bool:
+    """Returns whether it rounds anything."""
     (platform,) = _compat.platforms_of(computation)
     with original.context, ir.Location.unknown():
-        module, _ = rewrite(Entry(original), mark.settings, platform)
-    if module is not None:
-        _compat.set_module(computation, module)
+        rewritten = rewrite(Entry(original), mark.settings, platform)
+    if rewritten.module is not None:
+        _compat.set_module(computation, rewritten.module)
         _compile_or_fall_back(computation, original, mark.settings.name)
+    return rewritten.rounds
 
 
 def _compile_or_fall_back(computation: Any, original: ir.Module, name: str) -> None:

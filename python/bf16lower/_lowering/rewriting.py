@@ -2,30 +2,33 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from jaxlib.mlir import ir
 
 from bf16lower._lowering.entry import Entry
 from bf16lower._lowering.fallback import STAGE, warn_of_fallback
-from bf16lower._lowering.listeners import announce, collect
+from bf16lower._lowering.listeners import collect
 from bf16lower._lowering.marks import Settings, without_op_names
 from bf16lower_passes.analysis.program import Caller
 from bf16lower_passes.decisions import Decision, MissingKeyError
-from bf16lower_passes.declarations import Pass, Pipeline
+from bf16lower_passes.declarations import LegalizeCpu, Pass, Pipeline
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.report import Report
 from bf16lower_passes.targets import detect_target
 from bf16lower_passes.transforms.gate_roundings import with_gates
 
 
-def rewrite(
-    entry: Entry, settings: Settings, platform: str, **surroundings: Any
-) -> tuple[ir.Module | None, Report]:
-    """The module with its old signature, or None if it is to stay as it is.
+@dataclass(frozen=True)
+class Rewritten:
+    module: ir.Module | None  # With its old signature. None if it is to stay as it is.
+    report: Report
+    rounds: bool = False  # It rounds something to 16 bits.
 
-    `surroundings` are the fields of `Caller` that depend on the enclosing program.
-    """
+
+def rewrite(entry: Entry, settings: Settings, platform: str, **surroundings: Any) -> Rewritten:
+    """`surroundings` are the fields of `Caller` that depend on an enclosing program."""
     target = settings.target or detect_target(platform)
     state = _state_arguments(entry, settings)
     # Results have their types by now, so none can be widened.
@@ -35,26 +38,43 @@ def rewrite(
     caller = _caller(entry, settings, surroundings)
     if settings.inspect is not None:
         settings.inspect(entry, pipeline, caller)
-        return None, Report(settings.name, settings.policy, target, ())
+        return Rewritten(None, Report(settings.name, settings.policy, target, ()))
     try:
         outcome = _run(entry.module, pipeline, caller, settings)
         module = entry.finish(outcome.module) if outcome.changed else None
         decisions = (*_tracing_decisions(entry), *outcome.decisions)
+        rounds = outcome.rounds
     except MissingKeyError:
         raise
     except Exception as error:
-        module, decisions = None, (warn_of_fallback(settings.name, error),)
-    report = Report(settings.name, settings.policy, target, decisions)
-    collect([report])
-    announce(report)
-    return module, report
+        module, decisions, rounds = None, (warn_of_fallback(settings.name, error),), False
+    check = f"not checked: {_why_unchecked(settings, rounds)}"
+    report = Report(settings.name, settings.policy, target, decisions, check)
+    collect(report)
+    return Rewritten(module, report, rounds)
+
+
+def _why_unchecked(settings: Settings, rounds: bool) -> str:
+    if not rounds:
+        return "nothing is rounded to 16 bits"
+    if settings.policy.check == "off":
+        return 'the policy has check="off"'
+    return "that takes a call with real arrays, outside any jit or other transform"
+
+
+def _passes(pipeline: Pipeline, settings: Settings) -> Sequence[Pass]:
+    if settings.gated is not None:
+        return with_gates(pipeline, settings.gated)
+    if settings.probe is None:
+        return [pipeline]
+    stages = pipeline.stages()
+    last = [stage for stage in stages if isinstance(stage, LegalizeCpu)]
+    return [*(stage for stage in stages if stage not in last), settings.probe, *last]
 
 
 def _run(module: ir.Module, pipeline: Pipeline, caller: Caller, settings: Settings) -> Outcome:
-    gated = settings.gated
-    passes: Sequence[Pass] = [pipeline] if gated is None else with_gates(pipeline, gated)
     try:
-        return run_passes(module, passes, caller=caller)
+        return run_passes(module, _passes(pipeline, settings), caller=caller)
     except MissingKeyError:
         if not settings.is_unedited:
             raise
@@ -92,4 +112,4 @@ def _tracing_decisions(entry: Entry) -> Iterator[Decision]:
     if error := next((tag.dtype_error for tag in entry.tags if tag.dtype_error), ""):
         reason = f"JAX cannot trace it in bf16 ({error}), so it was traced with f32 arguments"
         remedy = "cast the operands of that op to one dtype that it takes"
-        yield Decision(STAGE, "widened", "", reason, remedy)
+        yield Decision(STAGE, "widened", "", reason, remedy, code="traced-in-f32")

@@ -1,22 +1,24 @@
 """`--check`: run a module before and after the passes, and compare the results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxlib.mlir import ir
 
-from bf16lower_passes.pipeline import Outcome
+from bf16lower_passes.analysis import program as analysis
+from bf16lower_passes.analysis.result_kinds import result_kinds
+from bf16lower_passes.ir.inlining import copy_module
+from bf16lower_passes.pipeline import Outcome, run_passes
+from bf16lower_passes.transforms.reference import Reference
+from bf16lower_passes.verdicts import Verdict, judge, measure
 from bf16lower_tools.arguments import Request
 from bf16lower_tools.checking.execution import array_arguments, execute, host_devices
-from bf16lower_tools.checking.sample_inputs import is_inexact, load_inputs, random_inputs
+from bf16lower_tools.checking.sample_inputs import load_inputs, random_inputs
 from bf16lower_tools.diagnostics import Diagnostic
 from bf16lower_tools.formats import signature
 from bf16lower_tools.formats.mlir_errors import explained
 from bf16lower_tools.formats.reading import Program
 from bf16lower_tools.formats.writing import require_values
-
-# Some gradients are truly zero, so a result's norm counts as at least this much of the largest.
-NORM_FLOOR = 1e-3
 
 
 def check(program: Program, outcome: Outcome, request: Request) -> tuple[str, list[Diagnostic]]:
@@ -32,6 +34,7 @@ def check(program: Program, outcome: Outcome, request: Request) -> tuple[str, li
             # Variances and second moments must not be negative.
             inputs = [np.abs(array).astype(array.dtype) for array in inputs]
             before = execute(program.module, inputs, platforms)
+    given = inputs
     if outcome.key_added:
         inputs = [*inputs, np.zeros(2, np.uint32)]
     arguments = zip(inputs, array_arguments(outcome.module), strict=True)
@@ -39,7 +42,13 @@ def check(program: Program, outcome: Outcome, request: Request) -> tuple[str, li
     with explained("the rewritten module does not run", "report this as a bug in bf16lower"):
         after = execute(outcome.module, inputs, platforms)
 
-    names, errors = _result_names(program.module), relative_errors(before, after)
+    judge = _judge_for(program.module, given, request.tolerance)
+    verdicts = judge(after, before)
+    if any(verdict.is_wrong for verdict in verdicts):
+        # The passes may have made a 16-bit program more exact, and so unlike the original.
+        reference = run_passes(program.module, [Reference()]).module
+        against_f32 = judge(after, execute(reference, given, platforms))
+        verdicts = verdicts if any(verdict.is_wrong for verdict in against_f32) else against_f32
     findings = []
     if not all(map(_is_finite, before)):
         message = (
@@ -47,41 +56,39 @@ def check(program: Program, outcome: Outcome, request: Request) -> tuple[str, li
             "error; pass realistic ones with --inputs."
         )
         findings.append(Diagnostic("warning", message))
-    if max(errors, default=0) > request.tolerance:
+    worst = max(verdicts, key=lambda verdict: verdict.excess, default=None)
+    if worst is not None and worst.is_wrong:
         message = (
-            f"{names[np.argmax(errors)]} is off by {max(errors):.2e}, past the tolerance of "
+            f"{worst.path} is off by {worst.error:.2e}, past the tolerance of "
             f"{request.tolerance:g}; leave ops in f32 with keep=, or raise --tolerance."
         )
         findings.append(Diagnostic("error", message))
-    return _table(names, after, errors, request.tolerance), findings
+    return _table(after, verdicts), findings
 
 
-def relative_errors(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> list[float]:
-    """Each result's L2 error, relative to its norm. A new NaN or infinity counts as infinite.
+def _judge_for(
+    module: ir.Module, inputs: Sequence[np.ndarray], tolerance: float
+) -> Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], list[Verdict]]:
+    """A function of the results and their right values, which judges as the decorator does."""
+    indexed = analysis.Program(copy_module(module))
+    name = signature.entry_point(module).name.value
+    entry = next(each for each in indexed.entries if each.name == name)
+    kinds, names = result_kinds(indexed, entry), _result_names(module)
+    paths = (entry.argument_path(argument.arg_number) for argument in array_arguments(module))
+    by_path = dict(zip(paths, inputs, strict=True))
 
-    Indices and flags have no distance, so their error is the share of elements that differ.
-    """
-    norms = [float(np.linalg.norm(_wide(array)[np.isfinite(_wide(array))])) for array in before]
-    floats = (norm for norm, array in zip(norms, before, strict=True) if is_inexact(array.dtype))
-    floor = max(NORM_FLOOR * max(floats, default=0), np.finfo(np.float64).tiny)
-    errors: list[float] = []
-    for old, new, norm in zip(before, after, norms, strict=True):
-        if not is_inexact(old.dtype):
-            errors.append(int(np.count_nonzero(old != new)) / max(old.size, 1))
-            continue
-        old, new = _wide(old), _wide(new)
-        differs = (old != new) & ~(np.isnan(old) & np.isnan(new))
-        distance = float(np.linalg.norm(old[differs] - new[differs]))
-        errors.append(distance / max(norm, float(floor)) if np.isfinite(distance) else np.inf)
-    return errors
+    def judged(got: Sequence[np.ndarray], want: Sequence[np.ndarray]) -> list[Verdict]:
+        sums = [
+            measure(new, true, by_path.get(kind.argument), kind, tolerance)
+            for new, true, kind in zip(got, want, kinds, strict=True)
+        ]
+        return judge(names, kinds, sums, tolerance)
 
-
-def _wide(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64).ravel()
+    return judged
 
 
 def _is_finite(array: np.ndarray) -> bool:
-    return bool(np.isfinite(_wide(array)).all())
+    return bool(np.isfinite(array.astype(np.complex128)).all())
 
 
 def _result_names(module: ir.Module) -> list[str]:
@@ -93,13 +100,11 @@ def _result_names(module: ir.Module) -> list[str]:
     return [getattr(path, "value", "") or f"result {number}" for number, path in enumerate(paths)]
 
 
-def _table(
-    names: list[str], results: Sequence[np.ndarray], errors: list[float], tolerance: float
-) -> str:
+def _table(results: Sequence[np.ndarray], verdicts: Sequence[Verdict]) -> str:
     rows = [("result", "type", "error", "")]
-    for name, array, error in zip(names, results, errors, strict=True):
+    for array, each in zip(results, verdicts, strict=True):
         kind = f"{array.dtype}[{','.join(map(str, array.shape))}]"
-        rows.append((name, kind, f"{error:.2e}", "ok" if error <= tolerance else "FAILED"))
+        rows.append((each.path, kind, f"{each.error:.2e}", "FAILED" if each.is_wrong else "ok"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n".join(lines) + "\n"

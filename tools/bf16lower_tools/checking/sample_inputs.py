@@ -5,10 +5,10 @@ import re
 import zipfile
 from typing import Any
 
-import jax
 import numpy as np
 from jaxlib.mlir import ir
 
+from bf16lower_passes.verdicts import is_inexact
 from bf16lower_tools import compat
 from bf16lower_tools.checking.execution import array_arguments
 from bf16lower_tools.diagnostics import ToolError, gist
@@ -17,10 +17,6 @@ from bf16lower_tools.formats.reading import Program
 
 DYNAMIC_SIZE = 8
 SEED = 0
-
-
-def is_inexact(dtype: np.dtype) -> bool:
-    return jax.dtypes.issubdtype(dtype, np.inexact)
 
 
 def random_inputs(program: Program) -> list[np.ndarray]:

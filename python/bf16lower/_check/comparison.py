@@ -1,17 +1,30 @@
 """The lowered function beside the original."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from bf16lower._measure.errors import ResultError, largest_error, result_errors
-from bf16lower._measure.trials import Trial, Trials
+from bf16lower._check.devices import Devices
+from bf16lower._check.judging import plain_verdicts
+from bf16lower._check.trials import Trial, Trials
 from bf16lower_passes.policy import Policy
+from bf16lower_passes.verdicts import Verdict
 
 _SHOWN_RESULTS = 12
 _TIMING_SECONDS = 1.0
 _ROUNDS = range(3, 200)
+
+
+@dataclass(frozen=True)
+class ResultError:
+    """How far one result of the lowered function is from the original's."""
+
+    path: str
+    # Relative L2 error, or for integers the share that differs. Infinite if a NaN or inf is new.
+    error: float
+    new_nans: int
+    new_infinities: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,16 +35,19 @@ class Comparison:
         results: for each result, its `path`, `error`, `new_nans` and `new_infinities`.
         seconds: the median time of a call.
         memory: bytes of arguments, results and temporaries, as the compiler plans them.
+        errors_against_f32: for a program with 16-bit values of its own, the largest error of a
+            result against the same program in f32. Otherwise None.
     """
 
     policy: Policy
     results: tuple[ResultError, ...]
     seconds: tuple[float, float]
     memory: tuple[int, int]
+    errors_against_f32: tuple[float, float] | None = None
 
     @property
     def error(self) -> float:
-        """The largest relative L2 error of a result."""
+        """The largest error of a result."""
         return largest_error(self.results)
 
     @property
@@ -46,7 +62,7 @@ class Comparison:
 
     def __repr__(self) -> str:
         worst = sorted(self.results, key=lambda result: -result.error)[:_SHOWN_RESULTS]
-        width = max([len("memory"), *(len(result.path) for result in worst)])
+        width = max([len("from f32"), *(len(result.path) for result in worst)])
 
         def row(name: str, *cells: object) -> str:
             return f"  {name:<{width}}" + "".join(f"{cell:>16}" for cell in cells)
@@ -56,11 +72,13 @@ class Comparison:
             for seconds in self.seconds
         )
         sizes = (f"{size / 2**20:,.2f} MiB" for size in self.memory)
+        exact = self.errors_against_f32
         lines = [
             f"Under {self.policy}, the largest error is {self.error:.2e}",
             row("", "original", "lowered"),
             row("time", *times, f"{self.speedup:.2f}× speed"),
             row("memory", *sizes, f"{self.memory_ratio:.2f}× size"),
+            *([row("from f32", *(f"{e:.2e}" for e in exact))] if exact else []),
             "",
             row("", "error", "new NaNs", "new infinities"),
             *(row(r.path, f"{r.error:.2e}", r.new_nans, r.new_infinities) for r in worst),
@@ -72,17 +90,26 @@ class Comparison:
         return "\n".join(lines)
 
 
-def compare(fun: Callable[..., Any], *args: Any, policy: Policy | str | None = None) -> Comparison:
-    """Run `fun(*args)` as written and lowered, and measure error, time and memory.
+def largest_error(results: Iterable[ResultError | Verdict]) -> float:
+    return max((each.error for each in results), default=0.0)
 
-    `fun` may be plain, jitted or decorated. Donated arguments are not consumed, and the rounding
-    counter does not advance.
-    """
-    trials = Trials("compare", fun, args, policy)
-    original, lowered = trials.original(), trials.lowered(trials.policy)
-    errors = result_errors(trials.results(original.run()), trials.results(lowered.run()))
-    memory = (original.memory, lowered.memory)
-    return Comparison(trials.policy, errors, _race(original, lowered), memory)
+
+def comparison_of(trials: Trials, own_results: Callable[[Any], Any]) -> Comparison:
+    """`own_results` picks what the user's function returned from all that a trial returns."""
+    original, lowered = trials.original(), trials.lowered()
+    devices = Devices(lowered.compiled)
+    before, after = (own_results(trial.run().returned) for trial in (original, lowered))
+    errors = tuple(
+        ResultError(each.path, each.error, each.new_nans, each.new_infinities)
+        for each in plain_verdicts(after, before, devices)
+    )
+    against_f32 = None
+    if trials.rounds_as_written:
+        exact = own_results(trials.reference().run().returned)
+        first, second = (largest_error(plain_verdicts(x, exact, devices)) for x in (before, after))
+        against_f32 = first, second
+    policy, memory = trials.forms.settings.policy, (original.memory, lowered.memory)
+    return Comparison(policy, errors, _race(original, lowered), memory, against_f32)
 
 
 def _race(original: Trial, lowered: Trial) -> tuple[float, float]:
@@ -91,5 +118,5 @@ def _race(original: Trial, lowered: Trial) -> tuple[float, float]:
     while len(rounds) < _ROUNDS.start or (
         len(rounds) < _ROUNDS.stop and sum(map(sum, rounds)) < _TIMING_SECONDS
     ):
-        rounds.append((original.timed()[1], lowered.timed()[1]))
+        rounds.append((original.run().seconds, lowered.run().seconds))
     return statistics.median(r[0] for r in rounds), statistics.median(r[1] for r in rounds)

@@ -1,0 +1,45 @@
+"""Compute every 16-bit value of a program in f32. Its signature stays as it is."""
+
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir.nodes import Block, Node, Place, Value
+from bf16lower_passes.ir.op_table import HALF, Role
+
+# What these do depends on their types, or is decided elsewhere.
+_FIXED_OPS = """bitcast_convert composite custom_call func.call func.return tuple get_tuple_element
+    rng rng_bit_generator send recv infeed outfeed async_start async_done uniform_quantize
+    uniform_dequantize constant sdy.constant chlo.constant chlo.constant_like"""
+_FIXED = frozenset(_FIXED_OPS.split())
+
+
+def widen_all(program: Program) -> dict[Value, str]:
+    """Returns the values that are now f32, each with the dtype that it had."""
+    bodies = {entry.body for entry in program.entries}
+    is_ours: dict[Block, bool] = {}
+
+    def in_entry(block: Block) -> bool:
+        if block not in is_ours:
+            is_ours[block] = block.enclosing()[-1] in bodies
+        return is_ours[block]
+
+    halves = {v: v.dtype for v in program.values.values() if v.dtype in HALF and in_entry(v.block)}
+    widened = {}
+    for value, dtype in halves.items():
+        users = list(dict.fromkeys(value.users))
+        if _is_fixed(value.producer):
+            if flexible := [user for user in users if not _is_fixed(user)]:
+                program.replace(value, program.convert(Place.after(value), value, "f32"), flexible)
+            continue
+        program.set_dtype(value, "f32")
+        widened[value] = dtype
+        if fixed := list(filter(_is_fixed, users)):
+            program.replace(value, program.convert(Place.after(value), value, dtype), fixed)
+    return widened
+
+
+def _is_fixed(node: Node) -> bool:
+    if node.role is Role.ARGUMENT:
+        return node.block.owner is None
+    if node.name == "custom_call":
+        return node.role not in (Role.LAYOUT, Role.BUFFER)
+    is_foreign = "." in node.name and not node.name.startswith(("chlo.", "sdy."))
+    return node.name in _FIXED or (is_foreign and node.role is Role.OTHER)

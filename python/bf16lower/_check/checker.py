@@ -1,0 +1,184 @@
+"""The check on a function's first call: when it is due, whether it can run, and what follows."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from bf16lower._check.devices import Devices
+from bf16lower._check.diagnosis import Diagnosis, diagnose
+from bf16lower._check.judging import Judge
+from bf16lower._check.trials import Run, Trials
+from bf16lower._lowering.fallback import STAGE
+from bf16lower._lowering.listeners import announce
+from bf16lower._warnings import PrecisionWarning, warn
+from bf16lower_passes.decisions import Decision
+from bf16lower_passes.policy import Policy
+from bf16lower_passes.report import Report
+from bf16lower_passes.verdicts import Verdict
+
+# f32 may take three times as long, and the check is to add about a minute at most.
+LONGEST_CALL_SECONDS = 20.0
+LONGEST_SEARCHED_CALL_SECONDS = 2.0
+# The compiler's plan leaves out scratch space and fragmentation.
+_USABLE_SHARE = 0.8
+
+Call = Callable[[Sequence[Any], dict[str, Any]], Any]
+
+
+class _CannotCheck(Exception):
+    """Its message completes "not checked: "."""
+
+
+class Checker:
+    """What is known of one function under one policy.
+
+    Attributes:
+        is_done: the first call that rounds anything has been made.
+        line: for the report: whether it was checked, and how that went.
+        findings: for the report too.
+        repaired: the policy that replaces this one, once a repair has found one.
+    """
+
+    def __init__(self) -> None:
+        self.is_done = False
+        self.line = ""
+        self.findings: tuple[Decision, ...] = ()
+        self.repaired: Policy | None = None
+        self._lock = threading.RLock()
+
+    def checked_call(self, trials: Trials, call: Call) -> Any:
+        """Return what `call(args, kwargs)` returns, or what the repaired function does."""
+        with self._lock:
+            try:
+                devices = _prepare(trials)
+            except _CannotCheck as obstacle:
+                self._conclude(trials, f"not checked: {obstacle}")
+                return call(trials.args, trials.kwargs)
+            run = trials.run(call)
+            return trials.commit(self._act_on(trials, run, devices))
+
+    def check_now(self, trials: Trials) -> None:
+        """The same on a run that leaves no trace."""
+        with self._lock:
+            try:
+                devices = _prepare(trials)
+            except _CannotCheck as obstacle:
+                name = trials.forms.settings.name
+                raise ValueError(f"{name} cannot be checked: {obstacle}; use compare.") from None
+            self.findings = ()
+            self._act_on(trials, trials.lowered().run(), devices, is_asked=True)
+
+    def completed(self, report: Report) -> Report:
+        """`report`, with what the check found."""
+        if not self.line:
+            return report
+        return dataclasses.replace(
+            report, check=self.line, decisions=report.decisions + self.findings
+        )
+
+    def _act_on(
+        self,
+        trials: Trials,
+        run: Run,
+        devices: Devices,
+        is_asked: bool = False,
+    ) -> Run:
+        policy = trials.forms.settings.policy
+        try:
+            if not is_asked and devices.any(run.seconds > LONGEST_CALL_SECONDS):
+                raise _CannotCheck(f"one call takes more than {LONGEST_CALL_SECONDS:.0f} s")
+            judge = _judge(trials, devices)
+            worst = judge.worst(run)
+            if worst is not None and worst.is_wrong:
+                judge.ignored = judge.unrepeatable(trials.reference(perturb=True).run())
+                worst = judge.worst(run)
+        except Exception as error:  # The caller has a result, whatever becomes of the check.
+            self._conclude(trials, f"not checked: {_explain(error)}")
+            return run
+        if worst is None or not worst.is_wrong:
+            self._conclude(trials, _all_is_well(judge, worst))
+            return run
+        if self.findings and policy.check == "warn":  # It has been said once.
+            return run
+        is_quick = not devices.any(run.seconds > LONGEST_SEARCHED_CALL_SECONDS)
+        found = _diagnosis(trials, judge, worst, is_quick or is_asked or policy.check == "repair")
+        self.findings = (
+            Decision(
+                STAGE, "warning", "", found.fault, found.remedy, source=found.source, code="check"
+            ),
+        )
+        if policy.check == "repair" and found.policy is not None:
+            run = trials.under(policy=found.policy).lowered().run()
+            self.repaired = found.policy
+            self._conclude(trials, "checked against f32: it was wrong, and is repaired")
+            warn(f"{found.fault}. That is repaired; to make it permanent, {found.remedy}.")
+            return run
+        message = f"{found.fault}. {found.remedy[0].upper()}{found.remedy[1:]}."
+        self._conclude(trials, "checked against f32, and wrong")
+        if policy.check == "raise":
+            self.is_done = False
+            raise PrecisionWarning(message)
+        warn(message)
+        return run
+
+    def _conclude(self, trials: Trials, line: str) -> None:
+        self.is_done, self.line = True, line
+        announce(self.completed(trials.report), replaces=trials.report)
+
+
+def _prepare(trials: Trials) -> Devices:
+    if trials.lasting_effect is not None:
+        raise _CannotCheck(trials.lasting_effect.reason)
+    compiled = trials.lowering.compile()
+    devices = Devices(compiled)
+    if trials.donated or trials.refs:
+        copies = _bytes_on_a_device(trials.donated) + 2 * _bytes_on_a_device(trials.refs)
+        _require_room(devices, copies + _extra_bytes(compiled))
+    return devices
+
+
+def _judge(trials: Trials, devices: Devices) -> Judge:
+    reference = trials.reference()
+    _require_room(devices, _bytes_on_a_device(trials.donated) + _extra_bytes(reference.compiled))
+    return Judge(trials, reference.run(), devices)
+
+
+def _diagnosis(trials: Trials, judge: Judge, worst: Verdict, may_search: bool) -> Diagnosis:
+    try:
+        return diagnose(trials, judge, worst, may_search)
+    except jax.errors.JaxRuntimeError:  # A search needs more memory than the check.
+        return diagnose(trials, judge, worst, may_search=False)
+
+
+def _require_room(devices: Devices, needed: int) -> None:
+    if devices.any(needed > _USABLE_SHARE * devices.free_bytes()):
+        raise _CannotCheck(f"f32 needs {needed / 2**20:,.0f} MiB more, and would not fit in memory")
+
+
+def _extra_bytes(compiled: Any) -> int:
+    used = compiled.memory_analysis()
+    return int(used.temp_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes)
+
+
+def _bytes_on_a_device(arrays: Sequence[Any]) -> int:
+    shards = ((array.sharding.shard_shape(array.shape), array.dtype) for array in arrays)
+    return sum(jax.ShapeDtypeStruct(*shard).size * shard[1].itemsize for shard in shards)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, _CannotCheck):
+        return str(error)
+    return (
+        f"its f32 form did not run ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
+    )
+
+
+def _all_is_well(judge: Judge, worst: Verdict | None) -> str:
+    chaotic = ", ".join(sorted(judge.ignored)[:3]) + (", ..." if len(judge.ignored) > 3 else "")
+    if worst is None and chaotic:
+        return "not checked: it is chaotic, and f32 cannot repeat its own results"
+    line = f"checked against f32, and has {worst.excess if worst else 0:.0%} of the allowed error"
+    return line + (f"; {chaotic} is chaotic, and is not judged" if chaotic else "")

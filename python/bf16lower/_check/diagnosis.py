@@ -1,0 +1,74 @@
+"""Say what is to blame for a wrong result, and find a policy that makes it right."""
+
+import dataclasses
+import math
+import os
+from dataclasses import dataclass
+
+from bf16lower._check import blame
+from bf16lower._check.judging import Judge
+from bf16lower._check.search import KeepSearch
+from bf16lower._check.trials import Trials
+from bf16lower_passes.decisions import Decision, Source
+from bf16lower_passes.policy import Policy
+from bf16lower_passes.verdicts import Verdict
+
+# A remedy that only just meets the tolerance would fail on the next batch.
+_MARGIN = 0.5
+_MOST_NAMED_OPS = 8
+_OP_NAMES = {"dot_general": "matmul", "dot": "matmul", "select": "factorization"}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    fault: str  # A sentence without its full stop.
+    remedy: str
+    source: Source | None = None
+    policy: Policy | None = None  # One under which the result is right.
+
+
+def diagnose(trials: Trials, judge: Judge, verdict: Verdict, may_search: bool) -> Diagnosis:
+    """A search runs the function some dozens of times. Without one, the remedy is not tried out."""
+    fault = f"{trials.forms.settings.name}'s {verdict.path} {verdict.fault}"
+    start = trials.forms.settings.policy
+    unrounded = dataclasses.replace(start, matmul="off", collectives=False, narrow=())
+    if not may_search:
+        return Diagnosis(fault, f"run `tune` on a smaller input, or use {_shown(unrounded)}")
+    is_spoiled = verdict.excess == math.inf and (verdict.new_nans or verdict.new_infinities)
+    maker = blame.first_non_finite(trials, judge) if is_spoiled else None
+    if maker is not None:
+        fault += f", first from the {_describe(maker)}"
+    search = KeepSearch(trials, lambda run, _: judge.excess(run))
+    policy = search.cheapest(_MARGIN) or search.cheapest(1)
+    if policy is not None and search.culprit is not None:
+        kind = "after rounding in" if maker else "mostly from rounding in"
+        fault += f", {kind} the {_describe(search.culprit)}"
+        is_long = len(policy.keep) - len(start.keep) > _MOST_NAMED_OPS
+        if is_long and judge.excess(trials.under(policy=unrounded).lowered().run()) <= 1:
+            advice = _shown(unrounded)
+            remedy = f'use {advice}, or check="repair" to keep only the ops to blame in f32'
+        else:
+            remedy = f"keep that in f32 with {_shown(policy)}"
+        return Diagnosis(fault, remedy, search.culprit.source, policy)
+    line = blame.worst_line(trials, judge)
+    if line is None:
+        remedy = 'use the policy "float32", and report this as a bug in bf16lower'
+        return Diagnosis(fault, remedy, maker.source if maker else None)
+    fault += f", mostly from the program's own 16-bit arithmetic{_at(line.source)}"
+    return Diagnosis(fault, "cast that line's operands to f32, or pass f32 arguments", line.source)
+
+
+def _describe(decision: Decision) -> str:
+    op = decision.op.partition(" ")[0]
+    return _OP_NAMES.get(op, op) + _at(decision.source)
+
+
+def _at(source: Source | None) -> str:
+    if source is None:
+        return ""
+    return f" at {source.file.removeprefix(os.path.join(os.getcwd(), ''))}:{source.line}"
+
+
+def _shown(policy: Policy) -> str:
+    """As code to write. With the fault mended, there is no need to go on repairing."""
+    return repr(dataclasses.replace(policy, check="warn") if policy.check == "repair" else policy)

@@ -1,0 +1,120 @@
+"""How direct calls under one policy reach a jit.
+
+They start as `jax.jit`'s would. Only a signature that JAX has not seen gets a look, so a call
+that hits JAX's dispatch cache pays for none of this.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from bf16lower._check.checker import Checker
+from bf16lower._check.trials import Trials
+from bf16lower._jitting import bodies, frameworks
+from bf16lower._jitting.counter import Placement, key_of
+from bf16lower._jitting.forms import Form, Forms
+from bf16lower._jitting.tagging import may_round
+from bf16lower._lowering.listeners import quietly
+from bf16lower._lowering.marks import Mark
+from bf16lower._lowering.outermost import NewSignature, Rewriting, gate, rewriting_of
+
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
+
+class NeedsBox(Exception):
+    """The arguments hold a Flax NNX object, which is to be updated in place."""
+
+
+class Route:
+    def __init__(self, forms: Forms, checker: Checker, may_box: bool) -> None:
+        self._forms, self._checker, self._may_box = forms, checker, may_box
+        self._form = Form.KEYLESS if forms.always_needs_tags else Form.BARE
+        self._placement: Placement = None
+        self._has_met_nnx = False
+        self._repaired = checker.repaired
+        policy = forms.settings.policy
+        self._checks = policy.check != "off"
+        self._period = policy.check_every if self._checks else None
+        self._calls_since_check = 0
+        kinds = {bodies.Bare: Form.BARE, bodies.Keyless: Form.KEYLESS, bodies.Keyed: Form.KEYED}
+        self._marks = {forms.body(kind).__name__: form for kind, form in kinds.items()}
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a repair has replaced its policy."""
+        return self._checker.repaired is not self._repaired
+
+    def call(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
+        if self._has_met_nnx and self._needs_box(args, kwargs):
+            raise NeedsBox
+        is_due = self._period is not None and self._count_call()
+        outer = gate.watcher
+        try:
+            if not is_due:
+                gate.watcher = self
+                try:
+                    return self._dispatch(key, args, kwargs)
+                except NewSignature:
+                    pass
+            gate.watcher = None
+            return self._call_carefully(key, args, kwargs, is_due)
+        finally:
+            gate.watcher = outer
+
+    def stops_tracing(self, mark: Mark, args: Args, kwargs: Kwargs) -> bool:
+        form = self._marks.get(mark)
+        if form is None:
+            return False
+        is_untagged = form is Form.BARE and self._forms.needs_tags(args, kwargs)
+        return is_untagged or self._needs_box(args, kwargs)
+
+    def stops_lowering(self, mark: Mark, jaxpr: Any) -> bool:
+        form = self._marks.get(mark)
+        # A key may belong on other devices now.
+        return form is Form.KEYED or (form is not None and may_round(jaxpr, self._forms.settings))
+
+    def stops_running(self, mark: Mark, rewriting: Rewriting) -> bool:
+        return mark in self._marks and self._is_unchecked and rewriting.rounds
+
+    @property
+    def _is_unchecked(self) -> bool:
+        return self._checks and not self._checker.is_done
+
+    def _count_call(self) -> bool:
+        self._calls_since_check += self._checker.is_done
+        return self._period is not None and self._calls_since_check >= self._period
+
+    def _needs_box(self, args: Args, kwargs: Kwargs) -> bool:
+        dynamic = self._forms.arguments.dynamic(args, kwargs)
+        return self._may_box and frameworks.has_nnx_object(list(dynamic.values()))
+
+    def _dispatch(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
+        if self._form is Form.KEYED:
+            return self._forms.keyed(len(args))(key_of(key, self._placement), *args, **kwargs)
+        jitted = self._forms.bare if self._form is Form.BARE else self._forms.keyless
+        return jitted(*args, **kwargs)
+
+    def _call_carefully(self, key: Any, args: Args, kwargs: Kwargs, is_due: bool) -> Any:
+        if self._needs_box(args, kwargs):
+            self._has_met_nnx = True
+            raise NeedsBox
+        if self._form is not Form.KEYED:
+            self._form = max(self._form, self._forms.form_for(args, kwargs))
+        if self._form is Form.KEYED:
+            self._place_key(args, kwargs)
+        if is_due or self._is_unchecked:
+            trials = Trials(self._forms, args, kwargs, key, self._form, self._placement)
+            if rewriting_of(trials.lowering).rounds:
+                self._calls_since_check = 0
+                return self._checker.checked_call(trials, lambda *a: self._dispatch(key, *a))
+        return self._dispatch(key, args, kwargs)
+
+    def _place_key(self, args: Args, kwargs: Kwargs) -> None:
+        wanted = self._forms.placement(args, kwargs)
+        if wanted is not None and wanted != self._placement:
+            try:
+                with quietly():
+                    self._forms.keyed(len(args)).lower(key_of(0, wanted), *args, **kwargs)
+            except ValueError:  # If the devices conflict, let JAX name the user's arguments.
+                wanted = None
+        self._placement = wanted

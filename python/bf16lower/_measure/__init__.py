@@ -1,1 +1,0 @@
-"""Run a function as written and lowered, and measure the difference."""
