@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-PERTURBATION = 1e-5  # About a hundred of f32's steps, and a four-hundredth of bf16's.
+PERTURBATION = 2**-20  # About ten of f32's steps.
 
 
 def round_to(x: jax.Array, exponent: int, mantissa: int) -> jax.Array:

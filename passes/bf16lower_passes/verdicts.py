@@ -50,6 +50,10 @@ class Verdict:
     def is_wrong(self) -> bool:
         return self.excess > 1
 
+    @property
+    def is_spoiled(self) -> bool:
+        return bool(self.new_nans or self.new_infinities)
+
 
 def is_inexact(dtype: np.dtype) -> bool:
     return dtype.kind in "fc" or "float" in dtype.name

@@ -92,6 +92,10 @@ def computation_of(lowered: Any) -> Any:
     return lowered._lowering
 
 
+def devices_of(lowered: Any) -> list[Any]:
+    return list(lowered._lowering._device_list or jax.local_devices()[:1])
+
+
 def with_module(lowered: Any, module: ir.Module) -> Any:
     """A `jax.stages.Lowered` like `lowered`, for another module with the same signature."""
     twin, computation = copy.copy(lowered), copy.copy(lowered._lowering)

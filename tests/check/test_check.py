@@ -124,7 +124,7 @@ def test_an_update_is_judged_by_its_direction():
 
 
 def root_of_a_gap(w, x):
-    gap = jnp.tanh((x + 100) @ w) - jnp.tanh(jnp.einsum("ni,ij", x, w, precision="highest"))
+    gap = jnp.tanh((x + 100) @ w) - jnp.tanh(jnp.einsum("ni,ij->nj", x, w, precision="highest"))
     harmless = jnp.where(x > 0, jnp.log(x), 0)
     return jnp.sqrt(jnp.tanh(gap + 0.01)) + harmless
 
@@ -147,10 +147,10 @@ def test_a_new_nan_is_traced_to_the_first_op_that_makes_it(around):
 def test_a_16_bit_programs_own_line_is_blamed():
     def smooth(x):
         squashed = jnp.tanh(x)
-        shifted = squashed + jnp.full_like(x, 100).at[0, 0].add(1)
+        shifted = squashed + 100
         return jnp.tanh(shifted * 1.25 - 125)
 
-    with pytest.warns(PrecisionWarning, match="own 16-bit arithmetic at .*cast|Cast") as caught:
+    with pytest.warns(PrecisionWarning, match="own 16-bit arithmetic at .* Cast") as caught:
         precision_lower(smooth, compiler_options={"xla_allow_excess_precision": False})(
             X.astype(BF16)
         )

@@ -31,7 +31,7 @@ def is_checked(lowered, *args):
 def test_a_print_is_printed_once(ordered, capsys):
     @precision_lower(ALL)
     def noisy(w, x):
-        jax.debug.print("sum {}", (x @ w).sum() > 1e9, ordered=ordered)
+        jax.debug.print("sum {}", x.sum() > 1e9, ordered=ordered)
         return x @ w
 
     noisy(W, X)

@@ -34,7 +34,7 @@ def first_non_finite(trials: Trials, judge: Judge) -> Decision | None:
     ops = _of(GateNans, decisions)
 
     def is_spoiled(count: int) -> bool:
-        return any(v.new_nans or v.new_infinities for v in judge.verdicts(run([0, count])))
+        return any(v.is_spoiled for v in judge.verdicts(run([0, count])))
 
     count = bisect.bisect_left(range(len(ops) + 1), True, key=is_spoiled)
     return ops[count - 1] if 0 < count <= len(ops) else None

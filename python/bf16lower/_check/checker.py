@@ -53,23 +53,23 @@ class Checker:
         """Return what `call(args, kwargs)` returns, or what the repaired function does."""
         with self._lock:
             try:
-                devices = _prepare(trials)
+                _prepare(trials)
             except _CannotCheck as obstacle:
                 self._conclude(trials, f"not checked: {obstacle}")
                 return call(trials.args, trials.kwargs)
             run = trials.run(call)
-            return trials.commit(self._act_on(trials, run, devices))
+            return trials.commit(self._act_on(trials, run))
 
     def check_now(self, trials: Trials) -> None:
         """The same on a run that leaves no trace."""
         with self._lock:
             try:
-                devices = _prepare(trials)
+                _prepare(trials)
             except _CannotCheck as obstacle:
                 name = trials.forms.settings.name
                 raise ValueError(f"{name} cannot be checked: {obstacle}; use compare.") from None
             self.findings = ()
-            self._act_on(trials, trials.lowered().run(), devices, is_asked=True)
+            self._act_on(trials, trials.lowered().run(), is_asked=True)
 
     def completed(self, report: Report) -> Report:
         """`report`, with what the check found."""
@@ -83,17 +83,16 @@ class Checker:
         self,
         trials: Trials,
         run: Run,
-        devices: Devices,
         is_asked: bool = False,
     ) -> Run:
-        policy = trials.forms.settings.policy
+        policy, devices = trials.forms.settings.policy, trials.devices
         try:
             if not is_asked and devices.any(run.seconds > LONGEST_CALL_SECONDS):
                 raise _CannotCheck(f"one call takes more than {LONGEST_CALL_SECONDS:.0f} s")
-            judge = _judge(trials, devices)
+            judge = _judge(trials)
             worst = judge.worst(run)
             if worst is not None and worst.is_wrong:
-                judge.ignored = judge.unrepeatable(trials.reference(perturb=True).run())
+                judge.ignore_chaos(trials.reference(perturb=True).run())
                 worst = judge.worst(run)
         except Exception as error:  # The caller has a result, whatever becomes of the check.
             self._conclude(trials, f"not checked: {_explain(error)}")
@@ -129,21 +128,21 @@ class Checker:
         announce(self.completed(trials.report), replaces=trials.report)
 
 
-def _prepare(trials: Trials) -> Devices:
+def _prepare(trials: Trials) -> None:
     if trials.lasting_effect is not None:
         raise _CannotCheck(trials.lasting_effect.reason)
     compiled = trials.lowering.compile()
-    devices = Devices(compiled)
     if trials.donated or trials.refs:
         copies = _bytes_on_a_device(trials.donated) + 2 * _bytes_on_a_device(trials.refs)
-        _require_room(devices, copies + _extra_bytes(compiled))
-    return devices
+        _require_room(trials.devices, copies + _extra_bytes(compiled))
 
 
-def _judge(trials: Trials, devices: Devices) -> Judge:
+def _judge(trials: Trials) -> Judge:
     reference = trials.reference()
-    _require_room(devices, _bytes_on_a_device(trials.donated) + _extra_bytes(reference.compiled))
-    return Judge(trials, reference.run(), devices)
+    _require_room(
+        trials.devices, _bytes_on_a_device(trials.donated) + _extra_bytes(reference.compiled)
+    )
+    return Judge(trials, reference.run())
 
 
 def _diagnosis(trials: Trials, judge: Judge, worst: Verdict, may_search: bool) -> Diagnosis:

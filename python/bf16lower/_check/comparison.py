@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from bf16lower._check.devices import Devices
 from bf16lower._check.judging import plain_verdicts
 from bf16lower._check.trials import Trial, Trials
 from bf16lower_passes.policy import Policy
@@ -97,7 +96,7 @@ def largest_error(results: Iterable[ResultError | Verdict]) -> float:
 def comparison_of(trials: Trials, own_results: Callable[[Any], Any]) -> Comparison:
     """`own_results` picks what the user's function returned from all that a trial returns."""
     original, lowered = trials.original(), trials.lowered()
-    devices = Devices(lowered.compiled)
+    devices = trials.devices
     before, after = (own_results(trial.run().returned) for trial in (original, lowered))
     errors = tuple(
         ResultError(each.path, each.error, each.new_nans, each.new_infinities)

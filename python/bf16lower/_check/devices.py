@@ -13,10 +13,8 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 class Devices:
-    def __init__(self, compiled: Any) -> None:
-        shardings = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
-        found = {device for sharding in shardings for device in sharding.device_set}
-        self._all = sorted(found or jax.local_devices()[:1], key=lambda device: device.id)
+    def __init__(self, devices: Sequence[Any]) -> None:
+        self._all = sorted(devices, key=lambda device: device.id)
         self._local = [d for d in self._all if d.process_index == jax.process_index()]
 
     def free_bytes(self) -> float:

@@ -1,7 +1,6 @@
 """Say what is to blame for a wrong result, and find a policy that makes it right."""
 
 import dataclasses
-import math
 import os
 from dataclasses import dataclass
 
@@ -34,8 +33,7 @@ def diagnose(trials: Trials, judge: Judge, verdict: Verdict, may_search: bool) -
     unrounded = dataclasses.replace(start, matmul="off", collectives=False, narrow=())
     if not may_search:
         return Diagnosis(fault, f"run `tune` on a smaller input, or use {_shown(unrounded)}")
-    is_spoiled = verdict.excess == math.inf and (verdict.new_nans or verdict.new_infinities)
-    maker = blame.first_non_finite(trials, judge) if is_spoiled else None
+    maker = blame.first_non_finite(trials, judge) if verdict.is_spoiled else None
     if maker is not None:
         fault += f", first from the {_describe(maker)}"
     search = KeepSearch(trials, lambda run, _: judge.excess(run))

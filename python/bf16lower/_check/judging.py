@@ -1,7 +1,7 @@
 """Judge one run of a function against another, a shard at a time, on the host."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,9 +17,10 @@ from bf16lower_passes.verdicts import Sums, Verdict, is_inexact, judge, measure
 class Judge:
     """Judges runs against the reference, each result by its kind."""
 
-    def __init__(self, trials: Trials, reference: Run, devices: Devices) -> None:
-        self._trials, self._reference, self._devices = trials, reference, devices
-        self.ignored: Collection[str] = ()  # Results that f32 itself cannot repeat.
+    def __init__(self, trials: Trials, reference: Run) -> None:
+        self._trials, self._reference = trials, reference
+        self.ignored: set[str] = set()  # Results that f32 itself cannot repeat.
+        self._ever_spoiled: set[str] = set()  # Those in which it even makes NaNs by chance.
         count = len(jax.tree.leaves(reference.returned))
         trains = any(kind.measure == "direction" for kind in trials.kinds[count:])
         self._kinds = trials.kinds[:count]
@@ -35,23 +36,28 @@ class Judge:
         paths, families = _describe(self._reference.returned)
         paths += [f"ref {number}" for number in range(len(run.refs))]
         families += [None] * len(run.refs)
-        sums = _sums(got, want, self._olds, self._kinds, tolerance, self._devices)
+        sums = _sums(got, want, self._olds, self._kinds, tolerance, self._trials.devices)
         return judge(paths, self._kinds, sums, tolerance, families)
 
     def worst(self, run: Run) -> Verdict | None:
-        judged = (each for each in self.verdicts(run) if each.path not in self.ignored)
+        judged = (
+            each
+            for each in self.verdicts(run)
+            if each.path not in (self._ever_spoiled if each.is_spoiled else self.ignored)
+        )
         return max(judged, key=lambda verdict: verdict.excess, default=None)
 
     def excess(self, run: Run) -> float:
         """The worst error, as a multiple of what is allowed."""
         return worst.excess if (worst := self.worst(run)) else 0.0
 
-    def unrepeatable(self, perturbed: Run) -> set[str]:
-        """The results that are wrong in a run of f32 from slightly perturbed inputs."""
+    def ignore_chaos(self, perturbed: Run) -> None:
+        """From now on, leave out the results that are wrong in f32 from perturbed inputs."""
         pairs = list(zip(self.verdicts(perturbed), self._kinds, strict=True))
         measures = {kind.measure for verdict, kind in pairs if verdict.is_wrong}
         together = {"direction"} & measures  # Those are judged as one.
-        return {each.path for each, kind in pairs if each.is_wrong or kind.measure in together}
+        self.ignored = {v.path for v, kind in pairs if v.is_wrong or kind.measure in together}
+        self._ever_spoiled = {verdict.path for verdict, _ in pairs if verdict.is_spoiled}
 
 
 def plain_verdicts(got: Any, want: Any, devices: Devices) -> list[Verdict]:

@@ -14,6 +14,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from bf16lower import _compat
+from bf16lower._check.devices import Devices
 from bf16lower._jitting.counter import Placement, key_of
 from bf16lower._jitting.forms import Form, Forms
 from bf16lower._jitting.jit_options import by_name
@@ -102,6 +103,10 @@ class Trials:
         """JAX's stage for the very program that a call runs."""
         with quietly():
             return self._traced.lower()
+
+    @cached_property
+    def devices(self) -> Devices:
+        return Devices(_compat.devices_of(self.lowering))
 
     @property
     def report(self) -> Report:

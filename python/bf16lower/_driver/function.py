@@ -91,7 +91,7 @@ class LoweredFunction:
         with quietly():
             traced = function._trace(function._forms(), boxed.args, boxed.kwargs)
             rewriting = rewriting_of(traced.lower())
-        if not rewriting.rounds:
+        if not (rewriting.rounds or self._checker.repaired):
             return rewriting.report
         return self._checker.completed(rewriting.report)
 

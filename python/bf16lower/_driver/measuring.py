@@ -55,17 +55,15 @@ def tune(
     from tqdm.auto import tqdm
 
     from bf16lower._check.comparison import largest_error
-    from bf16lower._check.devices import Devices
     from bf16lower._check.judging import plain_verdicts
     from bf16lower._check.search import KeepSearch
 
-    plain = trials.original()
-    original, devices = own_results(plain.run().returned), Devices(plain.compiled)
+    original = own_results(trials.original().run().returned)
 
     def error_of(run: Any, kept: int | None) -> float:
         lowered = own_results(run.returned)
         if metric is None:
-            error = largest_error(plain_verdicts(lowered, original, devices))
+            error = largest_error(plain_verdicts(lowered, original, trials.devices))
         else:
             error = _one_number(metric(original, lowered))
         if kept is not None:
