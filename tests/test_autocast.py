@@ -56,7 +56,7 @@ def test_narrowing_a_mask_saturates(compute):
     def masked(keep, w):
         return jnp.where(keep, 1.0, jnp.finfo(jnp.float32).min) @ w
 
-    lowered = precision_lower(masked, Policy(compute=compute, matmul="all"))
+    lowered = precision_lower(masked, Policy(compute=compute, matmul="all", check="off"))
     assert np.isfinite(lowered(jnp.arange(64)[None] > 0, jnp.eye(64))).all()
 
 

@@ -17,8 +17,13 @@ LAYERS = [
     [f"{PASSES}.sensitivity"],
     [f"{PASSES}.rewrites"],
     [f"{PASSES}.transforms"],
-    [f"{PASSES}.pipeline", f"{PASSES}.report"],
-    ["bf16lower"],
+    [f"{PASSES}.pipeline", f"{PASSES}.report", f"{PASSES}.verdicts"],
+    ["bf16lower._compat", "bf16lower._warnings", "bf16lower._numerics"],
+    ["bf16lower._lowering"],
+    ["bf16lower._jitting"],
+    ["bf16lower._check"],
+    ["bf16lower._driver"],
+    ["bf16lower._launcher", "bf16lower.__main__"],
     ["bf16lower_tools"],
 ]
 
@@ -52,11 +57,12 @@ EDGES = [(name, other) for name, others in IMPORTS.items() for other in sorted(o
 
 
 def layer(name):
-    return max(
+    found = [
         number
         for number, packages in enumerate(LAYERS)
         if any(f"{name}.".startswith(f"{package}.") for package in packages)
-    )
+    ]
+    return max(found, default=len(LAYERS))  # `bf16lower` itself only gathers the public names.
 
 
 def test_no_folder_is_crowded():

@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from bf16lower import DynamicLossScale, Policy, all_finite, precision_lower
+from bf16lower import DynamicLossScale, Policy, PrecisionWarning, all_finite, precision_lower
 
 
 def finite_then_nan_step():
@@ -82,7 +82,8 @@ def test_scaling_rescues_a_gradient_that_float16_would_flush():
     def gradient(w, scale):
         return scale.unscale(jax.grad(lambda w: scale.scale(1e-9 * jnp.square(x @ w).mean()))(w))
 
-    assert not gradient(w, DynamicLossScale(1)).any()
+    with pytest.warns(PrecisionWarning, match="points another way"):
+        assert not gradient(w, DynamicLossScale(1)).any()
     np.testing.assert_allclose(gradient(w, DynamicLossScale(2.0**24)), 2e-9, rtol=2e-3)
 
 

@@ -175,6 +175,7 @@ def test_json_round_trips(policy):
 def test_version_1_is_still_read_and_written():
     assert Report.from_json(STORED.read_text()) == small_report()
     written = json.loads(small_report().to_json())
+    del written["check"]
     for decision in written["decisions"]:
         del decision["code"]  # Added since, as a version allows.
     assert written == json.loads(STORED.read_text())

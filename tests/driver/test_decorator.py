@@ -24,6 +24,7 @@ from bf16lower import (
 from support import ALL, BF16, dot_operands, error, normal, same_bits
 
 W, X = normal(32, 32) / 6, normal(16, 32, seed=1)
+UNCHECKED = Policy(check="off")
 MESH = jax.make_mesh((8,), ("d",), (jax.sharding.AxisType.Auto,))
 ROWS, WHOLE = NamedSharding(MESH, jax.P("d")), NamedSharding(MESH, jax.P())
 
@@ -191,7 +192,7 @@ def test_refs():
 
 def test_a_second_call_neither_traces_nor_compiles(compiles):
     traces, w = [], jnp.ones(8, BF16)
-    step = precision_lower(lambda w: traces.append(1) or w + 1e-3)
+    step = precision_lower(lambda w: traces.append(1) or w + 1e-3, UNCHECKED)
     compiles.clear()
     step(step(w)), step(w, rounding_key=7), step.report(w)
     assert (len(traces), len(compiles)) == (1, 1)
@@ -216,7 +217,7 @@ def test_changing_the_policy_recompiles_once_and_changing_back_does_not(compiles
     compiles.clear()
     for _ in range(2):
         assert same_bits(lowered(W, X), exact)
-        with policy_scope(Policy(matmul="all")):
+        with policy_scope(Policy(matmul="all", check="off")):
             assert not same_bits(lowered(W, X), exact)
     assert len(compiles) == 2
 
@@ -301,7 +302,7 @@ def test_the_persistent_cache_is_hit_by_a_new_decorator(tmp_path):
         compilation_cache.reset_cache()
         for _ in range(2):
             precision_lower(lambda w: w + 1e-3)(w)
-            assert len(list(tmp_path.glob("*-cache"))) == 1
+            assert len(list(tmp_path.glob("*-cache"))) == 2  # With the check's reference.
     finally:
         for name, value in before.items():
             jax.config.update(name, value)

@@ -188,7 +188,10 @@ class Trials:
         donated = set(map(id, self.donated))
 
         def copy(leaf: Any) -> Any:
-            return jax.device_put(leaf, may_alias=False) if id(leaf) in donated else leaf
+            if id(leaf) not in donated:
+                return leaf
+            place = None if leaf.is_fully_addressable else leaf.sharding
+            return jax.device_put(leaf, place, may_alias=False)
 
         given = by_name(self.args, self.kwargs)
         for name, tree in self.forms.arguments.dynamic(self.args, self.kwargs).items():
