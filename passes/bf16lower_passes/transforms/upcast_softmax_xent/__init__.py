@@ -90,17 +90,17 @@ def _return_as_f32(program: Program, nodes: set[Node], dtype: str) -> None:
 
 
 def _connected(program: Program, nodes: set[Node], dtype: str) -> Iterator[set[Node]]:
-    """A scalar belongs to each region that reads it, and does not join them into one."""
-    scalars = program.scalars.uniform - program.scalars.reduced
+    """A constant belongs to each region that reads it, and does not join them into one."""
+    constants = program.scalars.known
 
     def neighbours(node: Node) -> set[Node]:
         found = nodes.intersection(_neighbours(node, dtype))
-        return found.difference(readers(node)) if node.output in scalars else found
+        return found.difference(readers(node)) if node.output in constants else found
 
     left = set(nodes)
     ordered = sorted(nodes, key=lambda node: node.order)
-    arrays = [node for node in ordered if node.output not in scalars]
-    for start in arrays + ordered[::-1]:  # What is left is scalar code, from its ends.
+    variable = [node for node in ordered if node.output not in constants]
+    for start in variable + ordered[::-1]:  # What is left computes constants, from its ends.
         if start in left:
             region = set(walk([start], neighbours))
             left -= region
