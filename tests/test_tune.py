@@ -88,6 +88,17 @@ def test_tune_blames_the_matmul_whose_stored_result_is_the_cause():
     assert tune(jax.grad(loss), *args, tolerance=0.02, policy=ALL).keep == ("matmul#0",)
 
 
+def test_tune_blames_the_stack_that_a_scan_saves():
+    def stacked(x, w, v):  # The stack's mean is far larger than its spread.
+        hidden = jax.lax.map(lambda x: jnp.tanh(x @ w) + 100, x)
+        return jnp.tanh(jax.nn.standardize(hidden, algorithm="stable") @ v / 16).sum()
+
+    gradient = jax.grad(stacked, 2)
+    args = exact(normal(2, 256, 256)), exact(normal(256, 256, seed=1) / 16), normal(256, 256)
+    (kept,) = tune(gradient, *args, tolerance=0.02, policy=ALL).keep
+    assert kept.startswith("dynamic_update_slice#")
+
+
 @pytest.mark.parametrize("is_automatic", [False, True])
 def test_tune_finds_the_sum_whose_wire_is_the_cause(is_automatic):
     mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
