@@ -40,6 +40,14 @@ def stream_of(key: jax.Array) -> Stream:
     return fold_in(*fold_in(lax.full_like(high, _GOLDEN), high, high), low)
 
 
+def stream_of_counters(*counters: jax.Array) -> Stream:
+    """The stream for a program's own step counters. Their copies, under pmap or vmap, are equal."""
+    stream = stream_of(jax.numpy.zeros(2, _u32))
+    for counter in counters:
+        stream = fold_in(*stream, jax.numpy.max(counter).astype(_u32))
+    return stream
+
+
 def site_words(*names: object) -> tuple[int, int]:
     """Two words that stand for a place in a program, the same in every process."""
     digest = hashlib.blake2b(repr(names).encode(), digest_size=8).digest()

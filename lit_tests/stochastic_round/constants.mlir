@@ -4,10 +4,11 @@
 !v = tensor<64xbf16>
 
 // CHECK-LABEL: "decisions"
-// CHECK: "code": "constant-restored"
-// IR-LABEL: @a_rate_that_its_complement_restores
-// IR: stablehlo.constant dense<0.9899{{[0-9]+}}> : tensor<f32>
-func.func @a_rate_that_its_complement_restores(%old: !v, %new: !v) -> !v {
+// CHECK: "code": "constant-rounded"
+// IR-LABEL: @a_rate_beside_its_complement_stays_as_written
+// IR: stablehlo.constant dense<9.882810e-01>
+// IR-NOT: dense<0.9899
+func.func @a_rate_beside_its_complement_stays_as_written(%old: !v, %new: !v) -> !v {
   %a = stablehlo.constant dense<0.99> : !v
   %b = stablehlo.constant dense<0.01> : !v
   %0 = stablehlo.multiply %a, %old : !v
@@ -22,7 +23,7 @@ func.func @a_rate_that_its_complement_restores(%old: !v, %new: !v) -> !v {
 
 // CHECK-LABEL: "decisions"
 // CHECK: "code": "constant-rounded"
-func.func @a_rate_that_nothing_restores(%old: !v, %new: !v) -> !v {
+func.func @a_rate_on_its_own(%old: !v, %new: !v) -> !v {
   %a = stablehlo.constant dense<0.9> : !v
   %b = stablehlo.constant dense<0.2> : !v
   %0 = stablehlo.multiply %a, %old : !v
@@ -51,7 +52,6 @@ func.func @a_rate_of_one(%old: !v, %new: !v) -> !v {
 !v = tensor<64xbf16>
 
 // CHECK-LABEL: "decisions"
-// CHECK-NOT: "code": "constant-restored"
 // CHECK-NOT: "code": "constant-rounded"
 // CHECK: "code": "state"
 func.func @an_exact_rate(%old: !v, %new: !v) -> !v {

@@ -9,7 +9,7 @@ from collections import defaultdict
 from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir import contraction, locations
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import downstream, is_light, origin, results_of, solve, walk
@@ -42,6 +42,17 @@ class Gradients:
     def includes(self, node: Node) -> bool:
         """Whether `node` is a backward contraction, leads to one, or passes its result on."""
         return node in self._ops
+
+
+def backward_results(program: Program) -> list[Value]:
+    """The results of the ops that are known to compute gradients, by their names or by dataflow.
+
+    A gradient with no contraction in it shows only in JAX's names.
+    """
+    cotangents = program.analysis(Gradients).cotangents
+    products = [u for value in cotangents for u in value.users if u.role is Role.CONTRACTION]
+    computing = program.with_role(Role.ARITHMETIC, Role.CONTRACTION, Role.SUM, Role.SCATTER_ADD)
+    return results_of(products + [n for n in computing if locations.is_backward(n.op.location)])
 
 
 def _cotangents(program: Program, contractions: list[Node]) -> list[Value]:

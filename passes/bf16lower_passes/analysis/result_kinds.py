@@ -6,7 +6,7 @@ tokens without bound. So one limit cannot serve all, and dataflow tells which ap
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from bf16lower_passes.analysis.gradients import Gradients
@@ -30,12 +30,15 @@ class ResultKind:
         argument: the path of the argument that it updates. Then only the change is judged.
         may_flip: a ranking or a threshold comes before it, so a few elements may be far off.
         scale: the largest value that a tally, such as an accuracy, can have.
+        handles_overflow: it comes from a gradient that the program tests for infinities, as it
+            does to find a float16 loss scale.
     """
 
     measure: Literal["distance", "share", "direction", "tally", "none"] = "distance"
     argument: str = ""
     may_flip: bool = False
     scale: float = 0
+    handles_overflow: bool = False
 
 
 def result_kinds(program: Program, entry: Entry) -> list[ResultKind]:
@@ -82,6 +85,11 @@ class _Flow:
         self._decided = _after(_choices(self._decisions))
         self._flipping = _after(_choices(filter(self._is_sharp, self._decisions)))
         self._gradients = _after(program.analysis(Gradients).cotangents)
+        # The noise of stochastic rounding adds up over a loop's trips, and has no direction.
+        state = program.analysis(State, "bf16", None)
+        self._wandering = _after(value for value in state.path if value.producer.is_carry)
+        tests = (node for node in program.with_role(Role.COMPARE) if node.name == "is_finite")
+        self._tests_gradients = any(node.inputs[0] in self._gradients for node in tests)
         self._generated = _after(self._fed_back())
         self._tallies = _after(
             node.output
@@ -90,8 +98,13 @@ class _Flow:
         )
 
     def kind(self, value: Value, argument: str) -> ResultKind:
+        handles_overflow = self._tests_gradients and value in self._gradients
+        return replace(self._kind(value, argument), handles_overflow=handles_overflow)
+
+    def _kind(self, value: Value, argument: str) -> ResultKind:
         is_discrete = value in self._decided and value not in self._smooth
-        if _is_inexact(value) and value in self._gradients and not is_discrete:
+        is_step = value in self._gradients or value in self._wandering
+        if _is_inexact(value) and is_step and not is_discrete:
             return ResultKind("direction", argument)
         if value in self._generated or self._counts_trips(value):
             return ResultKind("none")

@@ -65,7 +65,8 @@ class VaryingAxes:
             if holder.name == MANUAL:
                 if holder not in self._in_shardings:
                     self._in_shardings[holder] = per_value(holder.attribute("in_shardings"))
-                varies |= _split_axes(holder, self._in_shardings[holder][index])
+                if not _may_be_replicas(node.inputs[0], node.output):
+                    varies |= _split_axes(holder, self._in_shardings[holder][index])
             else:
                 left = frozenset(manual_axes(node))
                 varies, permuted = varies - left, permuted - left
@@ -116,6 +117,11 @@ class VaryingAxes:
 
 def _union(axes: Axes, more: Axes | None) -> Axes:
     return axes if not more or more is axes else (axes | more if axes else more)
+
+
+def _may_be_replicas(whole: Value, shard: Value) -> bool:
+    """pmap takes equal copies as the rows of one array, and gives each device one row."""
+    return shard.shape[:1] == (1,) and shard.shape[1:] == whole.shape[1:]
 
 
 def _split_axes(manual: Node, attribute: ir.Attribute) -> Axes:

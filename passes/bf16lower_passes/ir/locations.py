@@ -11,11 +11,14 @@ from bf16lower_passes.decisions import Source
 KEEP_F32_SCOPE = "keep_f32"
 # Holds a nested `precision_lower` whose own policy has been applied.
 SETTLED_SCOPE = "bf16lower_settled"
+# Holds one with `state=()`.
+STATELESS_SCOPE = "bf16lower_stateless"
 
 _JIT = re.compile(r"\bp?jit\([^()]*\)")
 _TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|pmap|remat|shard_map)\(((?:[^()]|\([^()]*\))*)\)")
 _CONTROL_FLOW = re.compile(r"(?<![^/])(?:while/(?:body|cond)|cond/branch_\d+_fun)(?![^/])")
 _INTERNAL = {"", "checkpoint", "remat2", "rematted_computation", "closed_call", "shard_map"}
+_INTERNAL.add(STATELESS_SCOPE)
 _OUR_FILE = r"bf16lower(?:_\w+)?[/\\](?:_\w+[/\\])?\w+\.py$"
 _LIBRARY = re.compile(rf"[/\\](?:site-packages|dist-packages|{_OUR_FILE})")
 
@@ -24,6 +27,11 @@ def name_of(location: ir.Location) -> str:
     """JAX's name for an op, like "jit(f)/jvp(encoder)/dot_general", or for an argument."""
     names = (part.name_str for part in _parts(location, False) if isinstance(part, ir.NameLoc))
     return next((name for name in names if not name.endswith(":")), "")
+
+
+def is_backward(location: ir.Location) -> bool:
+    """Whether JAX's name for an op says that it belongs to a backward pass."""
+    return "transpose(" in name_of(location)
 
 
 def scope_of(location: ir.Location) -> str:

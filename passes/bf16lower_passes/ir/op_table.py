@@ -20,6 +20,7 @@ class Role(Enum):
     COMPARE = auto()
     SUM = auto()
     SCATTER_ADD = auto()
+    SCATTER_MULTIPLY = auto()
     EXTREME = auto()  # A maximum or minimum over axes.
     CONTRACTION = auto()
     FACTORIZATION = auto()  # Or a solve.
@@ -69,7 +70,12 @@ ROLES_BY_COMBINER: dict[str, dict[str | None, Role]] = {
         "minimum": Role.EXTREME,
     },
     "reduce_window": {"add": Role.SUM, "multiply": Role.SUM},
-    "scatter": {"add": Role.SCATTER_ADD, "subtract": Role.SCATTER_ADD, "set": Role.ASSEMBLE},
+    "scatter": {
+        "add": Role.SCATTER_ADD,
+        "subtract": Role.SCATTER_ADD,
+        "multiply": Role.SCATTER_MULTIPLY,
+        "set": Role.ASSEMBLE,
+    },
     "all_reduce": {"add": Role.COLLECTIVE_SUM, None: Role.COLLECTIVE_OTHER},
     "reduce_scatter": {"add": Role.COLLECTIVE_SUM, None: Role.COLLECTIVE_OTHER},
 }
@@ -99,12 +105,13 @@ ELEMENTWISE = frozenset(
     {Role.SELECT, Role.CAST, Role.ARITHMETIC, Role.FUNCTION, Role.EXPONENTIAL, Role.PERIODIC}
 )
 PLAIN = MOVEMENT | {Role.SELECT, Role.CAST, Role.ARITHMETIC}
+SCATTERS = frozenset({Role.SCATTER_ADD, Role.SCATTER_MULTIPLY})
 REDUCTIONS = frozenset({Role.SUM, Role.EXTREME})
 COLLECTIVES = frozenset({Role.COLLECTIVE_SUM, Role.COLLECTIVE_MOVE, Role.COLLECTIVE_OTHER})
 STEPWISE = frozenset({"floor", "ceil", "remainder", "round_nearest_even", "round_nearest_afz"})
 POOLING = frozenset({"reduce_window", "select_and_scatter"})
 # These mean the same at any float width.
-RETYPABLE = MOVEMENT | ELEMENTWISE | REDUCTIONS | {Role.SCATTER_ADD, Role.COMPARE}
+RETYPABLE = MOVEMENT | ELEMENTWISE | REDUCTIONS | SCATTERS | {Role.COMPARE}
 
 HALF = frozenset({"bf16", "f16"})
 FLOAT_BYTES = {"bf16": 2, "f16": 2, "f32": 4, "f64": 8}

@@ -6,7 +6,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.program import Entry, Program
-from bf16lower_passes.decisions import MissingKeyError
+from bf16lower_passes.analysis.state.step_counters import step_counters
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value, tensor
 from bf16lower_passes.ir.op_table import BRANCHES, ISOLATED
 from bf16lower_passes.ir.shardings import enclosing_mesh, manual_axes, manual_computations
@@ -26,10 +26,17 @@ def entry_of(program: Program, block: Block) -> Entry | None:
     return next((entry for entry in program.entries if entry.body is outermost), None)
 
 
+def has_noise(program: Program) -> bool:
+    """Whether anything tells one call from the next: a key, or the program's own step counter."""
+    caller = program.caller
+    return not caller or caller.key == "given" or bool(step_counters(program, program.entries[0]))
+
+
 class Noise:
     """Turns casts to bf16 into stochastic ones.
 
-    `seed` makes the noise constant. Without one, the entry point takes a key.
+    `seed` makes the noise constant. Without one, the entry point takes a key. If the decorator has
+    none to give, the program's step counters stand in.
     """
 
     def __init__(self, program: Program, seed: int | None) -> None:
@@ -39,6 +46,8 @@ class Noise:
         self._program = program
         self._seed = seed
         self._reach = RegionOperands(program)
+        self._has_key = program.caller is None or program.caller.key == "given"
+        self._counters = [] if self._has_key else step_counters(program, program.entries[0])
         self._streams: dict[Block, list[Value]] = {}
         self._positions: dict[tuple[Node | None, str], Value] = {}
 
@@ -46,7 +55,9 @@ class Noise:
         """Make a cast to bf16 stochastic. Devices that differ along `axes` draw different bits."""
         program, block = self._program, cast.block
         stream = [self._reach.within(block, word) for word in self._stream(block)]
-        positions = [self._position(block, axis) for axis in sorted(axes)]
+        # With no key, nothing says where this device is in an enclosing shard_map.
+        outer = program.caller.manual_axes if program.caller and not self._has_key else ()
+        positions = [self._position(block, axis) for axis in sorted(axes) if axis not in outer]
         place = Place.before(cast)
         for position in positions:
             stream = call_kernel(program, place, self._kernels.fold_in, [*stream, position])
@@ -76,13 +87,9 @@ class Noise:
     def _of_call(self, body: Block) -> list[Value]:
         program, caller = self._program, self._program.caller
         place = Place.start_of(body, ir.Location.name("rounding_key"))
+        if not self._has_key:
+            return call_kernel(program, place, self._kernels.stream_of_counters, self._counters)
         if caller is not None:
-            if caller.key != "given":
-                raise MissingKeyError(
-                    f"{caller.name} rounds stochastically, and an outer jit, scan, cond, remat or "
-                    "export would freeze its counter; pass rounding_key= (a step number or a PRNG "
-                    'key), or choose Policy(rounding="nearest").'
-                )
             key = body.arguments[-1]
         elif self._seed is not None:
             key = program.constant(place, np.zeros(2, np.uint32))

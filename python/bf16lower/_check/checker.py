@@ -11,6 +11,7 @@ from bf16lower._check.devices import Devices
 from bf16lower._check.diagnosis import Diagnosis, diagnose
 from bf16lower._check.judging import Judge
 from bf16lower._check.trials import Run, Trials
+from bf16lower._check.watching import Watch, state_numbers
 from bf16lower._lowering.fallback import STAGE
 from bf16lower._lowering.listeners import announce
 from bf16lower._warnings import PrecisionWarning, warn
@@ -33,13 +34,16 @@ class _CannotCheck(Exception):
 
 
 class Checker:
-    """What is known of one function under one policy.
+    """What is known of one function under one policy, whoever has decorated it.
 
     Attributes:
         is_done: the first call that rounds anything has been made.
         line: for the report: whether it was checked, and how that went.
         findings: for the report too.
         repaired: the policy that replaces this one, once a repair has found one.
+        state: the same for `state=`.
+        repairs: how many there have been.
+        watch: follows the arguments that may be state, while that lasts.
     """
 
     def __init__(self) -> None:
@@ -47,11 +51,16 @@ class Checker:
         self.line = ""
         self.findings: tuple[Decision, ...] = ()
         self.repaired: Policy | None = None
+        self.state: tuple[int, ...] | None = None
+        self.repairs = 0
+        self.watch: Watch | None = None
         self._lock = threading.RLock()
 
     def checked_call(self, trials: Trials, call: Call) -> Any:
         """Return what `call(args, kwargs)` returns, or what the repaired function does."""
         with self._lock:
+            if not self.is_done and not (watch := Watch(trials)).is_over:
+                self.watch = watch
             try:
                 _prepare(trials)
             except _CannotCheck as obstacle:
@@ -59,6 +68,30 @@ class Checker:
                 return call(trials.args, trials.kwargs)
             run = trials.run(call)
             return trials.commit(self._act_on(trials, run))
+
+    def judge_watched(self, watch: Watch, trials: Trials, call: Call) -> Any:
+        """Make the call that ends a watch, and act on what it shows."""
+        run = trials.run(call)
+        found = watch.judge(trials, run)
+        if not found:
+            return trials.commit(run)
+        settings, first = trials.forms.settings, next(iter(found.values()))
+        more = f" (and {len(found) - 1} more)" if len(found) > 1 else ""
+        fault = (
+            f"{settings.name}'s bf16 argument {first.path}{more} keeps coming back with a small "
+            "change, so it is state, and rounding to nearest loses its updates"
+        )
+        numbers = state_numbers(trials, list(found))
+        remedy = f"pass state={numbers} to precision_lower"
+        if settings.is_unedited:
+            remedy = 'keep it in f32, or use Policy(check="repair")'
+        finding = {"source": first.source, "path": first.path, "code": "watched-state"}
+        self.findings += (Decision(STAGE, "warning", "", fault, remedy, **finding),)  # type: ignore[arg-type]
+        self._conclude(trials, self.line)
+        if settings.policy.check == "repair":
+            self.state, self.repairs = numbers, self.repairs + 1
+        _tell(fault, remedy, settings.policy, is_repaired=settings.policy.check == "repair")
+        return trials.commit(run)
 
     def check_now(self, trials: Trials) -> None:
         """The same on a run that leaves no trace."""
@@ -100,7 +133,9 @@ class Checker:
         if worst is None or not worst.is_wrong:
             self._conclude(trials, _all_is_well(judge, worst))
             return run
-        if self.findings and policy.check == "warn":  # It has been said once.
+        if (
+            any(each.code == "check" for each in self.findings) and policy.check == "warn"
+        ):  # It has been said once.
             return run
         is_quick = not devices.any(run.seconds > LONGEST_SEARCHED_CALL_SECONDS)
         found = _diagnosis(trials, judge, worst, is_quick or is_asked or policy.check == "repair")
@@ -111,21 +146,26 @@ class Checker:
         )
         if policy.check == "repair" and found.policy is not None:
             run = trials.under(policy=found.policy).lowered().run()
-            self.repaired = found.policy
+            self.repaired, self.repairs = found.policy, self.repairs + 1
             self._conclude(trials, "checked against f32: it was wrong, and is repaired")
-            warn(f"{found.fault}. That is repaired; to make it permanent, {found.remedy}.")
+            _tell(found.fault, found.remedy, policy, is_repaired=True)
             return run
-        message = f"{found.fault}. {found.remedy[0].upper()}{found.remedy[1:]}."
         self._conclude(trials, "checked against f32, and wrong")
-        if policy.check == "raise":
-            self.is_done = False
-            raise PrecisionWarning(message)
-        warn(message)
+        self.is_done = policy.check != "raise"
+        _tell(found.fault, found.remedy, policy, is_repaired=False)
         return run
 
     def _conclude(self, trials: Trials, line: str) -> None:
         self.is_done, self.line = True, line
         announce(self.completed(trials.report), replaces=trials.report)
+
+
+def _tell(fault: str, remedy: str, policy: Policy, is_repaired: bool) -> None:
+    advice = f"that is repaired; to make it permanent, {remedy}" if is_repaired else remedy
+    message = f"{fault}. {advice[0].upper()}{advice[1:]}."
+    if policy.check == "raise":
+        raise PrecisionWarning(message)
+    warn(message)
 
 
 def _prepare(trials: Trials) -> None:

@@ -24,7 +24,8 @@ class Judge:
         count = len(jax.tree.leaves(reference.returned))
         trains = any(kind.measure == "direction" for kind in trials.kinds[count:])
         self._kinds = trials.kinds[:count]
-        self._olds = [trials.by_path.get(kind.argument) for kind in self._kinds]
+        by_path = dict(zip(trials.paths, trials.leaves, strict=True))
+        self._olds = [by_path.get(kind.argument) for kind in self._kinds]
         for ref in trials.refs:
             is_step = trains and is_inexact(ref.dtype)
             self._kinds.append(ResultKind("direction", "ref") if is_step else _by_dtype(ref))
@@ -42,8 +43,9 @@ class Judge:
     def worst(self, run: Run) -> Verdict | None:
         judged = (
             each
-            for each in self.verdicts(run)
+            for each, kind in zip(self.verdicts(run), self._kinds, strict=True)
             if each.path not in (self._ever_spoiled if each.is_spoiled else self.ignored)
+            and not (kind.handles_overflow and self._trials.uses_float16)
         )
         return max(judged, key=lambda verdict: verdict.excess, default=None)
 

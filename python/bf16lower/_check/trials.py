@@ -18,13 +18,17 @@ from bf16lower._check.devices import Devices
 from bf16lower._jitting.counter import Placement, key_of
 from bf16lower._jitting.forms import Form, Forms
 from bf16lower._jitting.jit_options import by_name
+from bf16lower._jitting.tagging import is_bf16
 from bf16lower._lowering.listeners import quietly
 from bf16lower._lowering.outermost import rewriting_of
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.result_kinds import ResultKind, result_kinds, rounds_anything
-from bf16lower_passes.decisions import Decision
+from bf16lower_passes.analysis.state import State
+from bf16lower_passes.decisions import Decision, Source
 from bf16lower_passes.declarations import Pass
 from bf16lower_passes.ir.inlining import copy_module
+from bf16lower_passes.ir.locations import source_of
+from bf16lower_passes.ir.op_table import ELEMENTWISE, REDUCTIONS
 from bf16lower_passes.pipeline import run_passes
 from bf16lower_passes.report import Report
 from bf16lower_passes.transforms.drop_effects import DropEffects
@@ -79,6 +83,7 @@ class Trials:
         self.forms, self.args, self.kwargs, self._key = forms, args, kwargs, key
         if form is None:
             form, placement = forms.form_for(args, kwargs), forms.placement(args, kwargs)
+        self._program: Program | None = None
         self._leading = (key_of(key, placement),) if form is Form.KEYED else ()
         jitted = forms.jitted(form, len(args))
         self._traced = jitted.trace(*self._leading, *args, **kwargs)
@@ -92,7 +97,7 @@ class Trials:
             if info.donated and isinstance(leaf, jax.Array) and not isinstance(leaf, jax.Ref)
         ]
         names = self._traced.jaxpr.jaxpr.debug_info.safe_arg_names(len(inputs))
-        self.by_path = dict(zip(names, inputs, strict=True))
+        self.paths = list(names[len(inputs) - len(self.leaves) :])
 
     def under(self, **changes: Any) -> "Trials":
         """The same call with other settings."""
@@ -121,10 +126,28 @@ class Trials:
     def rounds_as_written(self) -> bool:
         return self._analyse(rounds_anything)
 
+    @cached_property
+    def uses_float16(self) -> bool:
+        is_chosen = self.forms.settings.policy.compute == "float16"
+        return is_chosen or self._analyse(lambda program: program.has_dtype({"f16"}))
+
+    @property
+    def updated_arguments(self) -> dict[str, Source | None]:
+        """The bf16 arguments from which a result of their type is computed elementwise."""
+
+        def find(program: Program) -> dict[str, Source | None]:
+            state = State(program, "bf16", None, through=ELEMENTWISE | REDUCTIONS)
+            pieces = (*state.pieces, *state.near_misses)
+            return {piece.name: source_of(piece.value.producer.op.location) for piece in pieces}
+
+        return self._analyse(find) if any(map(is_bf16, self.leaves)) else {}
+
     def _analyse(self, analysis: Callable[[Program], Fact]) -> Fact:
         module = rewriting_of(self.lowering).original
         with module.context, ir.Location.unknown():
-            return analysis(Program(copy_module(module)))
+            if self._program is None:
+                self._program = Program(copy_module(module))
+            return analysis(self._program)
 
     @cached_property
     def lasting_effect(self) -> Decision | None:

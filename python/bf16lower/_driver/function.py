@@ -1,5 +1,6 @@
 """The object that stands in for a jitted function."""
 
+import contextlib
 import functools
 import types
 import warnings
@@ -24,7 +25,7 @@ from bf16lower._lowering import hooks
 from bf16lower._lowering.listeners import quietly
 from bf16lower._lowering.marks import Settings
 from bf16lower._lowering.outermost import rewriting_of
-from bf16lower_passes.ir.locations import SETTLED_SCOPE
+from bf16lower_passes.ir.locations import SETTLED_SCOPE, STATELESS_SCOPE
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.report import Report
 
@@ -51,7 +52,7 @@ class LoweredFunction:
         settings = Settings(bodies.name_of(fun), policy or get_policy(), **choices)
         self._first_forms = Forms(fun, settings, self._arguments, others)
         self._users_fun = fun  # What the check knows is shared by all that stand for this.
-        self._routes: dict[tuple[Checker, Policy], Route] = {}
+        self._routes: dict[tuple[Checker, int], Route] = {}
         self._latest: tuple[Policy | None, Any] = (None, None)
         self._has_warned = False
 
@@ -91,7 +92,7 @@ class LoweredFunction:
         with quietly():
             traced = function._trace(function._forms(), boxed.args, boxed.kwargs)
             rewriting = rewriting_of(traced.lower())
-        if not (rewriting.rounds or self._checker.repaired):
+        if not (rewriting.rounds or self._checker.repairs):
             return rewriting.report
         return self._checker.completed(rewriting.report)
 
@@ -177,16 +178,22 @@ class LoweredFunction:
         """Under a transform, with arguments that `jax.jit` takes."""
         outer = hooks.enclosing_policy.value
         if outer is not None and self._follows(outer):
-            return self._forms().plain(*args, **kwargs)
+            with self._scope_of_state():
+                return self._forms().plain(*args, **kwargs)
         forms = self._forms(is_nested=outer is not None, finds_kept_ops=names_ops(self.policy))
         if outer is not None:
-            with jax.named_scope(SETTLED_SCOPE):
+            with jax.named_scope(SETTLED_SCOPE), self._scope_of_state():
                 jitted = forms.keyless if forms.needs_tags(args, kwargs) else forms.bare
                 return jitted(*args, **kwargs)
         form = forms.form_for(args, kwargs)
         if form is Form.KEYED and key is not None:
             return forms.keyed(len(args))(traced_key(key), *args, **kwargs)
         return (forms.bare if form is Form.BARE else forms.keyless)(*args, **kwargs)
+
+    def _scope_of_state(self) -> contextlib.AbstractContextManager[Any]:
+        """Tells an enclosing decorator, which does the rounding, that `state=()` was given."""
+        has_none = self._choices.get("state") == ()
+        return jax.named_scope(STATELESS_SCOPE) if has_none else contextlib.nullcontext()
 
     def _follows(self, outer: Policy) -> bool:
         """Whether an enclosing decorator's passes can do all that this one's would."""
@@ -226,13 +233,14 @@ class LoweredFunction:
         return checker
 
     def _route(self) -> Route:
-        key = (self._checker, self.policy)
+        key = (self._checker, self._checker.repairs)
         if key not in self._routes:
             self._routes[key] = Route(self._forms(), self._checker, self._may_box)
         return self._routes[key]
 
     def _forms(self, **changes: Any) -> Forms:
-        return self._first_forms.under(**{"policy": self.policy} | changes)
+        state = self._checker.state or self._choices.get("state")
+        return self._first_forms.under(**{"policy": self.policy, "state": state} | changes)
 
     def _for_arguments(
         self, args: Args, kwargs: Kwargs

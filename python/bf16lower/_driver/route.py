@@ -7,8 +7,11 @@ that hits JAX's dispatch cache pays for none of this.
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from bf16lower._check.checker import Checker
 from bf16lower._check.trials import Trials
+from bf16lower._check.watching import Watch
 from bf16lower._jitting import bodies, frameworks
 from bf16lower._jitting.counter import Placement, key_of
 from bf16lower._jitting.forms import Form, Forms
@@ -31,7 +34,7 @@ class Route:
         self._form = Form.KEYLESS if forms.always_needs_tags else Form.BARE
         self._placement: Placement = None
         self._has_met_nnx = False
-        self._repaired = checker.repaired
+        self._repairs = checker.repairs
         policy = forms.settings.policy
         self._checks = policy.check != "off"
         self._period = policy.check_every if self._checks else None
@@ -41,12 +44,29 @@ class Route:
 
     @property
     def is_outdated(self) -> bool:
-        """Whether a repair has replaced its policy."""
-        return self._checker.repaired is not self._repaired
+        """Whether a repair has changed its settings."""
+        return self._checker.repairs != self._repairs
 
     def call(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
         if self._has_met_nnx and self._needs_box(args, kwargs):
             raise NeedsBox
+        if (watch := self._checker.watch) is not None:
+            return self._call_watched(watch, key, args, kwargs)
+        return self._call_gated(key, args, kwargs)
+
+    def _call_watched(self, watch: Watch, key: Any, args: Args, kwargs: Kwargs) -> Any:
+        leaves = jax.tree.leaves(list(self._forms.arguments.dynamic(args, kwargs).values()))
+        is_due = watch.is_due(leaves)
+        if is_due or watch.is_over:
+            self._checker.watch = None
+        if not is_due:
+            returned = self._call_gated(key, args, kwargs)
+            watch.note_results(returned)
+            return returned
+        trials = Trials(self._forms, args, kwargs, key, self._form, self._placement)
+        return self._checker.judge_watched(watch, trials, lambda *a: self._dispatch(key, *a))
+
+    def _call_gated(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
         is_due = self._period is not None and self._count_call()
         outer = gate.watcher
         try:
@@ -106,7 +126,10 @@ class Route:
             trials = Trials(self._forms, args, kwargs, key, self._form, self._placement)
             if rewriting_of(trials.lowering).rounds:
                 self._calls_since_check = 0
-                return self._checker.checked_call(trials, lambda *a: self._dispatch(key, *a))
+                returned = self._checker.checked_call(trials, lambda *a: self._dispatch(key, *a))
+                if self._checker.watch is not None:
+                    self._checker.watch.note_results(returned)
+                return returned
         return self._dispatch(key, args, kwargs)
 
     def _place_key(self, args: Args, kwargs: Kwargs) -> None:

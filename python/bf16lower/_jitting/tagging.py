@@ -3,6 +3,7 @@
 import inspect
 import re
 import traceback
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
 from bf16lower import _compat
 from bf16lower._jitting import kept_ops, result_types
@@ -40,9 +42,33 @@ def may_round(jaxpr: Any, settings: Settings) -> bool:
         return False
     held = [aval for aval in jaxpr.in_avals if is_bf16(aval)]
     shapes = {aval.shape for aval in jaxpr.out_avals if is_bf16(aval)}
-    return any(isinstance(const, jax.Ref) and is_bf16(const) for const in jaxpr.consts) or any(
-        aval.shape in shapes or isinstance(aval, jax.ref.AbstractRef) for aval in held
+    return (
+        any(isinstance(const, jax.Ref) and is_bf16(const) for const in jaxpr.consts)
+        or any(aval.shape in shapes or isinstance(aval, jax.ref.AbstractRef) for aval in held)
+        or _loops_over_bf16(jaxpr.jaxpr)
     )
+
+
+_loops: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+def _loops_over_bf16(jaxpr: Any) -> bool:
+    """Whether a loop in it, at any depth, takes and gives bf16 arrays of one shape."""
+
+    def carries_bf16(equation: Any) -> bool:
+        taken, given = (
+            {each.aval.shape for each in side if is_bf16(each.aval)}
+            for side in (equation.invars, equation.outvars)
+        )
+        return bool(taken & given - {()})
+
+    if jaxpr not in _loops:
+        _loops[jaxpr] = any(
+            (equation.primitive.name in ("scan", "while") and carries_bf16(equation))
+            or any(map(_loops_over_bf16, jaxprs_in_params(equation.params)))
+            for equation in jaxpr.eqns
+        )
+    return _loops[jaxpr]
 
 
 def call_tagged(

@@ -1,7 +1,8 @@
 """Casts and scopes that users write themselves."""
 
+import fnmatch
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, overload
 
@@ -44,10 +45,20 @@ def check_callable(caller: str, fun: object) -> None:
         )
 
 
-def to_bf16(tree: Tree) -> Tree:
-    """Cast the f32 leaves of rank 1 or more. Scalars, such as hyperparameters, stay f32."""
+def to_bf16(tree: Tree, keep: str | Iterable[str] = ()) -> Tree:
+    """Cast the f32 leaves of rank 1 or more. Scalars, such as hyperparameters, stay f32.
 
-    def cast(leaf: Any) -> Any:
+    `keep` are globs over the paths of leaves to leave in f32, such as "*batch_stats*". A path has
+    its keys, fields and indices between slashes, like "params/head/0/kernel".
+    """
+    patterns = [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else list(keep)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"keep cannot be {keep!r}; use globs over paths, like ('*batch_stats*',).")
+
+    def cast(path: Any, leaf: Any) -> Any:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
+            return leaf
         # Unless x64 is on, JAX takes NumPy's f64 arrays as f32.
         if (
             not getattr(leaf, "shape", ())
@@ -58,7 +69,7 @@ def to_bf16(tree: Tree) -> Tree:
             return leaf.update(dtype=jnp.bfloat16)
         return leaf.astype(jnp.bfloat16)
 
-    result: Tree = jax.tree.map(cast, tree)
+    result: Tree = jax.tree.map_with_path(cast, tree)
     return result
 
 

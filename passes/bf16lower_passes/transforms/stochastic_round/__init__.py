@@ -4,20 +4,17 @@ from collections import Counter
 
 from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.state import Piece, State
+from bf16lower_passes.analysis.state import Carried, Piece, State
 from bf16lower_passes.analysis.varying_axes import VaryingAxes
-from bf16lower_passes.decisions import Reason
+from bf16lower_passes.decisions import MissingKeyError, Reason
 from bf16lower_passes.declarations import StochasticRound
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import readers
-from bf16lower_passes.rewrites.noise import Noise, entry_of
+from bf16lower_passes.rewrites.noise import Noise, entry_of, has_noise
 from bf16lower_passes.rewrites.retype import marked_cast, widen
-from bf16lower_passes.transforms.stochastic_round.rounded_constants import (
-    apply_repairs,
-    find_repairs,
-)
+from bf16lower_passes.transforms.stochastic_round.rounded_constants import warn_of_rounded_rates
 from bf16lower_passes.transforms.stochastic_round.sparse_add import expand_if_sparse
 from bf16lower_passes.transforms.stochastic_round.state_doubts import record_doubts, warn_of_nearest
 from bf16lower_passes.transforms.stochastic_round.update_region import update_region
@@ -32,11 +29,13 @@ def run(program: Program, options: StochasticRound) -> None:
     state = program.analysis(State, "bf16", options.state)
     record_doubts(program, state, is_named=options.state is not None)
     if options.rounding == "nearest":
-        for piece in state.pieces:
+        for piece in state.all_pieces:
             warn_of_nearest(program, piece, 'the policy has rounding="nearest"')
         return
     keep = Keep(program, options.keep)
-    sites = _widen_updates(program, state, options, keep) if state.pieces else {}
+    if not has_noise(program):
+        state = _without_noise(program, state, options)
+    sites = _widen_updates(program, state, options, keep) if state.all_pieces else {}
     if options.rounding == "stochastic":
         sites |= _other_casts(program, sites, keep)
     if sites:
@@ -45,6 +44,26 @@ def run(program: Program, options: StochasticRound) -> None:
         noise = Noise(program, options.seed)
         for cast, site in sites.items():
             noise.replace(cast, site, axes[cast])
+
+
+def _without_noise(program: Program, state: State, options: StochasticRound) -> State:
+    """The state to round when every call would draw the same noise: that which lives in a loop."""
+    assert program.caller is not None
+    is_every_cast = options.rounding == "stochastic" and _casts_to_bf16(program)
+    if is_every_cast or any(piece.demands_key and _is_unrounded(piece) for piece in state.pieces):
+        raise MissingKeyError(
+            f"{program.caller.name} rounds stochastically and has no step counter, so under an "
+            "outer jit, scan, cond, remat or export each call would draw the same noise; pass "
+            "rounding_key= (a step number or a PRNG key), or state=() if it has no state, or "
+            'choose Policy(rounding="nearest").'
+        )
+    for piece in filter(_is_unrounded, state.pieces):
+        warn_of_nearest(program, piece, "it has no rounding_key and no step counter")
+    return State(program, "bf16", options.state, []) if state.pieces else state
+
+
+def _is_unrounded(piece: Piece | Carried) -> bool:
+    return piece.value.producer.name != "bitcast_convert"
 
 
 def _widen_updates(
@@ -58,7 +77,7 @@ def _widen_updates(
     scatters = [v.producer for v in state.path if v.producer.role is Role.SCATTER_ADD]
     if sum(expand_if_sparse(program, node) for node in scatters if is_free(node)):
         state = State(program, "bf16", options.state, state.pieces)
-    repairs = find_repairs(program, state)
+    warn_of_rounded_rates(program, state)
     region = update_region(program, state, is_free)
     stored = {
         node.output: pieces
@@ -66,14 +85,13 @@ def _widen_updates(
         if node.output.dtype == "bf16" and (pieces := _pieces_leaving(node, region, state))
     }
     where = {piece: value.producer for value, pieces in stored.items() for piece in pieces}
-    for piece in state.pieces:
+    for piece in state.all_pieces:
         if piece in where:
             program.record("rounded", where[piece], Reason("state", piece.reason), path=piece.name)
-        elif piece.value.producer.name != "bitcast_convert":  # Or else it is rounded already.
+        elif _is_unrounded(piece):
             warn_of_nearest(program, piece, "its last step is kept, or is not elementwise")
 
     exits = widen(program, region, "bf16")
-    apply_repairs(program, repairs)
     counts: Counter[str] = Counter()
     sites: dict[Node, Site] = {}
     for value, pieces in stored.items():
@@ -91,7 +109,7 @@ def _read_as_stored(program: Program, value: Value, stored: Value) -> None:
         program.replace(value, marked_cast(program, Place.after(stored), stored, "f32"), others)
 
 
-def _pieces_leaving(node: Node, region: set[Node], state: State) -> list[Piece]:
+def _pieces_leaving(node: Node, region: set[Node], state: State) -> list[Piece | Carried]:
     """The state that `node`'s result goes on to be, outside the region."""
     value = node.output
     onward = 0
@@ -104,18 +122,20 @@ def _pieces_leaving(node: Node, region: set[Node], state: State) -> list[Piece]:
     ]
 
 
-def _other_casts(program: Program, taken: dict[Node, Site], keep: Keep) -> dict[Node, Site]:
+def _casts_to_bf16(program: Program) -> list[Node]:
     known = program.scalars.known
-    casts = [
+    return [
         node
         for node in program.with_role(Role.CAST)
         if (node.inputs[0].dtype, node.output.dtype) == ("f32", "bf16")
-        and node not in taken
         and not node.has(Mark.LEGAL)
         and node.output not in known  # Noise on a constant would change what the program means.
-        and not keep.reason(node)
         and entry_of(program, node.block) is not None
     ]
+
+
+def _other_casts(program: Program, taken: dict[Node, Site], keep: Keep) -> dict[Node, Site]:
+    casts = [n for n in _casts_to_bf16(program) if n not in taken and not keep.reason(n)]
     reason = Reason("every-cast", 'the policy has rounding="stochastic"')
     for node in casts:
         program.record("rounded", node, reason)

@@ -2,13 +2,14 @@
 
 from bf16lower_passes.analysis.arithmetic import Arithmetic
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.state import Piece, State
+from bf16lower_passes.analysis.state import Carried, Piece, State
 from bf16lower_passes.decisions import Reason
-from bf16lower_passes.ir.op_table import ELEMENTWISE, REDUCTIONS, SUMS_OF_TWO
-from bf16lower_passes.ir.walks import downstream, other_input, with_roles
+from bf16lower_passes.ir.nodes import Node, Value
+from bf16lower_passes.ir.op_table import ELEMENTWISE, REDUCTIONS, SUMS_OF_TWO, Role
+from bf16lower_passes.ir.walks import downstream, is_light, other_input, with_roles
 
 
-def warn_of_nearest(program: Program, piece: Piece, why: str) -> None:
+def warn_of_nearest(program: Program, piece: Piece | Carried, why: str) -> None:
     text = f"bf16 state is rounded to nearest, so small updates are lost: {why}"
     remedy = "keep this state in f32, or let its update be rounded stochastically"
     reason = Reason("nearest-state", text, remedy)
@@ -29,6 +30,7 @@ def record_doubts(program: Program, state: State, is_named: bool) -> None:
     if not is_named:
         _record_indirect_updates(program, state)
     _warn_of_variances(program, state)
+    _warn_of_distances(program, state)
 
 
 def _record_indirect_updates(program: Program, state: State) -> None:
@@ -44,6 +46,27 @@ def _record_indirect_updates(program: Program, state: State) -> None:
             remedy = "if it takes small steps, name it with state=, or keep it in f32"
             reason = Reason("indirect-update", text, remedy)
             program.record("kept", piece.value.producer, reason, path=piece.name)
+
+
+def _warn_of_distances(program: Program, state: State) -> None:
+    """As DoG's step size, which is how far the weights have moved: rounding moves them too."""
+    arithmetic = program.analysis(Arithmetic)
+    held = {v for entry in program.entries for v in entry.body.arguments if v.dtype == "bf16"}
+
+    def stays_a_norm(node: Node, _: Value) -> bool:
+        return is_light(node) or node.role in REDUCTIONS
+
+    for node in program.with_role(Role.ARITHMETIC) if state.path else ():
+        if not arithmetic.is_difference(node) or node.output in state.path:
+            continue
+        sides = {term.core for term in arithmetic.terms(node)}
+        if len(sides) == 2 and sides <= held and not sides.isdisjoint(state.path):
+            norms = downstream([node.output], stays_a_norm)
+            roots = [v for v in norms if v.producer.name == "sqrt" and v.size == 1]
+            if not downstream(roots, stays_a_norm).isdisjoint(state.path):
+                text = "the step depends on a distance between bf16 arrays, which rounding inflates"
+                reason = Reason("distance-of-state", text, "keep that state in f32")
+                program.record("warning", node, reason)
 
 
 def _warn_of_variances(program: Program, state: State) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.state import State
 from bf16lower_passes.ir.nodes import Node, Value
-from bf16lower_passes.ir.op_table import BRANCHES, ELEMENTWISE, MOVEMENT, Role
+from bf16lower_passes.ir.op_table import BRANCHES, ELEMENTWISE, MOVEMENT, SCATTERS, Role
 from bf16lower_passes.ir.walks import downstream, readers, repeats, upstream, walk
 from bf16lower_passes.rewrites.retype import can_retype, trim_movement
 
@@ -33,8 +33,7 @@ def update_region(program: Program, state: State, is_free: Callable[[Node], bool
     region = {
         value.producer
         for value in state.path
-        if fuses(value.producer)
-        or (value.producer.role is Role.SCATTER_ADD and is_free(value.producer))
+        if fuses(value.producer) or (value.producer.role in SCATTERS and is_free(value.producer))
     }
     computed = [
         node.output

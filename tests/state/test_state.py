@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 from jax.sharding import NamedSharding
 
-from bf16lower import Policy, precision_lower, to_bf16
+from bf16lower import Policy, PrecisionWarning, precision_lower, to_bf16
 from support import BF16, decisions, f64, gpu_text, normal, same_bits
 
 ONES = np.ones(4096, BF16)
@@ -56,17 +56,14 @@ def test_small_updates_add_up(update, calls, right, tolerance):
         assert called.std() < 0.04 and f64(looped).std() < 0.04
 
 
-def test_a_rate_that_was_rounded_anyway_is_restored():
-    def average(e, x):
-        return jnp.asarray(0.999, BF16) * e + jnp.asarray(0.001, BF16) * x
-
-    step = precision_lower(average)
-    assert f64(repeat(lambda e: step(e, 2 * ONES), ONES, 2000)).mean() == pytest.approx(
-        1.8648, abs=0.01
-    )
-    assert "restored" in decisions(step.report(ONES, ONES), "warning")[0].reason
-    decay = precision_lower(lambda w: w * jnp.asarray(0.9999, BF16))
-    assert "exactly 1" in decisions(decay.report(ONES), "warning")[0].reason
+@pytest.mark.parametrize(
+    ("rate", "words"), [(0.999, "exactly 1"), (0.996, "rounded to bf16 already")]
+)
+def test_a_rate_that_was_rounded_anyway_stays_and_is_warned_of(rate, words):
+    step = precision_lower(lambda w, u: jnp.asarray(rate, BF16) * w + jnp.asarray(0.003, BF16) * u)
+    with pytest.warns(PrecisionWarning, match=words):
+        result = repeat(lambda w: step(w, 0 * ONES), ONES, 100)
+    assert f64(result).mean() == pytest.approx(f64(jnp.asarray(rate, BF16)) ** 100, abs=1e-3)
 
 
 OPTIMIZERS = {
@@ -101,6 +98,7 @@ def train(optimizer, loss, params, wrap, cast):
     return float(loss(jax.tree.map(jnp.float32, final[0]))), step, state, final
 
 
+@pytest.mark.filterwarnings("ignore:.*inner_state.*comes back as f32")  # inject_hyperparams
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_training_in_bf16_state_matches_f32(name):
     params = {"a": normal(32, 32) / 4, "b": normal(32, 32, seed=1) / 4}
@@ -251,7 +249,7 @@ def test_a_compiled_object_shares_the_counter():
 def test_an_outer_trace_needs_a_key():
     step = precision_lower(half_step)
     for outer in (jax.jit(step), lambda w: lax.scan(lambda w, _: (step(w), 0), w, length=2)):
-        with pytest.raises(ValueError, match=r"rounding_key=.*nearest"):
+        with pytest.raises(ValueError, match=r"rounding_key=.*state=\(\).*nearest"):
             outer(ONES)
     assert jax.eval_shape(step, ONES).dtype == BF16
     assert same_bits(jax.jit(step)(ONES, rounding_key=3), step(ONES, rounding_key=3))
@@ -259,7 +257,8 @@ def test_an_outer_trace_needs_a_key():
 
 def test_rounding_for_every_cast_and_for_none():
     nearest = precision_lower(half_step, Policy(rounding="nearest"))
-    assert same_bits(jax.jit(nearest)(ONES), ONES)
+    with pytest.warns(PrecisionWarning, match="rounded to nearest"):
+        assert same_bits(jax.jit(nearest)(ONES), ONES)
     assert "nearest" in decisions(nearest.report(ONES), "warning")[0].reason
     every, x = Policy(rounding="stochastic", matmul="all"), jnp.full((64, 64), 1 + 2**-9)
     for fun in (lambda x: x.astype(BF16), lambda x: x @ jnp.eye(64)):

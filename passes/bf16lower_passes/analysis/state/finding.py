@@ -1,21 +1,26 @@
-"""Find state: results that are arguments, updated.
+"""Find state: results that are arguments, updated, and bf16 loop carries that take steps.
 
-Sets of arguments are held as the bits of an integer, so that one walk serves them all.
+Sets of arguments and carries are held as the bits of an integer, so that one walk serves them all.
 """
 
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from bf16lower_passes.analysis.program import Entry, Program
-from bf16lower_passes.analysis.small_steps import SmallSteps
+from bf16lower_passes.analysis.state.descents import Descents
+from bf16lower_passes.analysis.state.pieces import DESCENDS, STEPS, Carried, Piece
+from bf16lower_passes.analysis.state.small_steps import SmallSteps
 from bf16lower_passes.decisions import PassError
+from bf16lower_passes.ir import locations
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import (
     COLLECTIVES,
     ELEMENTWISE,
     MOVEMENT,
     PLAIN,
+    SCATTERS,
     SUMS_OF_TWO,
     Role,
 )
@@ -25,31 +30,15 @@ _KEYS = re.compile(r"""\['[^']*'\]|\["[^"]*"\]|\.\w+""")
 _MOVES = MOVEMENT | {Role.SELECT, Role.CAST, Role.COLLECTIVE_MOVE}
 
 
-@dataclass(frozen=True)
-class Piece:
-    """An argument and a result that is computed from it."""
-
-    entry: Entry
-    argument: int
-    result: int
-    reason: str
-
-    @property
-    def name(self) -> str:
-        return self.entry.argument_path(self.argument)
-
-    @property
-    def value(self) -> Value:
-        return self.entry.results[self.result]
-
-
 @dataclass(slots=True)
 class _Sources:
-    """The arguments that reach a value; those with arithmetic; those with a small step."""
+    """The arguments that reach a value; those with arithmetic; those with a small step;
+    and those to which their gradient was added."""
 
     any: int = 0
     changed: int = 0
     stepped: int = 0
+    descended: int = 0
 
 
 class State:
@@ -59,10 +48,12 @@ class State:
     `through` are further roles that its path may cross, and then it may cross broadcasts too.
 
     Attributes:
-        pieces: the state.
+        pieces: the state that is passed in and returned.
+        carried: the state that lives only in a loop.
         near_misses: arguments that arithmetic takes to a result of their type, and no more.
         widened: bf16 arguments that would be state if they did not come back as f32.
-        path: each value between a piece's argument and its result, with those pieces as bits.
+        path: each value between a piece's argument and its result, with a bit for each of
+            `pieces` and then `carried`.
     """
 
     def __init__(
@@ -74,22 +65,26 @@ class State:
         through: frozenset[Role] = frozenset(),
     ) -> None:
         self.pieces: list[Piece] = list(pieces or ())
+        self.carried: list[Carried] = []
         self.near_misses: list[Piece] = []
         self.widened: list[Piece] = []
         self.path: dict[Value, int] = {}
         self._program, self._dtype, self._is_named = program, dtype, named is not None
         self._lanes = program.caller.lanes if program.caller else 0
-        self._roles = PLAIN | COLLECTIVES | {Role.SCATTER_ADD} | (ELEMENTWISE if named else set())
+        self._roles = PLAIN | COLLECTIVES | SCATTERS | (ELEMENTWISE if named else set())
         self._roles |= through
         self._may_repeat = bool(through)
         self._sources: dict[Value, _Sources] = {}
+        carries: dict[Node, int] = {}
         for entry in program.entries:
             numbers = _candidates(entry, dtype, named)
-            if numbers:
-                self._propagate(entry, numbers)
+            own = self._carries(entry) if dtype == "bf16" and named != () and not through else {}
+            carries |= own
+            if numbers or own:
+                self._propagate(entry, numbers, own)
                 if pieces is None:
                     self._pair(entry, numbers)
-        self._trace_back()
+        self._trace_back(carries)
         self._traced = self._snapshot()
 
     def is_current(self) -> bool:
@@ -107,8 +102,12 @@ class State:
             facts += (value.dtype, len(node.outputs), *(v for v in node.inputs if v in self.path))
         return facts
 
-    def pieces_and_bits(self, value: Value) -> list[tuple[Piece, int]]:
-        return [(self.pieces[number], 1 << number) for number in _bits(self.path.get(value, 0))]
+    @cached_property
+    def all_pieces(self) -> list[Piece | Carried]:
+        return [*self.pieces, *self.carried]
+
+    def pieces_and_bits(self, value: Value) -> list[tuple[Piece | Carried, int]]:
+        return [(self.all_pieces[number], 1 << number) for number in _bits(self.path.get(value, 0))]
 
     def is_step(self, node: Node, value: Value) -> bool:
         """Whether `node` adds `value`, which is not state, to state."""
@@ -119,7 +118,7 @@ class State:
         is_spread = repeats(node) and not (self._may_repeat or self._adds_lanes(node))
         if is_spread or not self._crosses(node):
             return []
-        return node.inputs[:1] if node.role is Role.SCATTER_ADD else node.data
+        return node.inputs[:1] if node.role in SCATTERS else node.data
 
     def _crosses(self, node: Node) -> bool:
         return node.role in self._roles or node.name == "abs"  # That is a select in effect.
@@ -134,27 +133,47 @@ class State:
             a == b or (b == 1 and axis + added < self._lanes)
             for axis, (a, b) in enumerate(trailing)
         )
-        return 0 <= added <= self._lanes and same
+        # vmap may put an axis elsewhere in the result than in the argument.
+        is_reordered = self._lanes > 0 and sorted(result.shape) == sorted(source.shape)
+        return (0 <= added <= self._lanes and same) or is_reordered
 
-    def _propagate(self, entry: Entry, numbers: list[int]) -> None:
-        steps = self._program.analysis(SmallSteps)
-        sources, arguments = self._sources, entry.body.arguments
+    def _carries(self, entry: Entry) -> dict[Node, int]:
+        """The bf16 arrays that `entry`'s loops carry, each with its bit."""
+        links = [
+            link
+            for link in self._program.with_role(Role.LINK)
+            if link.is_carry and link.output.dtype == "bf16" and link.output.size > 1
+            if link.block.enclosing()[-1] is entry.body
+        ]
+        return {link: bit for bit, link in enumerate(links, len(entry.body.arguments))}
+
+    def _propagate(self, entry: Entry, numbers: list[int], carries: dict[Node, int]) -> None:
+        steps, sources = self._program.analysis(SmallSteps), self._sources
+        seeds = {entry.body.arguments[number]: 1 << number for number in numbers}
+        seeds |= {value: 1 << bit for link, bit in carries.items() for value in link.outputs}
+        descents = Descents(self._program, seeds if self._dtype == "bf16" else {})
 
         def update(node: Node) -> list[Value]:
-            joined = _Sources()
+            joined = _Sources(1 << carries[node] if node in carries else 0)
             for value in self._carried(node):
                 if (given := sources.get(value)) is not None:
                     joined.any |= given.any
                     joined.changed |= given.changed if node.role in _MOVES else given.any
-                    joined.stepped |= given.any if steps.is_step(node, value) else given.stepped
+                    if steps.is_step(node, value):
+                        joined.stepped |= given.any
+                    elif given.stepped and not steps.rescales(node, value):
+                        joined.stepped |= given.stepped
+                    joined.descended |= given.descended
+                    if steps.may_descend(node, value):
+                        joined.descended |= given.any & descents.moved_by(node, value)
             if not joined.any:
                 return []
             changed = [v for v in node.outputs if v.is_float and sources.get(v) != joined]
             sources.update(dict.fromkeys(changed, joined))
             return changed
 
-        sources.update((arguments[number], _Sources(1 << number)) for number in numbers)
-        users = (user for number in numbers for user in arguments[number].users)
+        sources.update((value, _Sources(bit)) for value, bit in seeds.items())
+        users = (user for value in seeds for user in value.users)
         solve(self._program.in_order(), users, update)
 
     def _pair(self, entry: Entry, numbers: list[int]) -> None:
@@ -163,7 +182,8 @@ class State:
         passed = 0
         for index, result in enumerate(entry.results):
             reaching = self._sources.get(result, _Sources())
-            fitting = [n for n in _bits(reaching.any) if self._is_lanes_of(result, arguments[n])]
+            given = _bits(reaching.any & ~(-1 << len(arguments)))
+            fitting = [n for n in given if self._is_lanes_of(result, arguments[n])]
             passed |= sum(1 << n for n in fitting)
             options[index] = [n for n in fitting if reaching.changed >> n & 1]
         taken: set[int] = set()
@@ -176,6 +196,8 @@ class State:
             piece = Piece(entry, number, index, evidence[number][1])
             if piece.value.dtype != self._dtype:
                 self.widened += [piece] if piece.reason else []
+            elif self._dtype == "bf16" and _is_disowned(self._way_of(piece)):
+                continue
             elif piece.reason:
                 self.pieces.append(piece)
                 taken.add(number)
@@ -196,12 +218,14 @@ class State:
         is_donor = entry.attribute("arg_attrs", number, "jax.buffer_donor") is not None
         is_donated = is_alias or (is_donor and entry.results[index].dtype == self._dtype)
         has_path = _have_one_path(entry, number, index)
-        is_stepped = bool(self._sources[entry.results[index]].stepped >> number & 1)
+        sources = self._sources[entry.results[index]]
+        is_stepped, descends = (bool(b >> number & 1) for b in (sources.stepped, sources.descended))
         reasons = {
             "state= names it": self._is_named,
-            "it takes a small step": is_stepped,
+            STEPS: is_stepped,
             "it has the same path as its result": has_path,
             "it is donated to its result": is_donated,
+            DESCENDS: descends,
         }
         reason = next((text for text, holds in reasons.items() if holds), "")
         is_free = number not in taken
@@ -211,7 +235,7 @@ class State:
             has_path and is_stepped,
             has_path,
             is_free,
-            is_stepped,
+            is_stepped or descends,
             is_alias,
         ), reason
 
@@ -226,12 +250,24 @@ class State:
                 free.remove(index)
                 self.pieces.append(Piece(entry, number, index, "state= names it"))
 
-    def _trace_back(self) -> None:
-        for position, piece in enumerate(self.pieces):
-            for value in self._way_of(piece):
-                self.path[value] = self.path.get(value, 0) | 1 << position
+    def _trace_back(self, carries: dict[Node, int]) -> None:
+        def add(position: int, way: list[Value]) -> None:
+            self.path.update((value, self.path.get(value, 0) | 1 << position) for value in way)
 
-    def _way_of(self, piece: Piece) -> list[Value]:
+        for position, piece in enumerate(self.pieces):
+            add(position, self._way_of(piece))
+        for link, bit in carries.items():  # An outer loop's come before those inside it.
+            sources = self._sources.get(link.inputs[1], _Sources())
+            steps, descends = sources.stepped >> bit & 1, sources.descended >> bit & 1
+            if (steps or descends) and link.output not in self.path:
+                name = f"loop carry {len(self.carried)}"
+                carried = Carried(link, bit, name, STEPS if steps else DESCENDS)
+                way = self._way_of(carried)
+                if not (_only_accumulates(way, link) or _is_disowned(way)):
+                    add(len(self.pieces) + len(self.carried), [*way, *link.outputs])
+                    self.carried.append(carried)
+
+    def _way_of(self, piece: Piece | Carried) -> list[Value]:
         """The values between a piece's argument and its result."""
 
         def holds_it(value: Value) -> bool:
@@ -240,6 +276,21 @@ class State:
         if holds_it(piece.value):
             return walk([piece.value], lambda v: filter(holds_it, self._carried(v.producer)))
         return walk([piece.value], lambda v: v.producer.data if v.producer.role in _MOVES else ())
+
+
+def _only_accumulates(way: list[Value], link: Node) -> bool:
+    """Whether a loop adds to a carry and never reads it. The upcast pass holds that in f32."""
+    inside = [value for value in way if value is not link.outputs[2]]
+    own = {value.producer for value in way}
+    adds = all(n.role in _MOVES or n.role is Role.SCATTER_ADD or n.name in SUMS_OF_TWO for n in own)
+    return adds and all(u in own or u.role is Role.ASSEMBLE for v in inside for u in v.users)
+
+
+def _is_disowned(way: list[Value]) -> bool:
+    """Whether all of its arithmetic is in a nested decorator with `state=()`."""
+    computing = [value.producer for value in way if value.producer.role is Role.ARITHMETIC]
+    names = (locations.name_of(node.op.location) for node in computing)
+    return bool(computing) and all(locations.STATELESS_SCOPE in name for name in names)
 
 
 def _candidates(entry: Entry, dtype: str, named: tuple[int, ...] | None) -> list[int]:

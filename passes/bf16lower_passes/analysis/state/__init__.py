@@ -1,0 +1,6 @@
+"""Which values are state: the same thing from one step to the next, updated."""
+
+from bf16lower_passes.analysis.state.finding import State
+from bf16lower_passes.analysis.state.pieces import Carried, Piece
+
+__all__ = ["Carried", "Piece", "State"]

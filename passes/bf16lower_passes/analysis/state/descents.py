@@ -1,0 +1,45 @@
+"""Which sums add to an array something that derives from its own gradient."""
+
+import functools
+import operator
+
+from bf16lower_passes.analysis.gradients import backward_results
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir.nodes import Node, Value
+from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.walks import other_input, results_of, solve, walk
+
+
+class Descents:
+    """`seeds` are the arrays in question, each with a bit of its own."""
+
+    def __init__(self, program: Program, seeds: dict[Value, int]) -> None:
+        self._backward = set(backward_results(program)) if seeds else set()
+        # Through comparisons too: Rprop takes only the sign of a gradient.
+        self._derived = set(walk(self._backward, _following))
+        self._read = dict(seeds)  # For each value, the seeds that it is computed from.
+        if self._backward:
+            users = (user for value in seeds for user in value.users)
+            solve(program.in_order(), users, self._update)
+
+    def moved_by(self, total: Node, value: Value) -> int:
+        """The seeds of whose gradient the other term of this sum derives."""
+        term = other_input(total, value)
+        is_update = term in self._derived and value not in self._derived
+        return self._read.get(term, 0) if is_update and total.output not in self._backward else 0
+
+    def _update(self, node: Node) -> list[Value]:
+        read = self._read
+        joined = functools.reduce(operator.or_, (read.get(value, 0) for value in node.inputs), 0)
+        changed = [value for value in node.outputs if joined & ~read.get(value, 0)]
+        read.update((value, read.get(value, 0) | joined) for value in changed)
+        return changed
+
+
+def _following(value: Value) -> list[Value]:
+    """Not into the next trip of a loop, where the updated weights would count as a gradient."""
+    return results_of(
+        user
+        for user in value.users
+        if user.role is not Role.CONTRACTION and not (user.is_carry and user.inputs[1] is value)
+    )

@@ -1,0 +1,49 @@
+"""Find a program's own step counter, such as optax's `count` or Keras's `iterations`."""
+
+from bf16lower_passes.analysis.program import Entry, Program
+from bf16lower_passes.ir.nodes import Value
+from bf16lower_passes.ir.op_table import MOVEMENT, Role
+from bf16lower_passes.ir.walks import other_input, walk
+
+_KEEPS_COUNTING = frozenset({"add", "minimum"})
+
+
+def step_counters(program: Program, entry: Entry) -> list[Value]:
+    """The integer scalar arguments that come back changed, if one of them comes back increased.
+
+    One that wraps, like the microbatch of `optax.MultiSteps`, tells apart the calls in between.
+    """
+    vmap_depth = program.caller.lanes if program.caller else 0
+
+    def is_scalar(value: Value) -> bool:
+        # Under pmap or vmap it has a copy for each device or lane.
+        copies = vmap_depth + any(user.name == "sdy.manual_computation" for user in value.users)
+        return _is_integer(value) and (value.size == 1 or len(value.shape) <= copies)
+
+    arguments = [value for value in entry.body.arguments if is_scalar(value)]
+    increased, changed = set(), set()
+    for result in filter(_is_integer, entry.results if arguments else ()):
+        counting = walk([result], _counted_from)
+        if any(_increments(program, value) for value in counting):
+            increased.update(counting)
+        sources = walk([result], lambda value: filter(_is_integer, value.producer.inputs))
+        if any(value.producer.role is Role.ARITHMETIC for value in sources):
+            changed.update(sources)
+    return [] if increased.isdisjoint(arguments) else [v for v in arguments if v in changed]
+
+
+def _is_integer(value: Value) -> bool:
+    return value.dtype.startswith(("i", "ui")) and value.dtype != "i1"
+
+
+def _counted_from(value: Value) -> list[Value]:
+    node = value.producer
+    goes_on = node.role in MOVEMENT or node.role in (Role.SELECT, Role.CAST)
+    return list(filter(_is_integer, node.inputs)) if goes_on or node.name in _KEEPS_COUNTING else []
+
+
+def _increments(program: Program, value: Value) -> bool:
+    node, known = value.producer, program.scalars.known
+    return node.name == "add" and any(
+        known.get(term, 0) > 0 and other_input(node, term) not in known for term in node.inputs
+    )

@@ -1,0 +1,88 @@
+"""Catch bf16 state that no rule can tell from a pure function, by how the function is called.
+
+`w * decay` reads like `logits * scale`. But only state comes back as the same argument call after
+call, and then changes by little.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from bf16lower._check.judging import plain_verdicts
+from bf16lower._check.trials import Run, Trials
+from bf16lower._jitting.jit_options import signature_of
+from bf16lower_passes.decisions import Source
+
+STREAK = 32
+LARGEST_CHANGE = 1 / 16
+_MOST_CALLS = 3 * STREAK  # A pure function is not watched for ever.
+
+
+class Suspect(NamedTuple):
+    path: str
+    source: Source | None  # Of the result that is computed from it.
+
+
+class Watch:
+    """Follows the arguments that might be state, for one function's first calls."""
+
+    def __init__(self, trials: Trials) -> None:
+        self._doubts: dict[int, Suspect] = {}  # By their places among the leaves.
+        if trials.forms.settings.state is None:
+            told = {each.path for each in trials.report.decisions if each.action != "kept"}
+            updated = trials.updated_arguments
+            for place, path in enumerate(trials.paths):
+                if path in updated and path not in told:
+                    self._doubts[place] = Suspect(path, updated[path])
+        self._streaks = dict.fromkeys(self._doubts, 0)
+        self._sources: dict[int, int] = {}  # For each of those arguments, the result that it was.
+        self._results: dict[int, tuple[int, weakref.ref[Any]]] = {}  # The last call's, by id.
+        self._calls = 0
+
+    @property
+    def is_over(self) -> bool:
+        return not self._doubts or self._calls >= _MOST_CALLS
+
+    def is_due(self, leaves: Sequence[Any]) -> bool:
+        """Note a call's arguments. Whether one has now come back often enough to be judged."""
+        self._calls += 1
+        for number in self._doubts:
+            leaf = leaves[number] if number < len(leaves) else None
+            source, result = self._results.get(id(leaf), (-1, lambda: None))
+            is_back = leaf is not None and result() is leaf
+            goes_on = is_back and self._sources.get(number, source) == source
+            self._streaks[number] = self._streaks[number] + 1 if goes_on else int(is_back)
+            self._sources[number] = source
+        return max(self._streaks.values()) >= STREAK
+
+    def note_results(self, returned: Any) -> None:
+        arrays = [
+            (n, x) for n, x in enumerate(jax.tree.leaves(returned)) if isinstance(x, jax.Array)
+        ]
+        self._results = {id(array): (number, weakref.ref(array)) for number, array in arrays}
+
+    def judge(self, trials: Trials, run: Run) -> dict[int, Suspect]:
+        """End the watch. Returns the arguments that are state, by their places among the leaves."""
+        results, found = jax.tree.leaves(run.returned), {}
+        for number, doubt in self._doubts.items():
+            old, new = trials.leaves[number], results[self._sources[number]]
+            if self._streaks[number] >= STREAK and old.shape == new.shape:
+                (change,) = plain_verdicts(new, old, trials.devices)
+                if change.error < LARGEST_CHANGE:
+                    found[number] = doubt
+        self._doubts = {}
+        return found
+
+
+def state_numbers(trials: Trials, places: Sequence[int]) -> tuple[int, ...]:
+    """What `state=` must be, to name the leaves at `places` beside the state that is known."""
+    known = set(trials.report.state)
+    wanted = {*places, *(n for n, path in enumerate(trials.paths) if path in known)}
+    dynamic = trials.forms.arguments.dynamic(trials.args, trials.kwargs)
+    owners = [name for name, tree in dynamic.items() for _ in jax.tree.leaves(tree)]
+    parameters = signature_of(trials.forms.fun).parameters
+    numbers = {name: number for number, name in enumerate(parameters)}
+    found = (numbers.get(owners[place], owners[place]) for place in wanted)  # type: ignore[arg-type]
+    return tuple(sorted({number for number in found if isinstance(number, int)}))
