@@ -84,8 +84,10 @@ def test_tune_blames_the_matmul_whose_stored_result_is_the_cause():
 
     x, w = exact(jnp.abs(normal(256, 256))), exact(1 + 0.05 * normal(256, 256, seed=1))
     args = normal(256, 256, seed=2), x, w, normal(256, 256, seed=3)
-    assert compare(jax.grad(loss), *args, policy=ALL).error > 0.05
-    assert tune(jax.grad(loss), *args, tolerance=0.02, policy=ALL).keep == ("matmul#0",)
+    # Or a CPU may skip the rounding of a result that is widened at once.
+    strict = jax.jit(jax.grad(loss), compiler_options={"xla_allow_excess_precision": False})
+    assert compare(strict, *args, policy=ALL).error > 0.05
+    assert tune(strict, *args, tolerance=0.02, policy=ALL).keep == ("matmul#0",)
 
 
 def test_tune_blames_the_stack_that_a_scan_saves():
