@@ -24,7 +24,7 @@ func.func @a_rate_beside_its_complement_stays_as_written(%old: !v, %new: !v) -> 
 // CHECK-LABEL: "decisions"
 // CHECK: "code": "constant-rounded"
 func.func @a_rate_on_its_own(%old: !v, %new: !v) -> !v {
-  %a = stablehlo.constant dense<0.9> : !v
+  %a = stablehlo.constant dense<0.98> : !v
   %b = stablehlo.constant dense<0.2> : !v
   %0 = stablehlo.multiply %a, %old : !v
   %1 = stablehlo.multiply %b, %new : !v
