@@ -1,17 +1,14 @@
-"""What the decorator adds to `jax.jit`: in each call, and in the first."""
+"""What the decorator adds to `jax.jit` in each call."""
 
-import argparse
-import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-import transformer
-from bf16lower import precision_lower, to_bf16
+from bf16lower import precision_lower
 from timing import describe_machine, markdown, race, with_state
 
 
@@ -48,34 +45,9 @@ def dispatch_cost(dtype: str, calls: int = 1000) -> list[str]:
     return [f"a call that does not wait, {dtype} state", *medians, f"{added * 1e6:+.1f} µs"]
 
 
-def first_call(jit: Callable[..., Any], arguments: Sequence[Any]) -> float:
-    jax.clear_caches()
-    start = time.perf_counter()
-    jax.block_until_ready(jit(transformer.train_step())(*arguments))
-    return time.perf_counter() - start
-
-
-def first_call_cost(dtype: str, rounds: int) -> list[str]:
-    config = transformer.Config()
-    params = transformer.init(config)
-    state = params, transformer.OPTIMIZER.init(params)
-    arguments = *(state if dtype == "float32" else to_bf16(state)), transformer.tokens(config)
-    timed = functools.partial(first_call, arguments=arguments)
-    plain, lowered = zip(
-        *((timed(jax.jit), timed(precision_lower)) for _ in range(rounds)), strict=True
-    )
-    ratio = statistics.median(ours / theirs for ours, theirs in zip(lowered, plain, strict=True))
-    medians = (f"{statistics.median(seconds):.2f} s" for seconds in (plain, lowered))
-    return [f"a transformer's first step, {dtype} state", *medians, f"{ratio:.2f}×"]
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="of first calls")
-    rounds = parser.parse_args().rounds
     rows = [["", "jax.jit", "precision_lower", "cost"], *map(call_cost, ("float32", "bfloat16"))]
     rows += map(dispatch_cost, ("float32", "bfloat16"))
-    rows += [first_call_cost(dtype, rounds) for dtype in ("float32", "bfloat16")]
     print(f"{describe_machine()}\n\n{markdown(rows)}")
 
 

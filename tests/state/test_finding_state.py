@@ -78,7 +78,7 @@ def test_a_sum_that_a_loop_never_reads_is_held_in_f32_instead():
     assert lowered.report(HALF).state == () and error(lowered(HALF), 3 * ONES) < 0.01
 
 
-def train_in_a_list(optimizer):
+def lowered_in_a_list(optimizer):
     def step(carry):
         params, state = carry
         grads = jax.grad(lambda p: 0.5 * jnp.square(p[0] - 0.5).sum())(params)
@@ -86,13 +86,17 @@ def train_in_a_list(optimizer):
         new = jax.tree.map(lambda a, b: a.astype(b.dtype), new, state)
         return optax.apply_updates(params, updates), new
 
-    return step, to_bf16(([ONES], optimizer.init([ONES])))
+    return precision_lower(step), to_bf16(([ONES], optimizer.init([ONES])))
 
 
-@pytest.mark.parametrize("make", [lambda: optax.rprop(1e-3), optax.contrib.dog])
-def test_a_step_with_no_scalar_factor(make):
-    step, carry = train_in_a_list(make())
-    (w,), _ = repeat(precision_lower(step), carry, times=200)
+def test_a_step_with_no_scalar_factor():
+    (w,), _ = repeat(*lowered_in_a_list(optax.rprop(1e-3)), times=200)
+    assert f64(w).mean() == pytest.approx(0.5, abs=0.02)
+
+
+def test_a_step_that_grows_with_the_distance_moved_trains_and_warns():
+    with pytest.warns(PrecisionWarning, match="distance between bf16 arrays"):
+        (w,), _ = repeat(*lowered_in_a_list(optax.contrib.dog()), times=200)
     assert f64(w).mean() == pytest.approx(0.5, abs=0.02)
 
 
