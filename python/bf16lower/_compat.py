@@ -16,7 +16,7 @@ import jax
 from jaxlib.mlir import ir
 
 _PRIVATE_NAMES = {
-    "core": ("trace_state_clean", "unsafe_am_i_under_a_jit", "positional_effects"),
+    "core": ("trace_state_clean", "unsafe_am_i_under_a_jit", "positional_effects", "AbstractToken"),
     "pjit": ("jit_p", "make_jit", "_resolve_and_lower"),
     "interpreters.batching": ("bdim_at_front", "fancy_primitive_batchers"),
     "interpreters.mlir": ("_lowerings", "lower_per_platform", "ModuleContext.replace"),
@@ -200,6 +200,15 @@ def context_for(module: ir.Module, ctx: Any, parameters: Any) -> Any:
         lowering_parameters=parameters,
         platforms=ctx.platforms or ctx.module_context.platforms,
     )
+
+
+def give_tokens_a_sharding(ctx: Any) -> None:
+    """In jax 0.11.2, a jit inside another asks each result for its sharding, even a token."""
+    core = _private("core")
+    if any(aval is core.abstract_token for aval in ctx.avals_out):
+        token = core.AbstractToken()
+        token.sharding = core.ShapedArray((), bool).sharding
+        ctx.avals_out = [token if aval is core.abstract_token else aval for aval in ctx.avals_out]
 
 
 def with_rules(parameters: Any, rules: Sequence[tuple[Any, Any]]) -> Any:

@@ -1,5 +1,7 @@
 """The public cast, and the quality of its noise."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -116,3 +118,13 @@ def test_huge_arrays_compile_with_no_noise_tensor(shape):
 def test_a_bad_key_is_refused(key):
     with pytest.raises(TypeError, match="step number"):
         stochastic_round(HALFWAY, key)
+
+
+def test_leaves_of_one_shape_share_a_kernel():
+    """Or a deep model would compile its rounding once for each leaf."""
+    leaves = [jnp.ones((16, 16), jnp.bfloat16)] * 8
+    step = precision_lower(lambda ws, gs: [w - 1e-3 * g for w, g in zip(ws, gs, strict=True)])
+    text = step.lower(leaves, leaves).compile().as_text()
+    bodies = re.findall(r"^%?fused\S* \(.*?\{\n(.*?)^\}", text, re.S | re.M)
+    kernels = [re.sub(r"%[\w.-]+|, metadata=.*", "", body) for body in bodies if "iota" in body]
+    assert len(kernels) == 8 and len(set(kernels)) == 1

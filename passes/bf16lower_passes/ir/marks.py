@@ -11,4 +11,5 @@ class Mark(StrEnum):
     EDGE = "bf16lower.edge"  # A cast at the edge of a region that a pass retyped.
     TILED = "bf16lower.tiled"  # A contraction that runs on one tile.
     WIRE = "bf16lower.wire"  # A collective that --bf16-collectives wrote.
+    NOISE = "bf16lower.noise"  # A barrier that keeps a word of the noise out of XLA's fusions.
     LEGAL = "bf16lower.legal"  # An op that --bf16-legalize-cpu wrote.

@@ -7,6 +7,7 @@ from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.program import Entry, Program
 from bf16lower_passes.analysis.state.step_counters import step_counters
+from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value, tensor
 from bf16lower_passes.ir.op_table import BRANCHES, ISOLATED
 from bf16lower_passes.ir.shardings import enclosing_mesh, manual_axes, manual_computations
@@ -66,10 +67,20 @@ class Noise:
         name = caller.name if caller else f"{_module_name(program)}.{entry.name}"
         words = self._kernels.site_words(caller.seed if caller else self._seed, name, *site)
         constants = [program.constant(place, np.uint32(word)) for word in words]
-        inputs = [*cast.inputs, *stream, *constants]
+        inputs = [*cast.inputs, *stream, *self._opaque(constants)]
         (bits,) = call_shared_kernel(program, place, self._kernels.rounded_bits, inputs)
         program.replace(cast.output, program.bitcast(place, bits, "bf16"))
         program.erase(cast)
+
+    def _opaque(self, words: list[Value]) -> list[Value]:
+        """XLA would fuse these words into each update, and then compile a kernel for each leaf.
+
+        As operands, they let leaves of one shape share a kernel.
+        """
+        hidden = [self._program.barrier(Place.after(word), word) for word in words]
+        for word in hidden:
+            self._program.mark(word.producer, Mark.NOISE)
+        return hidden
 
     def _stream(self, block: Block) -> list[Value]:
         """The two words of the innermost loop's iteration, or else of the call."""
@@ -78,9 +89,8 @@ class Noise:
         for scope in reversed(scopes):
             if scope not in self._streams:
                 is_call = scope.owner is None
-                self._streams[scope] = (
-                    self._of_call(scope) if is_call else self._of_trip(scope, outer)
-                )
+                words = self._of_call(scope) if is_call else self._of_trip(scope, outer)
+                self._streams[scope] = self._opaque(words)
             outer = self._streams[scope]
         return outer
 

@@ -1,6 +1,7 @@
 """The check on a function's first call: when it is due, whether it can run, and what follows."""
 
 import dataclasses
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -204,7 +205,7 @@ def _extra_bytes(compiled: Any) -> int:
 
 def _bytes_on_a_device(arrays: Sequence[Any]) -> int:
     shards = ((array.sharding.shard_shape(array.shape), array.dtype) for array in arrays)
-    return sum(jax.ShapeDtypeStruct(*shard).size * shard[1].itemsize for shard in shards)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shards)
 
 
 def _explain(error: Exception) -> str:

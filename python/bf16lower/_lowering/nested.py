@@ -21,6 +21,7 @@ from bf16lower._lowering.rewriting import rewrite
 
 
 def lower_nested(jax_rule: Callable[..., Any], ctx: Any, *values: Any, **params: Any) -> Any:
+    _compat.give_tokens_a_sharding(ctx)
     if not isinstance(params["name"], Mark):
         return jax_rule(ctx, *values, **params)
     rule = functools.partial(_lower_for, jax_rule)

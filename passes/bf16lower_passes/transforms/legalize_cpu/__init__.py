@@ -37,6 +37,8 @@ def run(program: Program, options: LegalizeCpu) -> None:
             _store_once(program, node, is_fenced)
         elif is_fenced and _adds_received_rows(node):
             _add_row_by_row(program, node)
+        elif is_fenced and node.role is Role.LINK and node.has(Mark.NOISE):
+            _hide_in_a_power(program, node)
         elif node.role is Role.PERIODIC:
             _compute_table_once(program, node.output, is_fenced)
     if is_fenced:
@@ -80,6 +82,16 @@ def _store_once(program: Program, node: Node, is_fenced: bool) -> None:
     else:
         stored = program.barrier(place, state)
     program.replace(state, stored, users)
+
+
+def _hide_in_a_power(program: Program, barrier: Node) -> None:
+    """Those versions fuse through a barrier, but never take a power again for each element."""
+    word, place = barrier.inputs[0], Place.before(barrier)
+    one = program.barrier(place, program.splat(place, (), word.dtype, 1))
+    program.set_input(
+        barrier, 0, program.create(place, "power", [word, one], [word.handle.type]).output
+    )
+    program.unmark(barrier, Mark.NOISE)
 
 
 def _compute_table_once(program: Program, table: Value, is_fenced: bool) -> None:
