@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from bf16lower import Policy, keep_f32, precision_lower
-from bf16lower_passes.transforms.collectives import buckets, wire_cost
+from bf16lower_passes.targets import HARDWARE
+from bf16lower_passes.transforms.collectives import buckets
 from sharded_models import wire_bytes
 
 N = 2**14  # Elements in the smallest f32 array that is compressed.
@@ -121,7 +123,7 @@ def test_groups_given_by_index():
 
 @pytest.mark.parametrize(("target", "limit", "ratio"), [("gpu", 2, 0.68), ("tpu", 4, 0.76)])
 def test_a_large_group_joins_runs_of_neighbours_by_an_f32_ring(monkeypatch, target, limit, ratio):
-    monkeypatch.setattr(wire_cost, "NEIGHBOURHOOD", limit)
+    monkeypatch.setitem(HARDWARE, target, replace(HARDWARE[target], node_size=limit))
     x = normal(8, 8, N)
     run = Run(on_devices(lambda x: lax.psum(x, "a")), x, target=target)
     assert error(run.result[5], x.sum(0)) < 3e-3

@@ -22,7 +22,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "widen_results": (Policy.widen_results, "return bf16 results that were computed in f32 as f32"),
     "keep": (Policy.keep, "scope patterns and op identifiers to leave in f32"),
     "memory": (Policy.memory, "store activations in bf16, rebuild them, and tile logits"),
-    "target": ("gpu", "the hardware; cpu-bf16 is a CPU with bf16 dot instructions"),
+    "target": ("gpu", "the hardware; cpu-bf16 has bf16 dot instructions, and gpu-old has none"),
     "state": (None, "the numbers of the arguments that hold state, in place of detecting them"),
     "seed": (None, "use constant noise from this seed, and add no key argument"),
     "barriers": ("auto", "fence each dot; auto does so if the installed jaxlib needs it"),

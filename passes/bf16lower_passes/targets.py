@@ -1,13 +1,14 @@
 """The kinds of hardware that the passes tell apart, and what each can do."""
 
 import functools
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, get_args
 
 from bf16lower_passes.policy import suggest
 
-Target = Literal["cpu", "cpu-bf16", "gpu", "tpu"]
+Target = Literal["cpu", "cpu-bf16", "gpu", "gpu-old", "tpu", "unknown"]
 TARGETS: tuple[Target, ...] = get_args(Target)
 
 
@@ -30,6 +31,7 @@ class Hardware:
     drops_cast_pairs: bool = False  # It deletes f32 → bf16 → f32, and so stores the f32.
     rematerializes_operands: bool = False  # An extra pass over memory costs less than saving one.
     is_torus: bool = False  # An all-to-all crowds its middle links, where a ring uses them all.
+    node_size: int | None = None  # Devices with fast links between them, and slow ones to others.
     smallest_message: int | None = None  # In bytes, if latency and not topology limits fan-out.
     largest_bucketed: int | None = None  # In bytes, if flattening an array into a bucket copies it.
 
@@ -56,23 +58,35 @@ _ACCELERATOR = Hardware(
     has_narrow_collectives=True,
     hoists_accumulated_sums=True,
     holds_gradients="always",
+    node_size=8,
+)
+_GPU = replace(
+    _ACCELERATOR, lacks_mixed_convolutions=True, drops_cast_pairs=True, rematerializes_operands=True
 )
 HARDWARE: dict[Target, Hardware] = {
     "cpu": _CPU,
     "cpu-bf16": replace(_CPU, has_bf16_dots=True),
-    "gpu": replace(
-        _ACCELERATOR,
-        lacks_mixed_convolutions=True,
-        drops_cast_pairs=True,
-        rematerializes_operands=True,
-    ),
+    "gpu": _GPU,
+    "gpu-old": replace(_GPU, has_bf16_dots=False, rounds_f32_operands=False),
     "tpu": replace(
         _ACCELERATOR, holds_gradients="if sharded", is_torus=True, largest_bucketed=2**18
+    ),
+    "unknown": replace(
+        _ACCELERATOR,
+        has_bf16_dots=False,
+        has_f16_dots=False,
+        hoists_accumulated_sums=False,
+        holds_gradients="never",
     ),
 }
 ACCELERATORS = tuple(name for name, hardware in HARDWARE.items() if hardware.is_accelerator)
 
 _BF16_DOT_FLAGS = {"avx512_bf16", "amx_bf16"}
+_GPU_PLATFORMS = ("gpu", "cuda", "rocm")
+# NVIDIA's cards before Ampere and AMD's before the MI100, for a device that tells only its name.
+_OLD_CARDS = re.compile(
+    r"Tesla|GTX|TITAN|RTX 20\d\d\b(?! Ada)|Quadro|\b(?:[KMP]\d\d?|T4G?|[PV]100|MI[256]\d)\b", re.I
+)
 
 
 def check_target(target: object) -> None:
@@ -80,11 +94,22 @@ def check_target(target: object) -> None:
         raise ValueError(f"There is no target {target!r}; {suggest(target, TARGETS)}.")
 
 
-def detect_target(platform: str) -> Target:
-    """The target for one of JAX's lowering platforms."""
+def detect_target(platform: str, device: object = None) -> Target:
+    """The target for one of JAX's lowering platforms, and its real or abstract device if known."""
     if platform == "cpu":
         return "cpu-bf16" if _host_has_bf16_dots() else "cpu"
-    return "tpu" if platform == "tpu" else "gpu"
+    if platform in _GPU_PLATFORMS:
+        return "gpu" if _gpu_has_bf16_dots(device) else "gpu-old"
+    return "tpu" if platform == "tpu" else "unknown"
+
+
+def _gpu_has_bf16_dots(device: object) -> bool:
+    capability = str(getattr(device, "compute_capability", ""))
+    if nvidia := re.fullmatch(r"(\d+)\.\d+", capability):
+        return int(nvidia[1]) >= 8
+    if amd := re.match(r"gfx([0-9a-f]+)", capability):
+        return 0x908 <= int(amd[1], 16) < 0x1000 or int(amd[1], 16) >= 0x1100
+    return not _OLD_CARDS.search(getattr(device, "device_kind", ""))
 
 
 @functools.cache

@@ -117,6 +117,20 @@ def platforms_of(computation: Any) -> Sequence[str]:
     return computation._platforms  # type: ignore[no-any-return]
 
 
+def devices_named_by(computation: Any) -> list[Any]:
+    """A real device and an abstract one, each if the computation names it."""
+    mesh = computation.compile_args["context_mesh"].abstract_mesh
+    return [next(iter(computation._device_list or ()), None), mesh.abstract_device]
+
+
+def devices_in(context: Any) -> list[Any]:
+    """The same, for the module that is being written."""
+    axes = context.axis_context
+    assigned = getattr(axes, "device_assignment", None) or (None,)
+    meshes = [getattr(axes, name, None) for name in ("abstract_mesh", "mesh")]
+    return [assigned[0], *(mesh.abstract_mesh.abstract_device for mesh in meshes if mesh)]
+
+
 def unwrap_jit(fun: Any) -> tuple[Any, dict[str, Any]]:
     """The function inside `jax.jit(fun, **options)`, and those options with their argument
     numbers and names resolved. Anything else comes back with no options."""

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.sharding_propagation import states_automatic_shardings
 from bf16lower_passes.ir.nodes import Block
+from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.replica_groups import device_counts
 from bf16lower_passes.ir.shardings import Mesh, enclosing_mesh, free_axes
 
@@ -14,6 +15,7 @@ class AutomaticSharding(Enum):
 
     NONE = auto()  # There is one device, or every mesh axis is manual.
     STATED = auto()  # Shardy can tell how each value will be split.
+    GSPMD = auto()  # Values are split, in the older notation, which Shardy does not follow.
     UNSTATED = auto()  # There are several devices, but no Shardy annotation splits a value.
     HIDDEN = auto()  # An enclosing trace decides.
 
@@ -28,7 +30,20 @@ def automatic_sharding(program: Program, block: Block | None = None) -> Automati
         return AutomaticSharding.HIDDEN if is_hidden else AutomaticSharding.NONE
     if program.analysis(states_automatic_shardings):
         return AutomaticSharding.STATED
+    if program.analysis(_has_gspmd_splits):
+        return AutomaticSharding.GSPMD
     return AutomaticSharding.UNSTATED if has_devices else AutomaticSharding.NONE
+
+
+def _has_gspmd_splits(program: Program) -> bool:
+    stated = [
+        entry.attribute(kind, index, "mhlo.sharding")
+        for entry in program.entries
+        for kind, values in (("arg_attrs", entry.body.arguments), ("res_attrs", entry.results))
+        for index in range(len(values))
+    ]
+    stated += [node.attribute("mhlo.sharding") for node in program.with_role(Role.LAYOUT)]
+    return any("devices=" in sharding.value for sharding in stated if sharding is not None)
 
 
 def is_wholly_manual(program: Program, block: Block) -> bool:

@@ -34,7 +34,7 @@ class Editor(Graph):
             name if "." in name else f"stablehlo.{name}",
             results=list(types),
             operands=[value.handle for value in inputs],
-            attributes=dict(attributes or {}),
+            attributes={**(place.metadata if inputs else {}), **(attributes or {})},
             regions=len(regions),
             loc=place.location,
             ip=place.point,
@@ -53,6 +53,8 @@ class Editor(Graph):
             op.location = place.location
         *ops, terminator = body.operations
         for op in ops:
+            for name, attribute in place.metadata.items() if len(op.operands) else ():
+                op.attributes[name] = attribute
             place.point.insert(op.operation.detach_from_parent())
             self._adopt(op.operation, place)
         results = [self.values[returned] for returned in terminator.operands]

@@ -8,6 +8,7 @@ from jaxlib.mlir import ir
 
 from bf16lower_passes.ir import op_table
 from bf16lower_passes.ir.constants import splat_value
+from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Block, Node, Value
 from bf16lower_passes.ir.op_table import Role
 
@@ -111,7 +112,9 @@ class Graph:
         for result in op.results:
             self.index_value(result, node, block)
         self.nodes[node.output.handle if node.outputs else identity(op)] = node
-        if name == "power" and _is_two(node.inputs[1]):
+        if block.owner is not None and block.owner.name == "async_start":
+            node.role = Role.OTHER  # That region may hold this one op, and nothing else.
+        elif name == "power" and _is_two(node.inputs[1]):
             node.role = Role.ARITHMETIC  # As the other spellings of a square are.
         elif node.role is Role.OTHER:
             for region in op.regions:
@@ -155,6 +158,8 @@ class Graph:
             target = node.attribute("call_target_name").value
             roles = op_table.CUSTOM_CALL_ROLES.items()
             return next((role for pattern, role in roles if pattern.fullmatch(target)), Role.OTHER)
+        if node.name == "reduce_precision" and node.has(Mark.SOLVER):
+            return Role.FACTORIZATION
         by_combiner = op_table.ROLES_BY_COMBINER.get(node.name)
         if by_combiner is None:
             return Role.OTHER

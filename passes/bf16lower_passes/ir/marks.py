@@ -12,4 +12,5 @@ class Mark(StrEnum):
     TILED = "bf16lower.tiled"  # A contraction that runs on one tile.
     WIRE = "bf16lower.wire"  # A collective that --bf16-collectives wrote.
     NOISE = "bf16lower.noise"  # A barrier that keeps a word of the noise out of XLA's fusions.
+    SOLVER = "bf16lower.solver"  # It stands at the edge of a solver that is written out as loops.
     LEGAL = "bf16lower.legal"  # An op that --bf16-legalize-cpu wrote.

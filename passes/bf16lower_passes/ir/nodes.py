@@ -13,6 +13,8 @@ from bf16lower_passes.ir.op_table import FLOAT_BYTES, Role
 
 # Stands for a dimension that is known only at run time, where a decision needs a size.
 ASSUMED_DYNAMIC_SIZE = 128
+METADATA = "mhlo.frontend_attributes"
+_HAVE_OWN_METADATA = frozenset({"func.call", "custom_call", "while", "case", "if"})
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -118,10 +120,11 @@ class Place:
     point: ir.InsertionPoint
     block: Block
     location: ir.Location
+    neighbour: Node | None = None  # The op that they serve.
 
     @classmethod
     def before(cls, node: Node) -> Place:
-        return cls(ir.InsertionPoint(node.op), node.block, node.op.location)
+        return cls(ir.InsertionPoint(node.op), node.block, node.op.location, node)
 
     @classmethod
     def start_of(cls, block: Block, location: ir.Location) -> Place:
@@ -132,7 +135,17 @@ class Place:
         if isinstance(value.handle.owner, ir.Block):
             return cls.start_of(value.block, value.handle.location)
         op = value.handle.owner.operation
-        return cls(ir.InsertionPoint.after(op), value.block, op.location)
+        return cls(ir.InsertionPoint.after(op), value.block, op.location, value.producer)
+
+    @property
+    def metadata(self) -> dict[str, ir.Attribute]:
+        """What `set_xla_metadata`, a scheduling group or `compute_on` said of the neighbour."""
+        node = self.neighbour
+        # Those of a call, a loop or a custom call are about that op alone.
+        if node is None or node.role is Role.LINK or node.name in _HAVE_OWN_METADATA:
+            return {}
+        found = node.attribute(METADATA)
+        return {} if found is None else {METADATA: found}
 
 
 def is_edge(node: Node) -> bool:

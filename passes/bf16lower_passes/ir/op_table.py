@@ -84,7 +84,7 @@ CUSTOM_CALL_ROLES = {
     re.compile(r"Sharding|annotate_device_placement"): Role.LAYOUT,
     re.compile(r"AllocateBuffer"): Role.BUFFER,
     re.compile(
-        r"(lapack|blas|cu|cusolver|cublas|hip|hipsolver|hipblas)_.*|Cholesky|Qr|Eigh"
+        r"(lapack|blas|(cu|hip)(solver|blas|hybrid|sparse(?=_gtsv))?)_.*|Cholesky|Qr|Eigh"
         r"|LuDecomposition|ProductOfElementaryHouseholderReflectors"
     ): Role.FACTORIZATION,
     re.compile(r".*(cudnn|cublas|triton|mosaic|tpu_custom_call|scaled_dot).*"): Role.KERNEL,

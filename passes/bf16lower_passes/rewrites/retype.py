@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection
 
+from bf16lower_passes.analysis.host_memory import host_values
+from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.editor import Editor
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
@@ -29,12 +31,13 @@ def marked_cast(editor: Editor, place: Place, value: Value, dtype: str) -> Value
 
 
 def retype(
-    editor: Editor, nodes: Collection[Node], old: str, new: str, enter: Cast, leave: Cast
+    editor: Program, nodes: Collection[Node], old: str, new: str, enter: Cast, leave: Cast
 ) -> dict[Value, Value]:
     """Make `nodes` compute in `new` where they computed in `old`. A contraction keeps its inputs.
 
     Returns, for each value that is read outside, the `old` value that its readers now get.
     """
+    nodes = _without_casts_on_the_host(editor, nodes)
     ordered = sorted(nodes, key=lambda node: node.order)
     entering: dict[tuple[Value, Block], list[Node]] = {}
     for node in ordered:
@@ -70,7 +73,21 @@ def retype(
     return exits
 
 
-def widen(editor: Editor, nodes: Collection[Node], dtype: str) -> dict[Value, Value]:
+def _without_casts_on_the_host(program: Program, nodes: Collection[Node]) -> Collection[Node]:
+    """A stay in host memory changes its type as a whole, or not at all."""
+    on_host = program.analysis(host_values)
+    if not on_host:
+        return nodes
+
+    def sharing(node: Node) -> list[Node]:
+        held = on_host.intersection(node.inputs + node.outputs)
+        return [other for value in held for other in (value.producer, *value.users)]
+
+    outside = [n for value in on_host for n in (value.producer, *value.users) if n not in nodes]
+    return set(nodes).difference(walk(outside, sharing))
+
+
+def widen(editor: Program, nodes: Collection[Node], dtype: str) -> dict[Value, Value]:
     """Make `nodes` compute in f32 where they computed in `dtype`, between marked casts."""
     return retype(
         editor,

@@ -80,9 +80,10 @@ def placement_beside(trees: Iterable[Any]) -> Placement:
     """Where a key must be, for a call with these arguments and shardings to move nothing."""
     for leaf in jax.tree.leaves(list(trees)):
         sharding = leaf if isinstance(leaf, Sharding) else getattr(leaf, "sharding", None)
-        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
-            return NamedSharding(sharding.mesh, jax.P())
-        if isinstance(sharding, Sharding) and getattr(leaf, "committed", True):
+        if isinstance(sharding, NamedSharding):
+            if isinstance(sharding.mesh, Mesh):  # An abstract one has no devices.
+                return NamedSharding(sharding.mesh, jax.P())
+        elif isinstance(sharding, Sharding) and getattr(leaf, "committed", True):
             devices: Any = sharding.device_set
             device, *others = devices
             if not others and device != jax.local_devices()[0]:

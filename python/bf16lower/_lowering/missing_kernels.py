@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
 from jax.interpreters import mlir
 
 from bf16lower import _compat
+from bf16lower._lowering.lost_hints import equations_in, keeping_hints
 from bf16lower_passes.decisions import PassError
 
 Lowered = TypeVar("Lowered")
@@ -20,6 +20,7 @@ def lower_with_missing_kernels(
     lower: Callable[[Any], Lowered], jaxpr: Any, parameters: Any
 ) -> Lowered:
     """`lower(parameters)` or, if that fails, again with rules that fall back on f32."""
+    parameters = keeping_hints(jaxpr, parameters)
     try:
         return lower(parameters)
     except _NO_KERNEL as error:
@@ -32,14 +33,11 @@ def lower_with_missing_kernels(
 
 def _widening_rules(body: Any, parameters: Any) -> list[tuple[Any, Any]]:
     """A rule for each primitive of `body` with a 16-bit operand: as it is, or else in f32."""
-    primitives = set()
-    pending = [body.jaxpr]
-    while pending:
-        for equation in pending.pop().eqns:
-            nested = list(jaxprs_in_params(equation.params))
-            pending += nested
-            if not nested and any(_is_half(variable.aval) for variable in equation.invars):
-                primitives.add(equation.primitive)
+    primitives = {
+        equation.primitive
+        for equation, is_leaf in equations_in(body.jaxpr)
+        if is_leaf and any(_is_half(variable.aval) for variable in equation.invars)
+    }
     return [(each, functools.partial(_lower, each, parameters)) for each in primitives]
 
 

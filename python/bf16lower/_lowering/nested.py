@@ -18,6 +18,7 @@ from bf16lower._lowering.listeners import publish
 from bf16lower._lowering.marks import Mark
 from bf16lower._lowering.missing_kernels import lower_with_missing_kernels
 from bf16lower._lowering.rewriting import rewrite
+from bf16lower._lowering.target import target_for
 
 
 def lower_nested(jax_rule: Callable[..., Any], ctx: Any, *values: Any, **params: Any) -> Any:
@@ -55,7 +56,7 @@ def _lower_for(
         rewritten = rewrite(
             entry,
             params["name"].settings,
-            platform,
+            target_for(outer.module, platform, _compat.devices_in(outer)),
             manual_axes=_manual_axes(outer),
             varying=_varying(entry, params["jaxpr"]),
             hides_shardings=hides_shardings,

@@ -16,6 +16,7 @@ from bf16lower._lowering.listeners import collecting_reports, publish
 from bf16lower._lowering.marks import Mark
 from bf16lower._lowering.missing_kernels import lower_with_missing_kernels
 from bf16lower._lowering.rewriting import rewrite
+from bf16lower._lowering.target import target_for
 from bf16lower_passes.report import Report
 
 
@@ -91,7 +92,8 @@ def _rewrite(computation: Any, original: ir.Module, mark: Mark) -> bool:
     """Returns whether it rounds anything."""
     (platform,) = _compat.platforms_of(computation)
     with original.context, ir.Location.unknown():
-        rewritten = rewrite(Entry(original), mark.settings, platform)
+        target = target_for(original, platform, _compat.devices_named_by(computation))
+        rewritten = rewrite(Entry(original), mark.settings, target)
     if rewritten.module is not None:
         _compat.set_module(computation, rewritten.module)
         _compile_or_fall_back(computation, original, mark.settings.name)

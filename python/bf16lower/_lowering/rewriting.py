@@ -16,7 +16,7 @@ from bf16lower_passes.decisions import Decision, MissingKeyError
 from bf16lower_passes.declarations import LegalizeCpu, Pass, Pipeline
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.report import Report
-from bf16lower_passes.targets import detect_target
+from bf16lower_passes.targets import Target
 from bf16lower_passes.transforms.gate_roundings import with_gates
 
 
@@ -27,9 +27,9 @@ class Rewritten:
     rounds: bool = False  # It rounds something to 16 bits.
 
 
-def rewrite(entry: Entry, settings: Settings, platform: str, **surroundings: Any) -> Rewritten:
+def rewrite(entry: Entry, settings: Settings, target: Target, **surroundings: Any) -> Rewritten:
     """`surroundings` are the fields of `Caller` that depend on an enclosing program."""
-    target = settings.target or detect_target(platform)
+    target = settings.target or target
     state = _state_arguments(entry, settings)
     # Results have their types by now, so none can be widened.
     pipeline = Pipeline.of(settings.policy, target=target, state=state, widen_results=False)

@@ -9,7 +9,7 @@ from bf16lower_tools.formats import hlo, signature
 from bf16lower_tools.formats.portable import write_artifact
 from bf16lower_tools.formats.reading import Program
 
-_PLATFORMS = {"cpu": "cpu", "cpu-bf16": "cpu", "gpu": "cuda", "tpu": "tpu"}
+_PLATFORMS = {"cpu": "cpu", "cpu-bf16": "cpu", "gpu": "cuda", "gpu-old": "cuda", "tpu": "tpu"}
 
 
 def module_text(module: ir.Module, request: Request) -> str:
@@ -38,6 +38,8 @@ def write_program(program: Program, outcome: Outcome, request: Request) -> bytes
     from bf16lower_tools.formats import exports
 
     if program.exported is None:
+        if request.target not in _PLATFORMS:
+            raise ToolError("an export must name its platform; pass target=cpu, gpu or tpu.")
         exported = exports.export_module(module, _PLATFORMS[request.target], program.version)
         return bytes(exported.serialize())
     if not outcome.changed:

@@ -91,7 +91,9 @@ def _judge(node: Node, options: Autocast, sensitivity: Sensitivity) -> _Verdict:
         return _Verdict("kept", reason, needs_every_bit=True)
     size = contraction.extent(node)
     if size.k < SHORTEST_CONTRACTION or not size.flops:
-        return _Verdict("kept", Reason("too-short", "its contraction is too short to gain"))
+        # Memory bounds its speed, so full precision is free.
+        reason = Reason("too-short", "its contraction is too short to gain")
+        return _Verdict("kept", reason, needs_every_bit=True)
     if options.matmul == "auto" and (
         text := reason_not_to_narrow(node, format, HARDWARE[options.target])
     ):

@@ -15,9 +15,14 @@ FUSED_SHARE = 1 / 3  # Of CAST_COST, where the cast joins an op that writes the 
 
 
 def reason_not_to_narrow(node: Node, format: Format, hardware: Hardware) -> str:
-    if format is F16 and not hardware.has_f16_dots:
+    has_dots = hardware.has_f16_dots if format is F16 else hardware.has_bf16_dots
+    if not has_dots and hardware.is_accelerator:
+        if hardware.has_f16_dots:
+            return "this GPU is too old to have bf16 units, so bf16 would be slower"
+        return "this platform is not known to gain from 16-bit matmuls"
+    if not has_dots and format is F16:
         return "XLA's CPU matmuls are no faster in float16"
-    if not hardware.has_bf16_dots:
+    if not has_dots:
         return "this CPU has no bf16 dot instructions, so bf16 would be slower"
     if contraction.is_convolution(node) and not hardware.has_narrow_convolutions:
         return "XLA's CPU convolutions are no faster in bf16"

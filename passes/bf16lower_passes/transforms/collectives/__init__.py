@@ -19,11 +19,19 @@ from bf16lower_passes.transforms.collectives.sums import Sum, merge_added, repla
 from bf16lower_passes.transforms.collectives.wire import move_encoded
 from bf16lower_passes.transforms.collectives.wire_cost import fan_out
 
+_GSPMD = Reason(
+    "gspmd-sharding",
+    "its shardings are GSPMD's, which the passes do not follow, so XLA's collectives stay in f32",
+    "leave jax_use_shardy_partitioner on",
+)
+
 
 def run(program: Program, options: Collectives) -> None:
     sharding = automatic_sharding(program)
     if sharding is AutomaticSharding.HIDDEN:
         program.record("kept", None, HIDDEN)
+    elif sharding is AutomaticSharding.GSPMD:
+        program.record("kept", None, _GSPMD)
     is_automatic = sharding is AutomaticSharding.STATED
     if not is_automatic and not program.with_role(*COLLECTIVES):
         return
@@ -65,7 +73,7 @@ def _exchange(program: Program, sums: list[Sum], options: Collectives, ledger: L
     exchanges = []
     for bucket in form_buckets(program, sums, HARDWARE[options.target]):
         elements = sum(total.size.elements for total in bucket)
-        neighbours = fan_out(elements, bucket[0].groups.size, HARDWARE[options.target])
+        neighbours = fan_out(elements, bucket[0].groups, HARDWARE[options.target])
         exchanges.append((bucket, neighbours))
         for total in bucket:
             ledger.summed(total, neighbours, is_shared=len(bucket) > 1)

@@ -13,8 +13,10 @@ from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import Collectives
 from bf16lower_passes.ir.axes import Labels
 from bf16lower_passes.ir.graph import combiner
+from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Block, Node, Value
 from bf16lower_passes.ir.op_table import HALF, Role
+from bf16lower_passes.ir.replica_groups import Groups
 from bf16lower_passes.ir.shardings import CONSTRAINTS, Dims, Mesh
 from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.collectives import partitioning
@@ -156,17 +158,19 @@ class ImpliedCollectives:
         elements = math.prod(mesh.local(result.shape, plan.result))
         shards = mesh.count(axis for _, axes in plan.cuts for axis in axes)
         size = SumSize(elements, mesh.count(plan.summed), shards)
+        written = "f32" if node.has(Mark.STORED) else result.dtype
         if node.name == "gather":  # All but one of its terms are zeros.
             refusal = self._eligibility.against_move(node, result, elements)
         elif node.name == "reduce" and not self._is_plain_sum(node):
             refusal = Reason("not-a-sum", "it is not a sum that starts from zero")
         else:
-            refusal = self._eligibility.against_sum(node, elements, size.devices)
+            refusal = self._eligibility.against_sum(node, elements, size.devices, shards)
         if refusal is None:
-            refusal = reason_not_to_exchange(size, result.dtype, self._hardware)
+            groups = Groups.of(mesh.groups(plan.summed))
+            refusal = reason_not_to_exchange(size, groups, written, self._hardware)
         if refusal is not None:
             self.left_to_xla.append(node)
-            sent = size.ring_bytes(item_bytes(result.dtype))
+            sent = size.ring_bytes(item_bytes(written))
             self._ledger.kept(node, name_of_sum(size), refusal, sent)
         return refusal is None
 

@@ -55,10 +55,11 @@ class Eligibility:
         self._state_share = StateShare(program, options.state)
         self.keep = self._sensitivity.keep
 
-    def against_sum(self, node: Node, elements: int, devices: int) -> Reason | None:
-        """`node` adds up `elements` from each of `devices`."""
+    def against_sum(self, node: Node, elements: int, devices: int, shards: int) -> Reason | None:
+        """`node` adds up `elements` from each of `devices`, into a total of so many `shards`."""
         reason = self._against(node, node.output, elements, devices)
-        is_hoisted = HARDWARE[self._options.target].hoists_accumulated_sums
+        # XLA moves an all-reduce out of a loop, but not a reduce-scatter.
+        is_hoisted = shards == 1 and HARDWARE[self._options.target].hoists_accumulated_sums
         return reason or (_ACCUMULATED if is_hoisted and self._is_accumulated(node) else None)
 
     def against_move(self, node: Node, value: Value, elements: int) -> Reason | None:

@@ -113,7 +113,7 @@ class ExplicitCollectives:
         elements = sum(math.prod(self._shard(value)) for value in node.inputs)
         size = SumSize(elements, groups.size, groups.size if cuts else 1)
         value = node.inputs[0]
-        if refusal := self._against_sum(node, size, cuts):
+        if refusal := self._against_sum(node, size, groups, cuts):
             self._ledger.kept(node, node.name, refusal, size.ring_bytes(item_bytes(value.dtype)))
             return
         # The exchange lays each array out anew, which only a device's own shard can bear.
@@ -124,12 +124,12 @@ class ExplicitCollectives:
         varying = self._program.analysis(VaryingAxes).axes(value).union(*dims)
         self.sums.append(Sum((node,), (term,), groups, cuts, mesh, dims, varying))
 
-    def _against_sum(self, node: Node, size: SumSize, cuts: Cuts) -> Reason | None:
+    def _against_sum(self, node: Node, size: SumSize, groups: Groups, cuts: Cuts) -> Reason | None:
         value = node.inputs[0]
         if node.role is not Role.COLLECTIVE_SUM:
             return Reason("not-a-sum", "it is not a sum")
         if refusal := self._eligibility.against_sum(
-            node, size.elements // len(node.inputs), size.devices
+            node, size.elements // len(node.inputs), size.devices, size.shards
         ):
             return refusal
         if len(node.inputs) > 1:
@@ -143,7 +143,7 @@ class ExplicitCollectives:
         if not sharding.divides(value.shape) or any(sharding.dims[axis] for axis, _ in cuts):
             text = "automatic axes split it unevenly, or where it is scattered"
             return Reason("uneven-shards", text)
-        return reason_not_to_exchange(size, value.dtype, HARDWARE[self._options.target])
+        return reason_not_to_exchange(size, groups, value.dtype, HARDWARE[self._options.target])
 
     def _sharding(self, value: Value) -> Sharding:
         if self._propagation is None:

@@ -2,24 +2,27 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir.op_table import HALF
+from bf16lower_passes.ir.replica_groups import Groups
 from bf16lower_passes.targets import Hardware
 
 BUCKET_BYTES = 16 * 2**20  # On the wire, so twice that in f32.
-NEIGHBOURHOOD = 8  # The GPUs of one node, or the TPUs of one host.
+_FEWEST_NEIGHBOURS = 8  # Among CPUs, so many exchange shares however small they are.
 
 
-def fan_out(elements: int, devices: int, hardware: Hardware) -> int:
+def fan_out(elements: int, groups: Groups, hardware: Hardware) -> int:
     """How many neighbours exchange 16-bit shares of a sum directly. An f32 ring does the rest."""
-    if devices <= NEIGHBOURHOOD:
-        return devices
-    if hardware.is_torus:
-        return 1
-    limit = NEIGHBOURHOOD
-    if hardware.smallest_message:
-        limit = max(limit, 2 * elements // hardware.smallest_message)
-    return max(count for count in range(1, min(limit, devices) + 1) if devices % count == 0)
+    devices = groups.size
+    counts = [count for count in range(1, devices + 1) if devices % count == 0]
+    if hardware.node_size is None:
+        limit = max(_FEWEST_NEIGHBOURS, 2 * elements // (hardware.smallest_message or 1))
+        return max(count for count in counts if count <= limit)
+    nodes = np.array(groups.rows) // hardware.node_size
+    local = max(count for count in counts if not np.ptp(nodes.reshape(-1, count), axis=1).any())
+    return 1 if hardware.is_torus and local < devices else local
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,17 @@ class SumSize:
         return self.share * (2 * runs * (neighbours - 1) + 4 * (runs - 1) + 2 * (self.copies - 1))
 
 
-def reason_not_to_exchange(size: SumSize, dtype: str, hardware: Hardware) -> Reason | None:
+def reason_not_to_exchange(
+    size: SumSize, groups: Groups, dtype: str, hardware: Hardware
+) -> Reason | None:
+    """`dtype` is what the program sends, as written."""
+    neighbours = fan_out(size.elements, groups, hardware)
     if dtype in HALF:
-        return None  # It is done for the f32 addition, whatever it costs.
-    neighbours = fan_out(size.elements, size.devices, hardware)
+        # The f32 addition is free where all are neighbours, or the wire would be f32.
+        if neighbours == size.devices or not hardware.has_narrow_collectives:
+            return None
+        text = f"adding it in f32 over these {size.devices} devices would send more bytes"
+        return Reason("already-narrow", text, "cast it to f32 first, if its sum needs the bits")
     if size.exchange_bytes(neighbours) < size.ring_bytes(4):
         return None
     if neighbours == 1 and size.copies == 1:

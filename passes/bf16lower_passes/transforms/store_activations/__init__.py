@@ -23,7 +23,8 @@ def run(program: Program, options: StoreActivations) -> None:
         sharding = automatic_sharding(program)
         is_sharded = sharding is AutomaticSharding.STATED
         # XLA would add up the devices' parts of a bf16 result in bf16.
-        if sharding is not AutomaticSharding.HIDDEN and (options.collectives or not is_sharded):
+        is_unseen = sharding in (AutomaticSharding.HIDDEN, AutomaticSharding.GSPMD)
+        if not is_unseen and (options.collectives or not is_sharded):
             chosen = select(program, narrowed, options)
             store_stacks(program, chosen.stacks)
             stored += store_results(program, chosen.results, narrowed, hardware)
