@@ -15,6 +15,8 @@ SIBLING_SHARE = 1e-3
 # The share of a discrete result that may differ, as a multiple of the tolerance.
 FLIPS_PER_TOLERANCE = 4
 LEAST_COSINE = 0.5
+# A huge element that is exactly right is a mask or a sentinel, and would hide the others' error.
+_SMALLEST_MASK = 1e4
 _CHUNK = 2**17
 
 
@@ -77,6 +79,9 @@ def measure(
                 finite = np.isfinite(gap)
                 gap, true, start = gap[finite], true[finite], [each[finite] for each in start]
             part.norm, part.distance = _dot(true, true), _dot(gap, gap)
+            if part.norm >= _SMALLEST_MASK**2:
+                unmasked = true[(gap != 0) | (np.abs(true) < _SMALLEST_MASK)]
+                part.norm = _dot(unmasked, unmasked)
             if kind.measure == "direction":
                 if spacing:  # Stochastic rounding may go to either neighbour.
                     gap -= np.clip(gap, -spacing * np.abs(true), spacing * np.abs(true))
@@ -98,8 +103,12 @@ def judge(
     sums: Sequence[Sums],
     tolerance: float,
     families: Sequence[Hashable] | None = None,
+    arrays_stand_alone: bool = False,
 ) -> list[Verdict]:
-    """Results of one family are siblings. By default all are."""
+    """Results of one family are siblings. By default all are.
+
+    `arrays_stand_alone` is for a caller that can tell by itself when a forward array is noise.
+    """
     families = families or [None] * len(paths)
     largest: dict[Hashable, float] = {}
     for family, each in zip(families, sums, strict=True):
@@ -112,7 +121,8 @@ def judge(
     )
     verdicts = []
     for number, (path, kind, each) in enumerate(zip(paths, kinds, sums, strict=True)):
-        scale = max(each.norm, SIBLING_SHARE**2 * largest[families[number]])
+        is_alone = arrays_stand_alone and kind.measure == "distance" and each.size > 1
+        scale = max(each.norm, 0 if is_alone else SIBLING_SHARE**2 * largest[families[number]])
         error, excess, fault = math.sqrt(_ratio(each.distance, scale)), 0.0, ""
         if each.new_nans or each.new_infinities:
             error = excess = math.inf
@@ -125,6 +135,7 @@ def judge(
         elif kind.measure == "distance":
             smooth = math.sqrt(_ratio(max(each.distance - each.flipped, 0), scale))
             excess, fault = _ratio(smooth, tolerance), f"is {_percent(error)} away from f32's"
+            fault += f", whose size is {math.sqrt(each.norm):.2g}" if each.size == 1 else ""
         elif kind.measure == "tally":
             allowed = FLIPS_PER_TOLERANCE * tolerance * kind.scale
             excess = _ratio(math.sqrt(each.distance), allowed)

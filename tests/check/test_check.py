@@ -271,3 +271,54 @@ def test_compare_measures_a_16_bit_program_against_f32():
     without, with_passes = comparison.errors_against_f32
     assert without > 0.3 and with_passes < 0.01 and "from f32" in str(comparison)
     assert compare(jnp.matmul, X, W, policy=ALL).errors_against_f32 is None
+
+
+RAISE = Policy(matmul="all", check="raise")
+
+
+def offset_head(w, x):
+    return (x + 300) @ (w - w.mean(0))
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda w, x: (offset_head(w, x), 1e6 * x),
+        lambda w, x: (offset_head(w, x), jnp.where(x > 0, 0, -1e9)),
+        lambda w, x: jnp.where(x > 2, -1e9, offset_head(w, x)),
+    ],
+)
+def test_a_huge_sibling_or_a_mask_hides_no_error(fun):
+    with pytest.raises(PrecisionWarning, match="away from f32's"):
+        precision_lower(fun, RAISE)(normal(64, 64), normal(64, 64, seed=1))
+
+
+def test_a_nested_function_with_its_own_policy_is_judged_too():
+    inner = precision_lower(offset_head, Policy(matmul="all"))
+    outer = precision_lower(lambda w, x: inner(w, x) + 1, Policy(check="raise"))
+    with pytest.raises(PrecisionWarning, match="decorated function inside it"):
+        outer(normal(64, 64), normal(64, 64, seed=1))
+
+
+def test_each_static_argument_gets_its_own_check_and_repair():
+    def model(w, x, is_deep):
+        return offset_head(w, jnp.tanh(x @ x / 8) if is_deep else x)
+
+    step = precision_lower(model, Policy(matmul="all", check="repair"), static_argnums=2)
+    args = normal(64, 64), normal(64, 64, seed=1)
+    for is_deep in (False, True):
+        with pytest.warns(PrecisionWarning, match="repaired"):
+            assert error(step(*args, is_deep), model(*args, is_deep)) < 0.05
+
+
+def test_state_that_a_loop_loses_gets_the_remedy_that_works():
+    def decay(w, g):
+        def step(_, w):
+            return (w * (1 - 1e-3 * g.astype(jnp.float32))).astype(w.dtype)
+
+        return jax.lax.fori_loop(0, 100, step, w)
+
+    ones = jnp.ones((64, 64), jnp.bfloat16)
+    with pytest.warns(PrecisionWarning, match=r"state=\(0,\)"):
+        precision_lower(decay)(ones, ones)
+    assert error(precision_lower(decay, state=(0,))(ones, ones), 0.905 * ones) < 0.05

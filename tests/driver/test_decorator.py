@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -358,3 +359,20 @@ def test_to_bf16_leaves_scalars_and_integers():
 def test_a_policy_of_format_version_1_opens():
     saved = Policy.load(Path(__file__).parent.parent / "data" / "policy-v1.json")
     assert saved == Policy(matmul="all", keep=("head*", "matmul#3"), min_collective_bytes=1024)
+
+
+def test_what_a_function_closes_over_is_freed_with_it():
+    x = jnp.ones(10)
+    step, held = precision_lower((lambda x: lambda: x)(x)), weakref.ref(x)
+    step()
+    del x, step
+    assert held() is None
+
+
+def test_static_numbers_and_names_may_disagree():
+    step = precision_lower(
+        lambda x, y: isinstance(x, int) + 2 * isinstance(y, int),
+        static_argnums=1,
+        static_argnames=(),
+    )
+    assert (step(1, 2), step(1, y=2)) == (2, 0)

@@ -1,5 +1,6 @@
 """bf16 state is found wherever it lives, and never invented."""
 
+import contextlib
 import os
 
 import equinox as eqx
@@ -254,6 +255,28 @@ def test_a_counter_that_wraps_tells_microbatches_apart():
         jax.jit(precision_lower(lambda w, micro: step(w, micro, 0)[:2]))(HALF, 0)
 
 
+@pytest.mark.parametrize("inner", [optax.sgd, optax.adam])
+def test_a_count_of_overflows_is_no_step_counter(inner):
+    optimizer = optax.apply_if_finite(inner(1e-3), 3)
+
+    def step(w, state, g):
+        updates, state = optimizer.update(g, state, w)
+        return optax.apply_updates(w, updates), state
+
+    is_refused = pytest.raises(ValueError, match=r"state w .* no step counter")
+    with is_refused if inner is optax.sgd else contextlib.nullcontext():
+        jax.jit(precision_lower(step, Policy(check="off")))(HALF, optimizer.init(HALF), HALF)
+
+
+def test_weights_that_are_averaged_after_their_step_are_state():
+    def step(w, g):
+        return lax.pmean(w - 1e-3 * g, "x")
+
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    local_sgd = jax.shard_map(step, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    assert precision_lower(local_sgd).report(HALF, HALF).state == ("w",)
+
+
 @pytest.mark.parametrize("is_outermost", [True, False])
 def test_replicas_under_pmap_stay_equal(is_outermost):
     def step(carry, x):
@@ -272,8 +295,10 @@ def test_replicas_under_pmap_stay_equal(is_outermost):
 
 def test_to_bf16_keeps_what_its_globs_name():
     tree = {"params": {"w": ONES, "norm": [ONES]}, "batch_stats": {"mean": ONES}}
-    cast = to_bf16(tree, keep=("*batch_stats*", "params/norm/0"))
+    cast = to_bf16(tree, keep=("*batch_stats*", "params/norm"))
     assert [leaf.dtype for leaf in jax.tree.leaves(cast)] == ["float32", "float32", BF16]
+    with pytest.warns(UserWarning, match="'norm' matches nothing"):
+        to_bf16(tree, keep="norm")
     with pytest.raises(TypeError, match="globs"):
         to_bf16(tree, keep=3)
 

@@ -28,6 +28,7 @@ class Caller:
     # "given": the last argument is the key, followed by this device's index along each of
     # `manual_axes`. "missing": there is none. "outer": an enclosing decorator will round.
     key: Literal["given", "missing", "outer"] = "missing"
+    can_pass_key: bool = True  # Not so a program that nobody has edited.
     lanes: int = 0  # How many leading axes `vmap` may have added to the results.
     scalars: tuple[int, ...] = ()  # The arguments that are one number in each lane.
     manual_axes: tuple[str, ...] = ()  # Those of an enclosing `shard_map`.

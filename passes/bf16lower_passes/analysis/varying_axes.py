@@ -40,9 +40,13 @@ class VaryingAxes:
         if self._varies or any(node.name == MANUAL for node in nodes):
             solve(nodes, nodes, self._visit)
 
+    def own_axes(self, value: Value) -> Axes:
+        """Those along which `value` differs."""
+        return self._varies.get(value, _NONE) - self._permuted.get(value, _NONE)
+
     def axes(self, value: Value) -> Axes:
-        """Those along which `value` differs, or will be sent to be summed or gathered."""
-        axes = self._varies.get(value, _NONE) - self._permuted.get(value, _NONE)
+        """Those, and any along which it will be sent to be summed or gathered."""
+        axes = self.own_axes(value)
 
         def copies(of: Value) -> list[Value]:
             moving = (u for u in of.users if u.name == "bitcast_convert" or u.role in _REARRANGING)

@@ -13,6 +13,8 @@ from bf16lower._check.diagnosis import Diagnosis, diagnose
 from bf16lower._check.judging import Judge
 from bf16lower._check.trials import Run, Trials
 from bf16lower._check.watching import Watch, state_numbers
+from bf16lower._jitting.forms import Forms
+from bf16lower._jitting.jit_options import by_name
 from bf16lower._lowering.fallback import STAGE
 from bf16lower._lowering.listeners import announce
 from bf16lower._warnings import PrecisionWarning, warn
@@ -39,6 +41,7 @@ class Checker:
 
     Attributes:
         is_done: the first call that rounds anything has been made.
+        checked: the `variant` of each call that has been.
         line: for the report: whether it was checked, and how that went.
         findings: for the report too.
         repaired: the policy that replaces this one, once a repair has found one.
@@ -49,6 +52,7 @@ class Checker:
 
     def __init__(self) -> None:
         self.is_done = False
+        self.checked: set[int] = set()
         self.line = ""
         self.findings: tuple[Decision, ...] = ()
         self.repaired: Policy | None = None
@@ -56,6 +60,17 @@ class Checker:
         self.repairs = 0
         self.watch: Watch | None = None
         self._lock = threading.RLock()
+
+    def variant(self, forms: Forms, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+        """Calls that differ in this run different programs, and each gets a check.
+
+        Shapes count only after a repair, whose op numbers may not hold for them.
+        """
+        dynamic = forms.arguments.dynamic(args, kwargs)
+        static = [item for item in by_name(args, kwargs).items() if item[0] not in dynamic]
+        leaves, tree = jax.tree.flatten(list(dynamic.values()))
+        shapes = [getattr(leaf, "shape", ()) for leaf in leaves] if self.repaired else []
+        return hash((*static, *shapes, str(tree)))
 
     def checked_call(self, trials: Trials, call: Call) -> Any:
         """Return what `call(args, kwargs)` returns, or what the repaired function does."""
@@ -132,11 +147,12 @@ class Checker:
             self._conclude(trials, f"not checked: {_explain(error)}")
             return run
         if worst is None or not worst.is_wrong:
-            self._conclude(trials, _all_is_well(judge, worst))
+            self._conclude(
+                trials, self.line if self._has_found_fault else _all_is_well(judge, worst)
+            )
             return run
-        if (
-            any(each.code == "check" for each in self.findings) and policy.check == "warn"
-        ):  # It has been said once.
+        if self._has_found_fault and policy.check == "warn":  # It has been said once.
+            self._conclude(trials, self.line)
             return run
         is_quick = not devices.any(run.seconds > LONGEST_SEARCHED_CALL_SECONDS)
         found = _diagnosis(trials, judge, worst, is_quick or is_asked or policy.check == "repair")
@@ -152,12 +168,19 @@ class Checker:
             _tell(found.fault, found.remedy, policy, is_repaired=True)
             return run
         self._conclude(trials, "checked against f32, and wrong")
-        self.is_done = policy.check != "raise"
+        if policy.check == "raise":
+            self.is_done = False
+            self.checked.discard(self.variant(trials.forms, trials.args, trials.kwargs))
         _tell(found.fault, found.remedy, policy, is_repaired=False)
         return run
 
+    @property
+    def _has_found_fault(self) -> bool:
+        return any(each.code == "check" for each in self.findings)
+
     def _conclude(self, trials: Trials, line: str) -> None:
         self.is_done, self.line = True, line
+        self.checked.add(self.variant(trials.forms, trials.args, trials.kwargs))
         announce(self.completed(trials.report), replaces=trials.report)
 
 

@@ -8,6 +8,7 @@ from bf16lower._check import blame
 from bf16lower._check.judging import Judge
 from bf16lower._check.search import KeepSearch
 from bf16lower._check.trials import Trials
+from bf16lower._check.watching import state_numbers
 from bf16lower_passes.decisions import Decision, Source
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.verdicts import Verdict
@@ -33,6 +34,9 @@ def diagnose(trials: Trials, judge: Judge, verdict: Verdict, may_search: bool) -
     unrounded = dataclasses.replace(start, matmul="off", collectives=False, narrow=())
     if not may_search:
         return Diagnosis(fault, f"run `tune` on a smaller input, or use {_shown(unrounded)}")
+    if trials.has_nested and _is_right(trials.under(spares_nested=True), judge):
+        fault += ", from rounding in a decorated function inside it that has its own policy"
+        return Diagnosis(fault, "call `.check` on that one, or give its policy to the outer one")
     maker = blame.first_non_finite(trials, judge) if verdict.is_spoiled else None
     if maker is not None:
         fault += f", first from the {_describe(maker)}"
@@ -42,18 +46,29 @@ def diagnose(trials: Trials, judge: Judge, verdict: Verdict, may_search: bool) -
         kind = "after rounding in" if maker else "mostly from rounding in"
         fault += f", {kind} the {_describe(search.culprit)}"
         is_long = len(policy.keep) - len(start.keep) > _MOST_NAMED_OPS
-        if is_long and judge.excess(trials.under(policy=unrounded).lowered().run()) <= 1:
+        if is_long and _is_right(trials.under(policy=unrounded), judge):
             advice = _shown(unrounded)
             remedy = f'use {advice}, or check="repair" to keep only the ops to blame in f32'
         else:
             remedy = f"keep that in f32 with {_shown(policy)}"
         return Diagnosis(fault, remedy, search.culprit.source, policy)
+    remedy = "cast that line's operands to f32, or pass f32 arguments"
+    updated = [n for n, path in enumerate(trials.paths) if path in trials.updated_arguments]
+    settings = trials.forms.settings
+    if updated and trials.has_loop and settings.state is None and not settings.is_unedited:
+        numbers = state_numbers(trials, updated)
+        if _is_right(trials.under(state=numbers), judge):
+            remedy = f"pass state={numbers} to precision_lower"
     line = blame.worst_line(trials, judge)
     if line is None:
         remedy = 'use the policy "float32", and report this as a bug in bf16lower'
         return Diagnosis(fault, remedy, maker.source if maker else None)
     fault += f", mostly from the program's own 16-bit arithmetic{_at(line.source)}"
-    return Diagnosis(fault, "cast that line's operands to f32, or pass f32 arguments", line.source)
+    return Diagnosis(fault, remedy, line.source)
+
+
+def _is_right(trials: Trials, judge: Judge) -> bool:
+    return judge.excess(trials.lowered().run()) <= 1
 
 
 def _describe(decision: Decision) -> str:

@@ -38,7 +38,7 @@ class Judge:
         paths += [f"ref {number}" for number in range(len(run.refs))]
         families += [None] * len(run.refs)
         sums = _sums(got, want, self._olds, self._kinds, tolerance, self._trials.devices)
-        return judge(paths, self._kinds, sums, tolerance, families)
+        return judge(paths, self._kinds, sums, tolerance, families, arrays_stand_alone=True)
 
     def worst(self, run: Run) -> Verdict | None:
         judged = (

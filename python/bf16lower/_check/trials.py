@@ -117,6 +117,11 @@ class Trials:
     def report(self) -> Report:
         return rewriting_of(self.lowering).report
 
+    @property
+    def has_nested(self) -> bool:
+        """Whether decorated functions inside it round under policies of their own."""
+        return rewriting_of(self.lowering).has_nested and not self.forms.settings.spares_nested
+
     @cached_property
     def kinds(self) -> list[ResultKind]:
         """Of the arrays that it returns, and then of its refs."""
@@ -125,6 +130,10 @@ class Trials:
     @property
     def rounds_as_written(self) -> bool:
         return self._analyse(rounds_anything)
+
+    @property
+    def has_loop(self) -> bool:
+        return self._analyse(lambda program: any(node.is_carry for node in program.in_order()))
 
     @cached_property
     def uses_float16(self) -> bool:
@@ -165,6 +174,8 @@ class Trials:
         return Trial(self, self._silenced(self.forms.plain.lower(*self.args, **self.kwargs)), ())
 
     def reference(self, perturb: bool = False) -> Trial:
+        if self.has_nested:
+            return self.under(spares_nested=True).reference(perturb)
         original = _compat.with_module(self.lowering, rewriting_of(self.lowering).original)
         return Trial(self, self._silenced(original, Reference(perturb)), self._leading)
 

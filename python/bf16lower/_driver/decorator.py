@@ -43,7 +43,7 @@ def precision_lower(
         policy: a `Policy` or its name. Without one, each call uses the policy in force.
         seed: of the noise for stochastic rounding.
         state: the numbers of the arguments that hold state, in place of detecting them.
-        target: "cpu", "cpu-bf16", "gpu", "gpu-old", "tpu" or "unknown", in place of the detected one.
+        target: such as "cpu", "cpu-bf16", "gpu" or "tpu", in place of the detected one.
         **jit_options: those of `jax.jit`.
     """
     if isinstance(fun, Policy | str) and policy is None:

@@ -4,6 +4,7 @@ They start as `jax.jit`'s would. Only a signature that JAX has not seen gets a l
 that hits JAX's dispatch cache pays for none of this.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ class Route:
         self._form = Form.KEYLESS if forms.always_needs_tags else Form.BARE
         self._placement: Placement = None
         self._has_met_nnx = False
+        self._met: weakref.WeakSet[Rewriting] = weakref.WeakSet()
         self._repairs = checker.repairs
         policy = forms.settings.policy
         self._checks = policy.check != "off"
@@ -94,11 +96,15 @@ class Route:
         return form is Form.KEYED or (form is not None and may_round(jaxpr, self._forms.settings))
 
     def stops_running(self, mark: Mark, rewriting: Rewriting) -> bool:
-        return mark in self._marks and self._is_unchecked and rewriting.rounds
+        if not (mark in self._marks and self._checks and rewriting.rounds):
+            return False
+        is_new = rewriting not in self._met  # A function with effects comes here in each call.
+        self._met.add(rewriting)
+        return is_new or not self._checker.is_done
 
-    @property
-    def _is_unchecked(self) -> bool:
-        return self._checks and not self._checker.is_done
+    def _is_unchecked(self, args: Args, kwargs: Kwargs) -> bool:
+        checker = self._checker
+        return self._checks and checker.variant(self._forms, args, kwargs) not in checker.checked
 
     def _count_call(self) -> bool:
         self._calls_since_check += self._checker.is_done
@@ -122,7 +128,7 @@ class Route:
             self._form = max(self._form, self._forms.form_for(args, kwargs))
         if self._form is Form.KEYED:
             self._place_key(args, kwargs)
-        if is_due or self._is_unchecked:
+        if is_due or self._is_unchecked(args, kwargs):
             trials = Trials(self._forms, args, kwargs, key, self._form, self._placement)
             if rewriting_of(trials.lowering).rounds:
                 self._calls_since_check = 0

@@ -29,11 +29,10 @@ class Forms:
         settings: Settings,
         arguments: ArgumentOptions,
         options: dict[str, Any],
-        family: "dict[Settings, Forms] | None" = None,
     ) -> None:
-        self._family = {settings: self} if family is None else family
+        self._variants: dict[Settings, Forms] = {}  # No cycle, so that `fun` is freed at once.
         self.fun, self.settings, self.arguments = fun, settings, arguments
-        self._options = arguments.as_options() | options
+        self._options = arguments.as_options(fun) | options
         self._keyed: dict[int, Any] = {}
         policy = settings.policy
         self.always_needs_tags = bool(
@@ -47,10 +46,11 @@ class Forms:
     def under(self, **changes: Any) -> "Forms":
         """Those of the same function under other settings."""
         settings = self.settings.replace(**changes)
-        if settings not in self._family:
-            same = (self.arguments, self._options, self._family)
-            self._family[settings] = Forms(self.fun, settings, *same)
-        return self._family[settings]
+        if settings == self.settings:
+            return self
+        if settings not in self._variants:
+            self._variants[settings] = Forms(self.fun, settings, self.arguments, self._options)
+        return self._variants[settings]
 
     def body(self, kind: Any) -> Any:
         parts = (self.settings, self.arguments)
@@ -95,6 +95,7 @@ class Forms:
         return placement_beside([*dynamic, self._options.get("in_shardings")])
 
     def clear_cache(self) -> None:
-        for forms in self._family.values():
-            for jitted in (forms.plain, forms.bare, forms.keyless, *forms._keyed.values()):
-                jitted.clear_cache()
+        for variant in self._variants.values():
+            variant.clear_cache()
+        for jitted in (self.plain, self.bare, self.keyless, *self._keyed.values()):
+            jitted.clear_cache()

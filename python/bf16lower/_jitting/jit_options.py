@@ -15,6 +15,7 @@ _DEFAULTS = {
     for name, parameter in inspect.signature(jax.jit).parameters.items()
     if name != "fun"
 }
+_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,10 @@ class ArgumentOptions:
     donate_argnums: tuple[int, ...] = ()
     donate_argnames: tuple[str, ...] = ()
 
-    def as_options(self) -> dict[str, Any]:
-        """JAX refuses even empty names for a function that has no signature."""
-        return {name: value for name, value in vars(self).items() if value}
+    def as_options(self, fun: Any) -> dict[str, Any]:
+        """With an option left out, JAX would infer it from its twin and the signature."""
+        has_signature = signature_of(fun) is not _ANY_ARGUMENTS  # Or JAX refuses even empty names.
+        return {name: value for name, value in vars(self).items() if value or has_signature}
 
     def static(self, count: int) -> set[int | str]:
         numbers = {n + count if n < 0 else n for n in self.static_argnums}
@@ -97,7 +99,7 @@ def signature_of(fun: Callable[..., Any]) -> inspect.Signature:
     try:
         return inspect.signature(fun)
     except (TypeError, ValueError):
-        return inspect.signature(lambda *args, **kwargs: None)
+        return _ANY_ARGUMENTS
 
 
 def with_rounding_key(fun: Callable[..., Any]) -> inspect.Signature:

@@ -97,7 +97,7 @@ class _Call:
         kwargs: dict[str, Any],
     ) -> None:
         self._fun, self._settings, self._args, self._kwargs = fun, settings, args, kwargs
-        self._jitted = jax.jit(fun, **arguments.as_options())
+        self._jitted = jax.jit(fun, **arguments.as_options(fun))
         self._dynamic = arguments.dynamic(args, kwargs)
         self._leaves, self._tree = jax.tree.flatten(list(self._dynamic.values()))
         self._dtype_error = ""

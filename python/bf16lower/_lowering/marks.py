@@ -26,6 +26,7 @@ class Settings:
     is_nested: bool = False  # An enclosing decorator will do the rounding.
     is_unedited: bool = False  # Its caller knows nothing of us, and so cannot pass a key.
     finds_kept_ops: bool = False  # Before a transform renumbers those that `keep` names.
+    spares_nested: bool = False  # The decorated functions inside it are to round nothing.
     gated: tuple[str, ...] | None = None  # Ops that further words of the key switch to bf16.
     probe: Pass | None = None  # It follows the pipeline, and reads further words of the key.
     # If set, this is shown the prepared entry in place of running the passes.

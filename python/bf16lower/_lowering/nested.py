@@ -4,8 +4,11 @@ JAX emits the call as it always does, but puts the callee into a module of its o
 on that, and the result is merged into the enclosing module.
 """
 
+import contextlib
+import contextvars
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax.interpreters import mlir
@@ -15,10 +18,29 @@ from jaxlib.mlir.dialects import func
 from bf16lower import _compat
 from bf16lower._lowering.entry import Entry, main_of
 from bf16lower._lowering.listeners import publish
-from bf16lower._lowering.marks import Mark
+from bf16lower._lowering.marks import Mark, Settings
 from bf16lower._lowering.missing_kernels import lower_with_missing_kernels
 from bf16lower._lowering.rewriting import rewrite
 from bf16lower._lowering.target import target_for
+
+_is_sparing = contextvars.ContextVar("", default=False)
+
+
+@contextlib.contextmanager
+def sparing_nested(is_on: bool) -> Iterator[None]:
+    """If on, nested functions keep their matmuls and collectives, as a reference must."""
+    token = _is_sparing.set(is_on)
+    try:
+        yield
+    finally:
+        _is_sparing.reset(token)
+
+
+def _settings_of(mark: Mark) -> Settings:
+    if not _is_sparing.get():
+        return mark.settings
+    exact = dataclasses.replace(mark.settings.policy, matmul="off", collectives=False, narrow=())
+    return mark.settings.replace(policy=exact)
 
 
 def lower_nested(jax_rule: Callable[..., Any], ctx: Any, *values: Any, **params: Any) -> Any:
@@ -55,7 +77,7 @@ def _lower_for(
         entry = _entry(context.module, shardings, params)
         rewritten = rewrite(
             entry,
-            params["name"].settings,
+            _settings_of(params["name"]),
             target_for(outer.module, platform, _compat.devices_in(outer)),
             manual_axes=_manual_axes(outer),
             varying=_varying(entry, params["jaxpr"]),

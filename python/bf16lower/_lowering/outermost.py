@@ -15,6 +15,7 @@ from bf16lower._lowering.fallback import warn_of_fallback
 from bf16lower._lowering.listeners import collecting_reports, publish
 from bf16lower._lowering.marks import Mark
 from bf16lower._lowering.missing_kernels import lower_with_missing_kernels
+from bf16lower._lowering.nested import sparing_nested
 from bf16lower._lowering.rewriting import rewrite
 from bf16lower._lowering.target import target_for
 from bf16lower_passes.report import Report
@@ -24,13 +25,14 @@ class NewSignature(Exception):
     """Stops a call before it has run anything, so that the decorator can look at its arguments."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rewriting:
     """What the passes made of one of JAX's computations."""
 
     original: ir.Module
     report: Report  # With the decisions of the decorated functions inside it.
     rounds: bool
+    has_nested: bool  # Then those have been rewritten in `original` too.
 
 
 class Watcher(Protocol):
@@ -70,14 +72,14 @@ def lower_outermost(jax_function: Callable[..., Any], *arguments: Any, **params:
     def lower(parameters: Any) -> Any:
         return jax_function(*arguments, **params | {"lowering_parameters": parameters})
 
-    with collecting_reports() as reports:
+    with collecting_reports() as reports, sparing_nested(mark.settings.spares_nested):
         parameters = params["lowering_parameters"]
         computation = lower_with_missing_kernels(lower, params["jaxpr"], parameters)
         if computation not in _rewritings:  # JAX caches them.
             original = _compat.module_of(computation)
             rounds = _rewrite(computation, original, mark)
             report = Report.combined(reports) if reports else Report("", None, "", ())
-            _rewritings[computation] = Rewriting(original, report, rounds)
+            _rewritings[computation] = Rewriting(original, report, rounds, len(reports) > 1)
     rewriting = _rewritings[computation]
     if gate.watcher is not None and gate.watcher.stops_running(mark, rewriting):
         raise NewSignature

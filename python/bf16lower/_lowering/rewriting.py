@@ -101,6 +101,7 @@ def _caller(entry: Entry, settings: Settings, surroundings: dict[str, Any]) -> C
         name=settings.name,
         seed=settings.seed,
         key="outer" if settings.is_nested else "missing" if entry.key is None else "given",
+        can_pass_key=not settings.is_unedited,
         lanes=max((tag.vmap_depth for tag in entry.tags), default=0),
         scalars=tuple(number for number, tag in entry.arguments.items() if tag.is_scalar),
         id_prefix=f"{settings.name}." if settings.is_nested else "",

@@ -1,9 +1,10 @@
 """Casts and scopes that users write themselves."""
 
-import fnmatch
 import functools
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from fnmatch import fnmatchcase
 from typing import Any, TypeVar, overload
 
 import jax
@@ -49,15 +50,19 @@ def to_bf16(tree: Tree, keep: str | Iterable[str] = ()) -> Tree:
     """Cast the f32 leaves of rank 1 or more. Scalars, such as hyperparameters, stay f32.
 
     `keep` are globs over the paths of leaves to leave in f32, such as "*batch_stats*". A path has
-    its keys, fields and indices between slashes, like "params/head/0/kernel".
+    its keys, fields and indices between slashes, like "params/head/0/kernel". A glob that matches
+    a subtree keeps all of it.
     """
     patterns = [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else list(keep)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"keep cannot be {keep!r}; use globs over paths, like ('*batch_stats*',).")
 
+    matched: set[str] = set()
+
     def cast(path: Any, leaf: Any) -> Any:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
-        if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
+        if found := {p for p in patterns if fnmatchcase(name, p) or fnmatchcase(name, f"{p}/*")}:
+            matched.update(found)
             return leaf
         # Unless x64 is on, JAX takes NumPy's f64 arrays as f32.
         if (
@@ -70,6 +75,9 @@ def to_bf16(tree: Tree, keep: str | Iterable[str] = ()) -> Tree:
         return leaf.astype(jnp.bfloat16)
 
     result: Tree = jax.tree.map_with_path(cast, tree)
+    for pattern in (each for each in patterns if each not in matched):
+        advice = 'use a glob over paths like "params/head/0/kernel", such as "*head*"'
+        warnings.warn(f"to_bf16's keep entry {pattern!r} matches nothing; {advice}.", stacklevel=2)
     return result
 
 

@@ -161,7 +161,9 @@ class State:
                     joined.changed |= given.changed if node.role in _MOVES else given.any
                     if steps.is_step(node, value):
                         joined.stepped |= given.any
-                    elif given.stepped and not steps.rescales(node, value):
+                    elif given.stepped and (
+                        self._dtype == "f32" or not steps.rescales(node, value)
+                    ):
                         joined.stepped |= given.stepped
                     joined.descended |= given.descended
                     if steps.may_descend(node, value):

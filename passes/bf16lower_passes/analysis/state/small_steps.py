@@ -10,6 +10,7 @@ LARGEST_STEP = 0.25
 # A larger constant that is added is a shift, as in a normalization.
 LARGEST_CONSTANT_STEP = 1 / 16
 SCALAR_VIEWS = (Role.LAYOUT, Role.CAST)
+_TOTALS = (Role.SUM, Role.COLLECTIVE_SUM)
 _CHOICES = frozenset({"select", "maximum", "minimum", "clamp", "concatenate"})
 
 
@@ -49,8 +50,9 @@ class SmallSteps:
 
     def rescales(self, node: Node, value: Value) -> bool:
         """Whether `node` puts `value` on another scale, which state that is updated keeps."""
-        if node.name not in ("multiply", "divide"):
-            return False
+        around = (origin(value, SCALAR_VIEWS).producer, *node.output.users)
+        if node.name not in ("multiply", "divide") or any(n.role in _TOTALS for n in around):
+            return False  # Beside a sum, it takes the mean of copies.
         factor = other_input(node, value)
         if (known := self._scalars.known.get(factor)) is not None:
             return not 1 - LARGEST_STEP <= abs(known) <= 1 / (1 - LARGEST_STEP)

@@ -91,9 +91,9 @@ def _judge(node: Node, options: Autocast, sensitivity: Sensitivity) -> _Verdict:
         return _Verdict("kept", reason, needs_every_bit=True)
     size = contraction.extent(node)
     if size.k < SHORTEST_CONTRACTION or not size.flops:
-        # Memory bounds its speed, so full precision is free.
+        # Memory bounds its speed, so full precision is free. An outer product is a multiply.
         reason = Reason("too-short", "its contraction is too short to gain")
-        return _Verdict("kept", reason, needs_every_bit=True)
+        return _Verdict("kept", reason, needs_every_bit=size.k > 1)
     if options.matmul == "auto" and (
         text := reason_not_to_narrow(node, format, HARDWARE[options.target])
     ):

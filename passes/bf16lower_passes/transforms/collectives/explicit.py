@@ -121,7 +121,8 @@ class ExplicitCollectives:
         mesh = None if is_own_shard else mesh_around(self._program, node.block)
         dims = () if mesh is None else self._sharding(value).dims
         term = Term(node, value, self._shard(value), dims)
-        varying = self._program.analysis(VaryingAxes).axes(value).union(*dims)
+        variation = self._program.analysis(VaryingAxes)
+        varying = variation.own_axes(node.output).union(*dims)
         self.sums.append(Sum((node,), (term,), groups, cuts, mesh, dims, varying))
 
     def _against_sum(self, node: Node, size: SumSize, groups: Groups, cuts: Cuts) -> Reason | None:

@@ -50,15 +50,18 @@ def _without_noise(program: Program, state: State, options: StochasticRound) -> 
     """The state to round when every call would draw the same noise: that which lives in a loop."""
     assert program.caller is not None
     is_every_cast = options.rounding == "stochastic" and _casts_to_bf16(program)
-    if is_every_cast or any(piece.demands_key and _is_unrounded(piece) for piece in state.pieces):
+    needy = [piece.name for piece in state.pieces if piece.demands_key and _is_unrounded(piece)]
+    if is_every_cast or (needy and program.caller.can_pass_key):
+        what = f" its bf16 state {needy[0]}" if needy else ""
         raise MissingKeyError(
-            f"{program.caller.name} rounds stochastically and has no step counter, so under an "
-            "outer jit, scan, cond, remat or export each call would draw the same noise; pass "
-            "rounding_key= (a step number or a PRNG key), or state=() if it has no state, or "
-            'choose Policy(rounding="nearest").'
+            f"{program.caller.name} rounds{what} stochastically and has no step counter, so under "
+            "an outer jit, pmap, scan, cond, remat or export each call would draw the same "
+            "noise; pass rounding_key= (a step number or a PRNG key), or state=() if it has no "
+            'state, or choose Policy(rounding="nearest").'
         )
     for piece in filter(_is_unrounded, state.pieces):
-        warn_of_nearest(program, piece, "it has no rounding_key and no step counter")
+        remedy = "keep this state in f32, or give the step a counter that it returns increased"
+        warn_of_nearest(program, piece, "it has no rounding_key and no step counter", remedy)
     return State(program, "bf16", options.state, []) if state.pieces else state
 
 

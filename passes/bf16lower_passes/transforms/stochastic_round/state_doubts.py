@@ -9,9 +9,9 @@ from bf16lower_passes.ir.op_table import ELEMENTWISE, REDUCTIONS, SUMS_OF_TWO, R
 from bf16lower_passes.ir.walks import downstream, is_light, other_input, with_roles
 
 
-def warn_of_nearest(program: Program, piece: Piece | Carried, why: str) -> None:
+def warn_of_nearest(program: Program, piece: Piece | Carried, why: str, remedy: str = "") -> None:
     text = f"bf16 state is rounded to nearest, so small updates are lost: {why}"
-    remedy = "keep this state in f32, or let its update be rounded stochastically"
+    remedy = remedy or "keep this state in f32, or let its update be rounded stochastically"
     reason = Reason("nearest-state", text, remedy)
     program.record("warning", piece.value.producer, reason, path=piece.name)
 
