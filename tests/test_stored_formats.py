@@ -1,7 +1,10 @@
 """What one release stores, the next opens."""
 
 import json
+import os
 from pathlib import Path
+
+import pytest
 
 from bf16lower import Policy
 
@@ -16,3 +19,18 @@ def test_a_policy_is_saved_in_the_oldest_format_that_holds_it(tmp_path):
     for name in ("policy-v1.json", "policy-v2.json"):
         Policy.load(DATA / name).save(tmp_path / name)
         assert json.loads((tmp_path / name).read_text()) == json.loads((DATA / name).read_text())
+
+
+def test_an_error_in_saving_names_the_users_path(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match=r"policy\.json"):
+        Policy().save(tmp_path / "file" / "policy.json")
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may write to any file")
+def test_a_read_only_file_is_not_replaced(tmp_path):
+    path = tmp_path / "policy.json"
+    path.touch(0o444)
+    with pytest.raises(PermissionError):
+        Policy().save(path)
+    assert not path.read_bytes()

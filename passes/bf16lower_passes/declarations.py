@@ -179,6 +179,20 @@ class StoreState(Pass):
 
 
 @dataclass(frozen=True)
+class StoreConstants(Pass):
+    """Hold large f32 constants in bf16, which halves a module that has its weights inside.
+
+    Those that need their bits stay f32, such as positions. This loses the weights' last bits for
+    good, so it is never part of the pipeline.
+    """
+
+    stem = "store_constants"
+
+    min_bytes: int = field(default=2**14, metadata={"help": "smaller constants stay as they are"})
+    keep: tuple[str, ...] = _option("keep")
+
+
+@dataclass(frozen=True)
 class Pipeline(Pass):
     """Run autocast, upcast, collectives, stochastic rounding and, for a CPU, legalization."""
 
@@ -225,5 +239,6 @@ PASSES: tuple[type[Pass], ...] = (
     StochasticRound,
     LegalizeCpu,
     StoreState,
+    StoreConstants,
     Pipeline,
 )

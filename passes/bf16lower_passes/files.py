@@ -1,5 +1,6 @@
 """Write a file whole or not at all."""
 
+import contextlib
 import os
 import secrets
 import shutil
@@ -11,6 +12,8 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
         Path(path).write_bytes(data)  # A device or a pipe must not be replaced.
         return
     destination = Path(os.path.realpath(path))
+    if destination.exists():
+        os.close(os.open(path, os.O_WRONLY))  # Renaming over it would ignore that it is read-only.
     draft = destination.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         draft.write_bytes(data)
@@ -18,5 +21,6 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
             shutil.copymode(destination, draft)
         draft.replace(destination)
     except OSError as error:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # As when its folder is a file.
+            draft.unlink()
         raise type(error)(error.errno, error.strerror, os.fspath(path)) from None

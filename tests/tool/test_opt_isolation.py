@@ -59,7 +59,7 @@ def seen(tmp_path_factory):
     [
         ("abort", "reading the input failed (native code stopped with SIGABRT)", "export it again"),
         ("hang", "reading the input failed (it took more than 1 s)", "export it again"),
-        ("memory", "reading the input failed (MemoryError", "export it again"),
+        ("memory", "reading the input failed (MemoryError", "more memory"),
         ("late abort", "running the passes failed (native code stopped with SIGABRT)", "--debug"),
         ("refusal, then abort", "it is damaged", "export it again"),
         ("bug", "running the passes failed (KeyError: 'key')", "--debug"),

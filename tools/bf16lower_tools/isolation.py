@@ -56,7 +56,7 @@ def run_isolated(request: Request, data: bytes) -> Result:
                 allowed = limits.seconds_to_read(len(data))
                 deadline = time.monotonic() + allowed if activity == READING else None
         raise _failure(activity, f"it took more than {allowed:.0f} s")
-    except (EOFError, ConnectionResetError):
+    except (EOFError, ConnectionError):  # On Windows, polling raises BrokenPipeError.
         child.join()
         if has_failed:  # A reader can refuse a file, and then abort as it cleans up.
             return Result(ok=False)
@@ -82,6 +82,7 @@ def _work(request: Request, data: bytes, unused_end: Connection, parent: Connect
         result = run_job(request, data, console)
     except Exception as error:
         traceback.print_exc()
+        console.restrictions.close()
         failure = _failure(console.activity, f"{type(error).__name__}: {gist(error)}")
         console.log(failure.diagnostic.render(request.name))
         result = Result(ok=False)
@@ -97,11 +98,14 @@ def _cause_of_death(status: int) -> str:
 
 
 def _failure(activity: str, cause: str) -> ToolError:
-    remedy = (
-        "the file is probably damaged, so export it again"
-        if activity == READING
-        else "run again with --debug, and report it as a bug if the input is sound"
-    )
+    if "memory" in cause.lower():
+        remedy = "use a machine with more memory" + (
+            ", or export it again if the file is small" if activity == READING else ""
+        )
+    elif activity == READING:
+        remedy = "the file is probably damaged, so export it again"
+    else:
+        remedy = "run again with --debug, and report it as a bug if the input is sound"
     return ToolError(f"{activity} failed ({cause}); {remedy}.")
 
 

@@ -40,7 +40,7 @@ def explained(failure: str, remedy: str) -> Iterator[None]:
     try:
         with ir.Context.current.attach_diagnostic_handler(collect):
             yield
-    except ToolError:
+    except (ToolError, MemoryError):
         raise
     except Exception as error:
         if isinstance(error, ir.MLIRError):

@@ -43,6 +43,9 @@ def run(program: Program, options: LegalizeCpu) -> None:
             _compute_table_once(program, node.output, is_fenced)
     if is_fenced:
         _carry_stacks_as_integers(program)
+        for node in program.with_role(Role.EXTRACT):
+            if _looks_up_in_a_loop(node):
+                _look_up_as_integers(program, node)
 
 
 def _move_as_integers(program: Program, node: Node) -> None:
@@ -132,6 +135,21 @@ def _carry_stacks_as_integers(program: Program) -> None:
         enter=lambda place, value: program.bitcast(place, value, "ui16"),
         leave=lambda place, value: program.bitcast(place, value, "bf16"),
     )
+
+
+def _looks_up_in_a_loop(node: Node) -> bool:
+    table = node.inputs[0]
+    is_large = table.dtype == "bf16" and table.size >= _FEWEST_ELEMENTS
+    return node.name in ("gather", "dynamic_slice") and is_large and table.producer.is_invariant
+
+
+def _look_up_as_integers(program: Program, node: Node) -> None:
+    """Before jaxlib 0.12.1, the loop would hold the whole embedding table in f32."""
+    place = Place.before(node)
+    inputs = [program.bitcast(place, node.inputs[0], "ui16"), *node.inputs[1:]]
+    rows = program.clone(place, node, inputs, [with_dtype(node.output, "ui16")])
+    program.replace(node.output, program.bitcast(place, rows.output, "bf16"))
+    program.erase(node)
 
 
 def _adds_received_rows(node: Node) -> bool:

@@ -69,6 +69,14 @@ def _widened(program: Program, place: Place, operand: Value) -> Value:
     return program.create(place, "reduce_precision", [wide], [wide.handle.type], attributes).output
 
 
+def _untransposed(value: Value) -> tuple[Value, list[int]]:
+    """What `value` is a transpose of, and where each of its axes is there. XLA would transpose a
+    tied embedding in f32."""
+    if value.producer.name == "transpose":
+        return value.producer.inputs[0], list(value.producer.attribute("permutation"))
+    return value, list(range(len(value.shape)))
+
+
 def _make_plain(program: Program, node: Node, is_fenced: bool) -> None:
     """Rewrite a dot as [b, m, k] × [b, k, n] → f32, with barriers to keep it so.
 
@@ -91,10 +99,14 @@ def _make_plain(program: Program, node: Node, is_fenced: bool) -> None:
         row = program.reshape(place, rows, (*outer[:batch], 1, *inner))
         rows, outer = program.concatenate(place, [row, row], batch), (*outer[:batch], 2)
     # They read a right operand either way round, so it need not be transposed.
-    free, contracted = axes.free[right], axes.contracted[right]
-    ends_in_k = len(node.inputs[right].shape) - 1 in contracted
-    order = axes.batch[right] + (free + contracted if ends_in_k else contracted + free)
-    columns = program.transpose(place, node.inputs[right], order)
+    weights, places = _untransposed(node.inputs[right])
+    leading, free, contracted = (
+        [places[axis] for axis in group[right]]
+        for group in (axes.batch, axes.free, axes.contracted)
+    )
+    ends_in_k = len(places) - 1 in contracted
+    order = leading + (free + contracted if ends_in_k else contracted + free)
+    columns = program.transpose(place, weights, order)
     numbers = stablehlo.DotDimensionNumbers.get(
         list(range(batch)),
         list(range(batch)),
@@ -102,7 +114,7 @@ def _make_plain(program: Program, node: Node, is_fenced: bool) -> None:
         [order.index(axis) for axis in contracted],
     )
     attributes = {"dot_dimension_numbers": numbers, Mark.LEGAL.value: ir.BoolAttr.get(True)}
-    types = [tensor([*outer, *(node.inputs[right].shape[axis] for axis in free)], "f32")]
+    types = [tensor([*outer, *(weights.shape[axis] for axis in free)], "f32")]
     plain = program.create(place, "dot_general", [fenced(rows), fenced(columns)], types, attributes)
     result = fenced(plain.output)
     if _has_vector(size):
