@@ -376,3 +376,12 @@ def test_static_numbers_and_names_may_disagree():
         static_argnames=(),
     )
     assert (step(1, 2), step(1, y=2)) == (2, 0)
+
+
+def test_a_conflict_of_devices_names_the_users_argument():
+    elsewhere = jax.NamedSharding(
+        jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P()
+    )
+    step = precision_lower(lambda w: jax.lax.with_sharding_constraint(w, elsewhere))
+    with pytest.raises(ValueError, match="Got argument w of"):
+        step(jax.device_put(jnp.ones(8, jnp.bfloat16), jax.devices()[0]))

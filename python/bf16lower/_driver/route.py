@@ -80,6 +80,10 @@ class Route:
                     pass
             gate.watcher = None
             return self._call_carefully(key, args, kwargs, is_due)
+        except ValueError as error:
+            if self._form is Form.KEYED and "incompatible devices" in str(error):
+                self._forms.plain.lower(*args, **kwargs)  # So that JAX names the user's argument.
+            raise
         finally:
             gate.watcher = outer
 

@@ -146,7 +146,11 @@ def _looks_up_in_a_loop(node: Node) -> bool:
 def _look_up_as_integers(program: Program, node: Node) -> None:
     """Before jaxlib 0.12.1, the loop would hold the whole embedding table in f32."""
     place = Place.before(node)
-    inputs = [program.bitcast(place, node.inputs[0], "ui16"), *node.inputs[1:]]
+    # Tied to the indices, the bitcast is not hoisted out of the loop, where it would be a copy.
+    types = [value.handle.type for value in node.inputs]
+    fence = program.create(place, "optimization_barrier", node.inputs, types)
+    table, *indices = (link.output for link in fence.links)
+    inputs = [program.bitcast(place, table, "ui16"), *indices]
     rows = program.clone(place, node, inputs, [with_dtype(node.output, "ui16")])
     program.replace(node.output, program.bitcast(place, rows.output, "bf16"))
     program.erase(node)
