@@ -8,7 +8,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from bf16lower_passes.policy import Compute, Matmul, Policy, Rounding
+from bf16lower_passes.policy import AttentionMode, Compute, Matmul, Policy, Rounding
 from bf16lower_passes.targets import HARDWARE, Target
 
 # An option means the same in every pass that takes it.
@@ -21,7 +21,11 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "min_collective_bytes": (Policy.min_collective_bytes, "smaller collectives stay as they are"),
     "widen_results": (Policy.widen_results, "return bf16 results that were computed in f32 as f32"),
     "keep": (Policy.keep, "scope patterns and op identifiers to leave in f32"),
-    "memory": (Policy.memory, "store activations in bf16, rebuild them, and tile logits"),
+    "memory": (
+        Policy.memory,
+        "store activations in bf16, rebuild them, and tile logits and attention",
+    ),
+    "attention": (Policy.attention, "compute long attention in tiles, unless off"),
     "target": ("gpu", "the hardware; cpu-bf16 is a CPU with bf16 dot instructions"),
     "state": (None, "the numbers of the arguments that hold state, in place of detecting them"),
     "seed": (None, "use constant noise from this seed, and add no key argument"),
@@ -129,6 +133,18 @@ class TileLogits(Pass):
 
 
 @dataclass(frozen=True)
+class Attention(Pass):
+    """Compute long attention and its gradient a tile at a time, and never store the scores.
+
+    Tiles that a mask empties are skipped, where that changes no result.
+    """
+
+    stem = "attention"
+
+    target: Target = _option("target")
+
+
+@dataclass(frozen=True)
 class Collectives(Pass):
     """Put large float collectives on a 16-bit wire, and add in f32."""
 
@@ -180,7 +196,7 @@ class StoreState(Pass):
 
 @dataclass(frozen=True)
 class Pipeline(Pass):
-    """Run autocast, upcast, collectives, stochastic rounding and, for a CPU, legalization."""
+    """Run autocast, upcast, attention, collectives, stochastic rounding and CPU legalization."""
 
     stem = "pipeline"
 
@@ -196,6 +212,7 @@ class Pipeline(Pass):
     state: tuple[int, ...] | None = _option("state")
     seed: int | None = _option("seed")
     memory: bool = _option("memory")
+    attention: AttentionMode = _option("attention")
 
     @classmethod
     def of(cls, policy: Policy, **options: Any) -> "Pipeline":
@@ -208,6 +225,9 @@ class Pipeline(Pass):
         wanted: dict[type[Pass], bool] = {
             Autocast: True,  # When it is off, it still says so for each matmul.
             UpcastSoftmaxXent: self.upcast,
+            Attention: self.memory
+            and self.attention != "off"
+            and (acts or self.attention != "auto"),
             Collectives: self.collectives,
             StochasticRound: True,
             LegalizeCpu: acts and not HARDWARE[self.target].is_accelerator,
@@ -221,6 +241,7 @@ PASSES: tuple[type[Pass], ...] = (
     StoreActivations,
     UpcastSoftmaxXent,
     TileLogits,
+    Attention,
     Collectives,
     StochasticRound,
     LegalizeCpu,

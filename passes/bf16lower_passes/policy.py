@@ -17,11 +17,13 @@ Compute = Literal["bfloat16", "float16", "float32"]
 Matmul = Literal["auto", "all", "off"]
 Rounding = Literal["auto", "stochastic", "nearest"]
 Check = Literal["warn", "repair", "raise", "off"]
+AttentionMode = Literal["auto", "tiled", "off"]
 
 FORMAT = "bf16lower-policy"
 FORMAT_VERSION = 2
 # The format version that added each field. A policy that leaves them alone is saved without them.
 _ADDED_IN_VERSION = dict.fromkeys(("memory", "narrow", "check", "tolerance", "check_every"), 2)
+_ADDED_IN_VERSION["attention"] = 2
 MAX_FILE_BYTES = 16 * 2**20
 
 
@@ -46,11 +48,12 @@ class Policy:
         min_collective_bytes: smaller collectives stay as they are.
         widen_results: return a bf16 result that was computed in f32 as f32.
         keep: glob patterns over `jax.named_scope` paths, and op identifiers, to leave in f32.
-        memory: store activations in bf16, rebuild them for the backward pass, and tile logits.
+        memory: store activations in bf16, rebuild them, and tile logits and attention.
         narrow: like `keep`, and its opposite: narrow these ops although a rule objects.
         check: what to do if the first call's result is wrong, against the same program in f32.
         tolerance: the relative error of a forward result that the check accepts.
         check_every: check again after this many calls.
+        attention: compute long attention in tiles, without storing its scores, unless "off".
     """
 
     compute: Compute = "bfloat16"
@@ -66,6 +69,7 @@ class Policy:
     check: Check = "warn"
     tolerance: float = 0.05
     check_every: int | None = None
+    attention: AttentionMode = "auto"
 
     def __init__(
         self,
@@ -82,6 +86,7 @@ class Policy:
         check: Check = "warn",
         tolerance: float = 0.05,
         check_every: int | None = None,
+        attention: AttentionMode = "auto",
         **unknown: Any,
     ) -> None:
         for name in unknown:
@@ -105,6 +110,7 @@ class Policy:
             check=_choice("check", check, Check),
             tolerance=_tolerance(tolerance),
             check_every=_period(check_every),
+            attention=_choice("attention", attention, AttentionMode),
         )
 
     def __repr__(self) -> str:

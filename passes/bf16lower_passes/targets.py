@@ -12,6 +12,16 @@ TARGETS: tuple[Target, ...] = get_args(Target)
 
 
 @dataclass(frozen=True)
+class AttentionTiles:
+    """When attention is tiled on a target, and how finely."""
+
+    shortest: int  # The fewest queries, and keys, that repay computing the scores twice.
+    fewest_scores: int  # On one device, over all heads and sequences.
+    rows: int  # How many queries a tile has.
+    elements: int  # A tile takes as many heads and sequences as fit in this many scores.
+
+
+@dataclass(frozen=True)
 class Hardware:
     """What a target and its compiler do. A pass reads these fields, never a target's name."""
 
@@ -21,6 +31,7 @@ class Hardware:
     has_narrow_convolutions: bool
     rounds_f32_operands: bool  # Unless the matmul asks for HIGHEST precision.
     tile_rows: int  # The fewest that repay reading a matmul's weights once for each tile.
+    attention_tiles: AttentionTiles
     has_narrow_collectives: bool  # Or else it promotes 16-bit floats to f32 on the wire.
     hoists_accumulated_sums: bool  # It sends what a loop only accumulates once, after the loop.
     # When it holds enough gradients at a time to gain from storing them in bf16.
@@ -41,6 +52,7 @@ _CPU = Hardware(
     has_narrow_convolutions=False,
     rounds_f32_operands=False,
     tile_rows=256,
+    attention_tiles=AttentionTiles(shortest=1024, fewest_scores=2**22, rows=256, elements=2**19),
     has_narrow_collectives=False,
     hoists_accumulated_sums=False,
     holds_gradients="never",
@@ -53,6 +65,7 @@ _ACCELERATOR = Hardware(
     has_narrow_convolutions=True,
     rounds_f32_operands=True,
     tile_rows=4096,
+    attention_tiles=AttentionTiles(shortest=1024, fewest_scores=2**26, rows=256, elements=2**25),
     has_narrow_collectives=True,
     hoists_accumulated_sums=True,
     holds_gradients="always",

@@ -71,13 +71,13 @@ class Scalars:
     def trips(self, block: Block) -> tuple[int, bool]:
         """How often `block` runs in one call, and whether that is only a guess."""
         counts = [
-            self._trip_count(outer.owner)
+            self.trip_count(outer.owner)
             for outer in block.enclosing()
             if outer.owner is not None and outer.owner.name == "while"
         ]
         return math.prod(count for count in counts if count is not None), None in counts
 
-    def _trip_count(self, loop: Node) -> int | None:
+    def trip_count(self, loop: Node) -> int | None:
         test = loop.regions[0].terminator.inputs[0].producer
         if test.name != "compare" or "LT" not in str(test.attribute("comparison_direction")):
             return None

@@ -12,7 +12,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node
-from bf16lower_passes.ir.op_table import ELEMENTWISE, Role
+from bf16lower_passes.ir.op_table import BITWISE, ELEMENTWISE, Role
 
 Labels = tuple[Hashable | None, ...]
 # The rows of a table that is looked up in or scattered into. Cutting them shifts the indices.
@@ -183,10 +183,9 @@ def _lookup_labels(
     )
 
 
-_ALIGNED = """and or xor not bitcast_convert reduce_precision slice concatenate
-    sdy.sharding_constraint sdy.reshard"""
+_ALIGNED = "bitcast_convert reduce_precision slice concatenate sdy.sharding_constraint sdy.reshard"
 _TABLE: dict[str, Callable[[Node], Axes | None]] = {
-    **dict.fromkeys(_ALIGNED.split(), _aligned_axes),
+    **dict.fromkeys([*_ALIGNED.split(), *BITWISE], _aligned_axes),
     "pad": _pad_axes,
     "iota": _iota_axes,
     "chlo.top_k": _top_k_axes,

@@ -177,6 +177,11 @@ class Editor(Graph):
         value.dtype = dtype
         self.version += 1
 
+    def set_shape(self, value: Value, shape: tuple[int, ...]) -> None:
+        value.handle.set_type(tensor(shape, value.dtype))
+        value.shape = shape
+        self.version += 1
+
     def set_attribute(self, node: Node, name: str, attribute: ir.Attribute) -> None:
         node.op.attributes[name] = attribute
         self.version += 1

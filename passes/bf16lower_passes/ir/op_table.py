@@ -90,6 +90,9 @@ CUSTOM_CALL_ROLES = {
     re.compile(r".*(cudnn|cublas|triton|mosaic|tpu_custom_call|scaled_dot).*"): Role.KERNEL,
 }
 
+BITWISE = frozenset(
+    {"and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"}
+)
 SUMS_OF_TWO = frozenset({"add", "subtract"})
 
 # XLA cannot run these on 16-bit floats on every backend.

@@ -65,7 +65,7 @@ class Tiling:
         ]
         empty = [self._blank(program, place, value) for value in exits]
         trips, rest = divmod(self.units, step)
-        inside, first, carries = _counted_loop(program, place, trips * step, step, empty)
+        inside, first, carries = counted_loop(program, place, trips * step, step, empty)
         held = [carry.outputs[1] for carry in carries]
         updated = self._add_slice(program, inside, first, step, dict(zip(exits, held, strict=True)))
         for carry, value in zip(carries, updated, strict=True):
@@ -145,7 +145,7 @@ def _cuts(node: Node, split: Split) -> list[tuple[Value, int]]:
     return [(value, axis) for value, axis in pairs if axis is not None]
 
 
-def _counted_loop(
+def counted_loop(
     program: Program, place: Place, end: int, step: int, initial: Sequence[Value]
 ) -> tuple[Place, Value, list[Node]]:
     """Build an empty `while`; return its insertion point, induction variable and carries."""

@@ -1,0 +1,175 @@
+"""--bf16-attention: compute attention a tile at a time, so that its scores are never stored.
+
+The program's own ops run on each tile, and the backward pass runs them again. So any mask, bias,
+cap or dropout gives what it gave.
+"""
+
+from dataclasses import dataclass
+
+from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
+from bf16lower_passes.analysis.keep import Keep
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.analysis.sharding_propagation import Propagation, Sharding
+from bf16lower_passes.decisions import Reason
+from bf16lower_passes.declarations import Attention
+from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.marks import Mark
+from bf16lower_passes.ir.nodes import Node, Place, Value
+from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.walks import results_of
+from bf16lower_passes.targets import HARDWARE, AttentionTiles
+from bf16lower_passes.transforms.attention import steps
+from bf16lower_passes.transforms.attention.loop import TileLoop
+from bf16lower_passes.transforms.attention.phases import phases
+from bf16lower_passes.transforms.attention.recipe import Part, Recipe, member_part, plan
+from bf16lower_passes.transforms.attention.region import Cut, Region, makes_scores
+from bf16lower_passes.transforms.attention.skipping import find_skipping
+from bf16lower_passes.transforms.attention.stacks import Stack, recompute_stacked, stacks_of
+from bf16lower_passes.transforms.attention.tile_sizes import Grid, choose_grid, is_worth_tiling
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """How a region is to be tiled."""
+
+    grid: Grid
+    cuts: dict[int, Cut]  # By axis of the scores. The keys are there only if they can be skipped.
+
+
+def run(program: Program, options: Attention) -> None:
+    keep, tiles = Keep(program, ()), HARDWARE[options.target].attention_tiles
+    pending = [node for node in program.with_role(Role.CONTRACTION) if _may_be_scores(node, tiles)]
+    pending = [node for node in pending if Region.around(node.output).is_attention()]
+    shardings = _shardings(program, pending)
+    seen: set[Node] = set()
+    for head in pending:  # It grows by the scores that a backward loop now computes.
+        if head in seen or not head.outputs or keep.is_settled(head):
+            continue
+        region = Region.around(head.output)
+        seen |= region.roots
+        stacks = stacks_of(program, head.block)
+        sharding = shardings[program.ids[head]]
+        layout = _obstacle(region, stacks) or _lay_out(program, region, sharding, tiles)
+        if isinstance(layout, Reason):
+            program.record("kept", head, layout)
+            continue
+        if stacks:
+            copies = _unstack(program, region, layout, stacks)
+            pending += [copy for copy in copies if program.ids[copy] == program.ids[head]]
+        _remove_barriers(program, region)
+        region = Region.around(head.output)
+        layout = _lay_out(program, region, sharding, tiles)
+        if isinstance(layout, Reason):
+            program.record("kept", head, layout)
+        else:
+            _tile(program, region, layout)
+
+
+def _may_be_scores(node: Node, tiles: AttentionTiles) -> bool:
+    """Attention that is far too small to tile is not looked for, and gets no line in the report."""
+    if node.has(Mark.TILED) or not makes_scores(node):
+        return False
+    size = contraction.extent(node)
+    return 4 * min(size.m, size.n) >= tiles.shortest
+
+
+def _shardings(program: Program, heads: list[Node]) -> dict[str, Sharding | None]:
+    """By the product's identifier, which its copies share. None where it cannot be known."""
+    found: dict[str, Sharding | None] = {}
+    for head in heads:
+        kind, sharding = automatic_sharding(program, head.block), None
+        if kind is AutomaticSharding.NONE:
+            sharding = Sharding.replicated(head.output)
+        elif kind is AutomaticSharding.STATED and program.analysis(Propagation).succeeded:
+            sharding = program.analysis(Propagation).of(head.output)
+        found[program.ids[head]] = sharding
+    return found
+
+
+def _whole(code: str, why: str, remedy: str = "") -> Reason:
+    return Reason(code, f"its attention scores are held whole, since {why}", remedy)
+
+
+def _obstacle(region: Region, stacks: list[Stack]) -> Reason | None:
+    if set(region.escapes()) - {stack.write for stack in stacks}:
+        why = "its weights are returned, or used whole"
+        return _whole("attention-returned", why, "return only the attention's output")
+    return None
+
+
+def _lay_out(
+    program: Program, region: Region, sharding: Sharding | None, tiles: AttentionTiles
+) -> _Layout | Reason:
+    shape = region.scores.shape
+    if sharding is None:
+        remedy = "decorate the outermost function, or use shard_map"
+        return _whole("attention-sharded", "their sharding is not known here", remedy)
+    local = sharding.mesh.local(shape, sharding.dims) if sharding.mesh else shape
+    axes = contraction.dot_axes(region.scores.producer)
+    middle = len(axes.batch[0]) + len(axes.free[0])
+    sides = range(len(axes.batch[0]), middle), range(middle, len(shape))
+    left, right = (max(side, key=shape.__getitem__) for side in sides)
+    if not is_worth_tiling(local, (shape[left], shape[right]), tiles):
+        return _whole("attention-short", "there are too few of them for tiles to pay")
+    if sharding.dims[left] or sharding.dims[right]:
+        remedy = "shard by batch or by head, or use shard_map"
+        return _whole("attention-sharded", "the compiler shards the sequence", remedy)
+    # Which side holds the queries shows in which axis the softmax leaves alone.
+    free = [axis for axis, size in enumerate(shape) if size > 1 and not sharding.dims[axis]]
+    cuts = {axis: cut for axis in free if (cut := region.cut(program, axis))}
+    if left not in cuts and right not in cuts:
+        return _whole("attention-whole", "an op needs all their rows at once")
+    queries, keys = (left, right) if left in cuts else (right, left)
+    grid = choose_grid(local, queries, keys, [a for a in cuts if a not in (left, right)], tiles)
+    cuts = {axis: cuts[axis] for axis in grid.sizes}
+    if along_keys := region.cut(program, keys, may_combine=True):
+        cuts[keys] = along_keys
+    return _Layout(grid, cuts)
+
+
+def _recipe(
+    program: Program, region: Region, layout: _Layout, results: list[Value]
+) -> tuple[Recipe, list[Part]]:
+    square = {layout.grid.queries, layout.grid.keys}
+
+    def is_square(part: Part) -> bool:
+        return region.is_large(part.value) or square.issubset(part.axes)
+
+    parts = [member_part(value, layout.cuts) for value in results]
+    return plan(program, region, layout.cuts, parts, is_square), parts
+
+
+def _unstack(program: Program, region: Region, layout: _Layout, stacks: list[Stack]) -> list[Node]:
+    ends = [value for value in results_of(region.members) if value not in region.inner]
+    recipe, _ = _recipe(program, region, layout, ends)
+    computed = {part.value for part, how in recipe.items() if how}.difference(ends) | region.derived
+    return recompute_stacked(program, region, stacks, lambda v: v in computed or region.is_large(v))
+
+
+def _remove_barriers(program: Program, region: Region) -> None:
+    """They keep a stored value apart from its recomputation, and nothing is stored now."""
+    for link in region.members:
+        if link.role is Role.LINK:
+            program.replace(link.output, link.inputs[0])
+            steps.retire(program, link)
+
+
+def _tile(program: Program, region: Region, layout: _Layout) -> None:
+    grid, shares, replaced = layout.grid, [], []
+    for phase in phases(program, region):
+        recipe, parts = _recipe(program, region, layout, phase.results)
+        skipping = find_skipping(recipe, parts, grid) if grid.keys in layout.cuts else None
+        last = phase.results[-1].producer
+        totals = TileLoop(program, recipe, parts, grid).build(Place.before(last), skipping)
+        for value, total in zip(phase.results, totals, strict=True):
+            program.replace(value, total, region.outside_users(value))
+        for node in phase.followers:
+            program.move_before(node, last)
+        replaced += phase.results
+        widths = skipping.widths if skipping else [grid.shape[grid.keys]]
+        shares.append(1 - sum(widths) / len(widths) / grid.shape[grid.keys])
+    text = f"its attention is computed {grid.rows:,} queries at a time, and no scores are stored"
+    if max(shares):
+        text += f"; {sum(shares) / len(shares):.0%} of them are masked, and skipped"
+    program.record("rewritten", region.scores.producer, Reason("attention-tiled", text))
+    steps.erase_dead(program, replaced)

@@ -1,0 +1,165 @@
+"""Find attention by dataflow: the large values between the products that make and consume them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.nodes import Node, Value
+from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.walks import origin, results_of, walk
+from bf16lower_passes.rewrites.splitting import Split
+from bf16lower_passes.transforms.attention.steps import Step, is_copyable, step_splits
+
+Cut = dict[Node, Split]  # How each op of a region is split along one axis of the scores.
+
+
+@dataclass(frozen=True)
+class Region:
+    """The ops of one attention in one block, with those of its gradient."""
+
+    scores: Value
+    roots: set[Node]  # The products that make large values: the scores, and their cotangent.
+    derived: set[Value]  # The large values that follow from those, and statistics of their rows.
+    members: set[Node]  # The ops that lead from the roots to a small result.
+    inner: set[Value]  # What members compute for one another, and so each tile computes again.
+
+    @classmethod
+    def around(cls, scores: Value) -> "Region":
+        roots = {scores.producer}
+        while True:
+            region = cls._from_roots(scores, roots)
+            if (found := region._roots_upstream()) <= roots:
+                return region
+            roots = roots | found
+
+    def is_large(self, value: Value) -> bool:
+        return _is_large(value, self.scores)
+
+    def outside_users(self, value: Value) -> list[Node]:
+        """The users of a member's result that need all of it."""
+        return [user for user in value.users if value not in self.inner or user not in self.members]
+
+    def is_attention(self) -> bool:
+        """Whether it has a softmax, and a product that mixes some other array by the weights."""
+        sums = [node for node in self.members if node.role is Role.SUM]
+        behind_sums = self._behind(sums)
+        mixed = [
+            origin(value, (Role.LAYOUT, Role.CAST))
+            for node in self.members - self.roots
+            if node.role is Role.CONTRACTION
+            for value in node.inputs
+            if value not in self.inner
+        ]
+        # The gradient of a classifier's loss multiplies by the head's own operands.
+        head = self.scores.producer
+        own = [origin(value, (Role.LAYOUT, Role.CAST)) for value in head.inputs]
+        is_loss = len(self.roots) == 1 == contraction.extent(head).batch and set(mixed) <= set(own)
+        return bool(mixed) and not is_loss and any(n.name == "exponential" for n in behind_sums)
+
+    def escapes(self) -> list[Node]:
+        """The ops that need the scores or the weights whole. A bias's gradient does not count."""
+        forward = self._behind(node for node in self.members if node.name == "exponential")
+        gradients = walk(
+            results_of(self.roots - forward),
+            lambda value: self.derived.intersection(results_of(value.users)),
+        )
+        return [
+            user
+            for value in self.derived.difference(gradients)
+            if self.is_large(value)
+            for user in value.users
+            if user not in self.members and self.derived.isdisjoint(user.outputs)
+        ]
+
+    def cut(self, program: Program, axis: int, may_combine: bool = False) -> Cut | None:
+        """How to split every member along an axis of the scores, if that can be done.
+
+        `may_combine` lets an inner value be a total over that axis, as a softmax's is over keys.
+        """
+        chosen: Cut = {}
+
+        def ends(node: Node, split: Split) -> list[tuple[Value, int]]:
+            axes = (*split.inputs, *[split.output] * len(node.outputs))
+            pairs = zip((*node.inputs, *node.outputs), axes, strict=True)
+            return [(value, at) for value, at in pairs if at is not None and value in self.inner]
+
+        def choose(end: tuple[Value, int]) -> list[tuple[Value, int]]:
+            further = []
+            for node in self.members.intersection((end[0].producer, *end[0].users)):
+                if node not in chosen:
+                    options = step_splits(program, Step(node, tuple(node.inputs)), node.output)
+                    if split := next((s for s in options if end in ends(node, s)), None):
+                        chosen[node] = split
+                        further += ends(node, split)
+            return further
+
+        walk([(self.scores, axis)], choose)
+        for node in self.members:
+            split = chosen.get(node)
+            if split is None and not may_combine:
+                return None
+            axes = split.inputs if split else [None] * len(node.inputs)
+            for value, at in zip(node.inputs, axes, strict=True):
+                made = chosen.get(value.producer)
+                is_whole = at is None and (self.is_large(value) or not may_combine)
+                if value in self.inner and (is_whole or at != (made.output if made else None)):
+                    return None
+        return chosen
+
+    @classmethod
+    def _from_roots(cls, scores: Value, roots: set[Node]) -> "Region":
+        sinks: set[Node] = set()
+
+        def following(value: Value) -> list[Value]:
+            found = []
+            for user in value.users:
+                if user.block is not scores.block or not is_copyable(user):
+                    continue
+                result = user.output
+                if not _is_large(value, scores):
+                    stays = result.size == value.size or _is_large(result, scores)
+                    found += user.outputs if stays and user.role is not Role.CONTRACTION else []
+                elif _is_large(result, scores):
+                    found += user.outputs
+                else:
+                    sinks.add(user)
+                    found += user.outputs if _reduces_one_axis(user) else []
+            return found
+
+        derived = set(walk(results_of(roots), following))
+        members = set(walk(sinks, lambda node: [v.producer for v in node.inputs if v in derived]))
+        inner = derived.intersection(value for node in members for value in node.inputs)
+        return cls(scores, roots, derived, members, inner)
+
+    def _behind(self, nodes: Iterable[Node]) -> set[Node]:
+        return set(walk(nodes, lambda node: [v.producer for v in node.inputs if v in self.inner]))
+
+    def _roots_upstream(self) -> set[Node]:
+        def preceding(node: Node) -> list[Node]:
+            large = [v for v in node.inputs if self.is_large(v) and v.block is self.scores.block]
+            return [value.producer for value in large if is_copyable(value.producer)]
+
+        return {
+            node
+            for node in walk(self.members, preceding)
+            if node.role is Role.CONTRACTION and makes_scores(node) and self.is_large(node.output)
+        }
+
+
+def makes_scores(node: Node) -> bool:
+    """Whether a contraction is a product that is much larger than its operands."""
+    is_dot = node.name in ("dot", "dot_general") and node.output.is_float and is_copyable(node)
+    return (
+        is_dot and node.output.size > 0 and not any(_is_large(v, node.output) for v in node.inputs)
+    )
+
+
+def _is_large(value: Value, scores: Value) -> bool:
+    return 2 * value.size > scores.size
+
+
+def _reduces_one_axis(node: Node) -> bool:
+    if node.name != "reduce":
+        return False
+    return sum(node.inputs[0].shape[axis] > 1 for axis in node.attribute("dimensions")) == 1

@@ -1,0 +1,150 @@
+"""Prove which tiles a mask empties, so that skipping them changes no result.
+
+The proof is by interval arithmetic on the program's own ops. It assumes that the arrays which a
+tile reads are finite and not huge, and that each row has a key which is not masked. The tiled
+program tests both as it runs, and computes every key of a tile that fails.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from bf16lower_passes.ir.constants import splat_value
+from bf16lower_passes.ir.graph import combiner
+from bf16lower_passes.ir.nodes import Value
+from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.transforms.attention import intervals
+from bf16lower_passes.transforms.attention.intervals import Interval, between
+from bf16lower_passes.transforms.attention.recipe import Instruction, Part, Recipe
+from bf16lower_passes.transforms.attention.tile_sizes import Grid
+
+# Bounds on the arrays to try. A mask that only adds -1e9 or -1e4 needs one of the tighter ones.
+_INPUT_BOUNDS = (2.0**30, 2.0**10, 2.0**4)
+_ROW_BOUND = 2.0**60
+_SUM_OF_WEIGHTS = (2.0**-20, 2.0**40)
+_MASKED_SCORE = -256.0  # Half of this is still enough for an exponential to vanish.
+MOST_WIDTHS = 4  # Each is a copy of the tile's ops to compile.
+
+Limits = dict[Part, tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Skipping:
+    """For each block of rows, the keys that it needs, as long as values keep within their limits."""
+
+    starts: list[int]
+    widths: list[int]
+    inputs: Limits  # Tested once.
+    rows: Limits  # Tested in each tile.
+
+
+def find_skipping(recipe: Recipe, results: Sequence[Part], grid: Grid) -> Skipping | None:
+    length = grid.shape[grid.keys]
+    for bound in _INPUT_BOUNDS:
+        proof = _Proof(grid, bound)
+        with np.errstate(all="ignore"):
+            is_empty = proof.empty_tiles(recipe, results)
+        spans = []
+        for row in is_empty:
+            needed = np.flatnonzero(~row) * grid.rows
+            spans.append((needed[0], needed[-1] + grid.rows) if needed.size else (0, length))
+        needs = [int(min(end, length) - start) for start, end in spans]
+        ranked = sorted(needs)
+        offered = [
+            ranked[-(-len(ranked) * n // MOST_WIDTHS) - 1] for n in range(1, MOST_WIDTHS + 1)
+        ]
+        widths = [next(width for width in offered if width >= need) for need in needs]
+        if min(widths) < length:
+            starts = [int(min(a, length - w)) for (a, _), w in zip(spans, widths, strict=True)]
+            return Skipping(starts, widths, proof.inputs, proof.rows)
+    return None
+
+
+class _Proof:
+    def __init__(self, grid: Grid, bound: float) -> None:
+        self.inputs: Limits = {}
+        self.rows: Limits = {}
+        self._grid, self._bound = grid, bound
+        self._edges = {a: np.arange(0, grid.shape[a], grid.rows) for a in (grid.queries, grid.keys)}
+        self._is_empty = np.ones([len(edges) for edges in self._edges.values()], bool)
+
+    def empty_tiles(self, recipe: Recipe, results: Sequence[Part]) -> Any:
+        """For each block of rows and of keys: whether it adds nothing to any result."""
+        known: dict[Part, Interval] = {}
+        for part, instruction in recipe.items():
+            if instruction is None or instruction.node.role is Role.CONSTANT:
+                known[part] = self._of_array(part)
+            else:
+                known[part] = self._of_op(part, instruction, [known[p] for p in instruction.inputs])
+        for part in results:
+            if self._grid.keys in part.axes:
+                self._is_empty &= known[part].is_zero()
+        return self._is_empty
+
+    def _of_op(self, part: Part, instruction: Instruction, inputs: list[Interval]) -> Interval:
+        node, dtype = instruction.node, part.value.dtype
+        if node.role is Role.IOTA:
+            return intervals.in_format(self._positions(part), dtype)
+        result = intervals.evaluate(node, dtype, inputs)
+        if self._grid.keys not in instruction.combined:
+            return result
+        if node.role is Role.CONTRACTION:
+            self._is_empty &= result.is_zero()
+            return intervals.anything(dtype)
+        terms, how = inputs[0], combiner(node)
+        if how == "maximum" and part.value.is_float:
+            is_masked = terms.high < _MASKED_SCORE
+            self._is_empty &= is_masked
+            highest = np.max(np.where(is_masked, terms.high, -np.inf))
+            limits = (max(float(highest) / 2, -_ROW_BOUND), _ROW_BOUND)
+        elif how == "add" and part.value.is_float:
+            self._is_empty &= terms.is_zero()
+            limits = _SUM_OF_WEIGHTS if np.all(terms.low >= 0) else (-_ROW_BOUND, _ROW_BOUND)
+        else:
+            self._is_empty &= terms.is_zero() & (how in ("add", "or"))
+            return intervals.anything(dtype)
+        self.rows[part] = limits
+        return between(*limits)
+
+    def _positions(self, part: Part) -> Interval:
+        at = part.value.producer.attribute("iota_dimension").value
+        axis, size = part.axes[at], part.value.shape[at]
+        if axis is None or axis not in self._edges:
+            return between(0, size - 1)
+        first = self._edges[axis].reshape((-1, 1) if axis == self._grid.queries else (1, -1))
+        return between(first, np.minimum(first + self._grid.rows, self._grid.shape[axis]) - 1)
+
+    def _of_array(self, part: Part) -> Interval:
+        value = part.value
+        if value.producer.role is Role.CONSTANT:
+            if (number := splat_value(value.producer)) is not None:
+                number = float(bool(number)) if value.dtype == "i1" else number
+                return intervals.in_format(between(number, number), value.dtype)
+            if (table := _elements(value)) is not None:
+                return between(*(self._per_tile(part, table, f) for f in (np.minimum, np.maximum)))
+        if not value.is_float:
+            return intervals.anything(value.dtype)
+        self.inputs[part] = (-self._bound, self._bound)
+        return between(*self.inputs[part])
+
+    def _per_tile(self, part: Part, table: np.ndarray, extreme: np.ufunc) -> Any:
+        others = tuple(at for at, axis in enumerate(part.axes) if axis not in self._edges)
+        table = extreme.reduce(table, others)
+        axes = [axis for axis in part.axes if axis in self._edges]
+        for at, axis in enumerate(axes):
+            table = extreme.reduceat(table, self._edges[axis], at)
+        table = table.T if axes[:1] == [self._grid.keys] else table
+        return table.reshape([len(e) if axis in axes else 1 for axis, e in self._edges.items()])
+
+
+def _elements(constant: Value) -> np.ndarray | None:
+    attribute = constant.producer.attribute("value")
+    is_readable = constant.dtype in ("i1", "i32", "f32")
+    return (
+        np.asarray(attribute)
+        if is_readable and isinstance(attribute, ir.DenseElementsAttr)
+        else None
+    )

@@ -1,0 +1,162 @@
+"""Where a `scan` stacks its attention weights for the backward pass, stack their inputs instead."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir.nodes import Block, Node, Place, Value
+from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.walks import origin
+from bf16lower_passes.transforms.attention import steps
+from bf16lower_passes.transforms.attention.recipe import Part, Window, emit, plan
+from bf16lower_passes.transforms.attention.region import Region
+
+_Line = tuple[float, float]  # An index's first value in its loop, and its stride.
+
+
+@dataclass(frozen=True)
+class Stack:
+    """An array of which one loop writes each row once, and other loops only read rows."""
+
+    write: Node
+    order: _Line
+    links: list[Node]  # Those that carry it, the writing loop's first.
+    reads: dict[Node, _Line]
+
+    @property
+    def row(self) -> Value:
+        return self.write.inputs[1]
+
+    @property
+    def saved(self) -> Value:
+        """The row, without its leading axis of 1."""
+        node = self.row.producer
+        if node.name == "reshape" or (
+            node.name == "broadcast_in_dim"
+            and list(node.attribute("broadcast_dimensions")) == list(range(1, len(self.row.shape)))
+            and node.inputs[0].size == self.row.size
+        ):
+            return node.inputs[0]
+        return self.row
+
+
+def stacks_of(program: Program, block: Block) -> list[Stack]:
+    """The stacks that `block` writes, if it is a loop's body."""
+    if block.owner is None or block.owner.name != "while":
+        return []
+    found = (_stack(program, link) for link in block.owner.links if link.is_carry)
+    return [stack for stack in found if stack is not None]
+
+
+def recompute_stacked(
+    program: Program, region: Region, stacks: list[Stack], is_wanted: Callable[[Value], bool]
+) -> list[Node]:
+    """Compute the `stacks` that `is_wanted` again where they are read. Returns the new products."""
+    dropped = [stack for stack in stacks if is_wanted(stack.saved) or is_wanted(stack.row)]
+    kept = {(stack.saved, stack.order): stack.links[0].outputs[2] for stack in stacks}
+    for stack in dropped:
+        kept.pop((stack.saved, stack.order), None)
+    groups: dict[tuple[Block, _Line, _Line], list[tuple[Stack, Node]]] = defaultdict(list)
+    for stack in dropped:
+        for read, order in stack.reads.items():
+            groups[read.block, stack.order, order].append((stack, read))
+    products = []
+    for (block, _, _), group in groups.items():
+        reads = {read for _, read in group}
+        first = next(node for node in program.ops_of(block) if node in reads)
+        place, stack = Place.before(first), group[0][0]
+
+        def fetch(part: Part, at: Place = place, like: Stack = stack, read: Node = first) -> Value:
+            value = part.value
+            while value.producer.name == "while" and value.producer.is_invariant:
+                value = value.producer.inputs[0]
+            if value.block is not region.scores.block:
+                return value
+            if (value, like.order) not in kept:
+                kept[value, like.order] = _add_stack(program, like, value)
+            whole = kept[value, like.order]
+            corner = _corner(program, at, read.inputs[1], len(whole.shape))
+            row = steps.dynamic_slice(program, at, whole, corner, (1, *whole.shape[1:]))
+            return program.reshape(at, row, value.shape)
+
+        results = [Part.whole(each.saved) for each, _ in group]
+        recipe = plan(program, region, {}, results, lambda part: is_wanted(part.value))
+        copies = emit(program, place, recipe, Window({}, {}), fetch)
+        products += [copies[p].producer for p in recipe if p.value.producer in region.roots]
+        for (_, read), part in zip(group, results, strict=True):
+            program.replace(read.output, program.reshape(place, copies[part], read.output.shape))
+        for read in reads:
+            program.erase(read)
+    for stack in dropped:
+        row, initial = stack.row, stack.links[0].inputs[0]
+        for link in reversed(stack.links):
+            steps.retire(program, link)
+        program.erase(stack.write)
+        steps.erase_dead(program, [row, initial])
+    return products
+
+
+def _add_stack(program: Program, like: Stack, value: Value) -> Value:
+    loop = steps.owner_of(program, like.links[0])
+    before, shape = Place.before(loop), (like.write.output.shape[0], *value.shape)
+    blank = program.broadcast(before, program.zeros(before, (), value.dtype), shape)
+    held = program.pass_into(loop, blank, blank.handle.type)
+    place = Place.before(loop.regions[1].terminator)
+    row = program.reshape(place, value, (1, *value.shape))
+    corner = _corner(program, place, like.write.inputs[2], len(shape))
+    program.set_input(held.producer, 1, steps.update_slice(program, place, held, row, corner))
+    return held.producer.outputs[2]
+
+
+def _corner(program: Program, place: Place, index: Value, rank: int) -> list[Value]:
+    return [index, *[program.zeros(place, (), index.dtype)] * (rank - 1)]
+
+
+def _stack(program: Program, link: Node) -> Stack | None:
+    write, (tested, held, whole) = link.inputs[1].producer, link.outputs
+    if write.name != "dynamic_update_slice" or not whole.shape or not whole.is_static:
+        return None
+    row_shape = (1, *whole.shape[1:])
+    is_private = not tested.users and held.users == [write] and write.output.users == [link]
+    if not is_private or write.inputs[0] is not held or write.inputs[1].shape != row_shape:
+        return None
+    count, order = whole.shape[0], _line(program, write.inputs[2])
+    trips = program.scalars.trip_count(steps.owner_of(program, link))
+    if order is None or trips != count or order not in ((0, 1), (count - 1, -1)):
+        return None
+    links, reads = [link], {}
+    for user in whole.users:
+        if not (user.name == "while" and user.is_invariant and user.block is link.block):
+            return None
+        if user.outputs[0].users or user.outputs[2].users:
+            return None
+        links.append(user)
+        for read in set(user.outputs[1].users) - {user}:
+            is_row = read.name == "dynamic_slice" and read.output.shape == row_shape
+            if not is_row or (line := _line(program, read.inputs[1])) is None:
+                return None
+            reads[read] = line
+    return Stack(write, order, links, reads)
+
+
+def _line(program: Program, index: Value) -> _Line | None:
+    """`index`, if it is its own loop's counter, or the negative of that, plus a constant."""
+    known, block, offset, sign = program.scalars.known, index.block, 0.0, 1.0
+    while (node := index.producer).name in ("add", "subtract"):
+        left, right = node.inputs
+        turn = -1 if node.name == "subtract" else 1
+        if right in known:
+            index, offset = left, offset + sign * turn * known[right]
+        elif left in known:
+            index, offset, sign = right, offset + sign * known[left], sign * turn
+        else:
+            return None
+    if not node.is_carry or index is not node.outputs[1] or index.block is not block:
+        return None
+    start, stepped = node.inputs[0], node.inputs[1].producer
+    if stepped.name != "add" or origin(stepped.inputs[0], (Role.LAYOUT,)) is not index:
+        return None
+    if start not in known or known.get(stepped.inputs[1]) != 1:
+        return None
+    return offset + sign * known[start], sign

@@ -1,0 +1,49 @@
+"""The cost model: whether tiles pay on a target, and how large they are."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from bf16lower_passes.targets import AttentionTiles
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How the scores are divided. Axes are those of the scores."""
+
+    shape: tuple[int, ...]
+    queries: int
+    keys: int
+    sizes: Mapping[
+        int, int
+    ]  # Of a tile, along the queries and each batch or head axis that is cut.
+
+    @property
+    def rows(self) -> int:
+        return self.sizes[self.queries]
+
+
+def is_worth_tiling(
+    local: tuple[int, ...], lengths: tuple[int, int], tiles: AttentionTiles
+) -> bool:
+    """`local` is the shape of one device's scores, and `lengths` counts queries and keys."""
+    return min(lengths) >= tiles.shortest and math.prod(local) >= tiles.fewest_scores
+
+
+def choose_grid(
+    local: tuple[int, ...], queries: int, keys: int, batch: list[int], tiles: AttentionTiles
+) -> Grid:
+    """Cut the queries, and then as many of the `batch` axes as it takes, from the outside in."""
+    length = local[queries]
+    near = sorted(
+        range(tiles.rows // 2 + 1, tiles.rows * 3 // 2), key=lambda n: abs(n - tiles.rows)
+    )
+    sizes = {queries: next((n for n in near if length % n == 0), min(length, tiles.rows))}
+    elements = math.prod(local) // length * sizes[queries]
+    for axis in batch:
+        whole = local[axis]
+        fitting = (n for n in range(whole, 0, -1) if elements // whole * n <= tiles.elements)
+        size = next((n for n in fitting if whole % n == 0), 1)
+        if size < whole:
+            sizes[axis], elements = size, elements // whole * size
+    return Grid(local, queries, keys, sizes)
