@@ -38,7 +38,7 @@ def grouped(q, k, v):
 
 
 def windowed(q, k, v):
-    return jax.nn.dot_product_attention(q, k, v, local_window_size=(9, 3))
+    return jax.nn.dot_product_attention(q, k, v, local_window_size=(9, 0))
 
 
 def padded(q, k, v):
@@ -58,9 +58,9 @@ def packed(q, k, v):
     return masked(q, k, v, is_same & (distance(q, k) >= 0), jnp.finfo(q.dtype).min)
 
 
-def added_table(q, k, v):
-    table = np.triu(np.full((q.shape[1] + 8,) * 2, -1e9, np.float32), 1)
-    return mix(jax.nn.softmax(scores_of(q, k) + jnp.asarray(table)[: q.shape[1], : k.shape[1]]), v)
+def added_mask(q, k, v):
+    table = jnp.triu(jnp.full((q.shape[1] + 8,) * 2, -1e9), 1)
+    return mix(jax.nn.softmax(scores_of(q, k) + table[: q.shape[1], : k.shape[1]]), v)
 
 
 def alibi(q, k, v):

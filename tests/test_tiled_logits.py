@@ -15,6 +15,7 @@ from support import ALL, decisions, error, normal
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 F32 = Policy(matmul="off")
 CLASSES, WIDTH = 101, 8
+BY_CLASS = P(), P(None, "x"), P("x")
 by_label = optax.softmax_cross_entropy_with_integer_labels
 
 
@@ -22,7 +23,8 @@ by_label = optax.softmax_cross_entropy_with_integer_labels
 def small_tiles(monkeypatch):
     monkeypatch.setattr(tile_logits, "FEWEST_LOGITS", 1024)
     for name in ("cpu", "cpu-bf16"):
-        monkeypatch.setitem(HARDWARE, name, dataclasses.replace(HARDWARE[name], tile_rows=8))
+        hardware = dataclasses.replace(HARDWARE[name], tile_rows=8, fewest_tile_rows=8)
+        monkeypatch.setitem(HARDWARE, name, hardware)
 
 
 def masked(logits, labels):
@@ -43,6 +45,12 @@ LOSSES = {
     "masked": masked,
     "by hand": by_hand,
     "smoothed": smoothed,
+    "indexed": lambda z, y: (
+        -jax.nn.log_softmax(z.reshape(64, -1))[jnp.arange(64), y.ravel()].mean()
+    ),
+    "indexed twice": lambda z, y: (
+        jax.nn.logsumexp(z, -1) - z[jnp.arange(8)[:, None], jnp.arange(8), y - 3]
+    ).mean(),
     "flattened": lambda z, y: by_label(z.reshape(-1, CLASSES), y.reshape(-1)).mean(),
     "shifted": lambda z, y: by_label(z[:, :-1], y[:, 1:]).mean(),
     "capped, with z-loss": lambda z, y: (
@@ -143,6 +151,7 @@ def kept(logits, labels):
         lambda z, y: jnp.log(masked(z, y)),  # Each row's gradient needs the total.
         lambda z, y: masked(z - z.mean((0, 1)), y),
         lambda z, y: jnp.square(z).mean(),
+        lambda z, y: jax.nn.log_softmax(z.reshape(64, -1))[63 - jnp.arange(64), y.ravel()].mean(),
     ],
 )
 def test_what_cannot_be_tiled_runs_whole(loss, small_tiles):
@@ -156,9 +165,32 @@ def test_logits_that_are_returned_or_sharded_stay_whole(small_tiles):
     both = precision_lower(lambda p, y: (z := p[0] @ p[1], masked(z, y)), F32)
     assert not is_tiled(both, params, labels)
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
-    labels = jax.device_put(labels, jax.NamedSharding(mesh, P("x")))
+    params = params[0], params[1][:, :100], params[2][:100]
+    params = jax.device_put(params, tuple(jax.NamedSharding(mesh, s) for s in BY_CLASS))
     report = precision_lower(gradient_of(masked), F32).report(params, labels)
     assert any("compiler shards" in d.reason for d in decisions(report, "kept"))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("masked", "Auto"), ("indexed", "Auto"), ("by hand", "Explicit")]
+)
+def test_a_head_sharded_by_batch_is_tiled_on_each_device(name, kind, small_tiles):
+    (x, *weights), labels = arguments()
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType[kind],))
+    x, labels = jax.device_put((x, labels), jax.NamedSharding(mesh, P("x")))
+    step, args = gradient_of(LOSSES[name]), ((x, *weights), labels)
+    with jax.set_mesh(mesh):
+        assert_tiled_and_equal(step, *args)
+        lowered = precision_lower(step, Policy(matmul="all", min_collective_bytes=1024))
+        assert decisions(lowered.report(*args), "compressed")
+        assert error(lowered(*args)[1], jax.jit(step)(*args)[1]) < 0.02
+
+
+def test_eight_thousand_rows_are_tiled_on_an_accelerator():
+    shapes = [(8, 1024, 768), (768, 50257), (50257,)]
+    params = tuple(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)
+    lowered = precision_lower(gradient_of(masked), target="gpu")
+    assert is_tiled(lowered, params, jnp.zeros((8, 1024), "int32"))
 
 
 def test_a_real_vocabulary_needs_a_fraction_of_the_memory():

@@ -39,9 +39,3 @@ def heal_outside_range(
         is_sound = ~jnp.isnan(source) if len(sources) > 1 else jnp.isfinite(source)
         is_made &= is_sound if source.shape == x.shape else is_sound.all()
     return lax.select(is_made & ~_is_selected(key, number), jnp.ones_like(x), x)
-
-
-def is_within(x: jax.Array, *, low: float, high: float) -> jax.Array:
-    """Whether every element is between the limits, which no NaN is."""
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    return jnp.all((wide >= low) & (wide <= high))

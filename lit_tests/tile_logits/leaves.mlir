@@ -17,7 +17,7 @@ sdy.mesh @mesh = <["d"=4]>
 
 // CHECK-LABEL: "decisions"
 // CHECK: "code": "logits-sharded"
-func.func @logits_that_the_compiler_shards(%x: tensor<4096x8xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"d"}, {}]>}, %w: tensor<8x4096xf32>) -> tensor<4096xf32> {
+func.func @logits_sharded_by_class(%x: tensor<4096x8xf32>, %w: tensor<8x4096xf32> {sdy.sharding = #sdy.sharding<@mesh, [{}, {"d"}]>}) -> tensor<4096xf32> {
   %0 = stablehlo.dot %x, %w : (tensor<4096x8xf32>, tensor<8x4096xf32>) -> tensor<4096x4096xf32>
   %1 = stablehlo.exponential %0 : tensor<4096x4096xf32>
   %zero = stablehlo.constant dense<0.0> : tensor<f32>

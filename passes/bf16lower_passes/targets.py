@@ -30,7 +30,8 @@ class Hardware:
     has_f16_dots: bool
     has_narrow_convolutions: bool
     rounds_f32_operands: bool  # Unless the matmul asks for HIGHEST precision.
-    tile_rows: int  # The fewest that repay reading a matmul's weights once for each tile.
+    tile_rows: int  # Enough to repay reading a matmul's weights once for each tile.
+    fewest_tile_rows: int  # What is still worth the memory, where there are few rows in all.
     attention_tiles: AttentionTiles
     has_narrow_collectives: bool  # Or else it promotes 16-bit floats to f32 on the wire.
     hoists_accumulated_sums: bool  # It sends what a loop only accumulates once, after the loop.
@@ -52,6 +53,7 @@ _CPU = Hardware(
     has_narrow_convolutions=False,
     rounds_f32_operands=False,
     tile_rows=256,
+    fewest_tile_rows=256,
     attention_tiles=AttentionTiles(shortest=1024, fewest_scores=2**22, rows=256, elements=2**19),
     has_narrow_collectives=False,
     hoists_accumulated_sums=False,
@@ -65,6 +67,7 @@ _ACCELERATOR = Hardware(
     has_narrow_convolutions=True,
     rounds_f32_operands=True,
     tile_rows=4096,
+    fewest_tile_rows=2048,
     attention_tiles=AttentionTiles(shortest=1024, fewest_scores=2**26, rows=256, elements=2**25),
     has_narrow_collectives=True,
     hoists_accumulated_sums=True,

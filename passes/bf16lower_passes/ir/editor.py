@@ -323,12 +323,13 @@ class Editor(Graph):
                 self._forget(nested)
             for argument in block.arguments:
                 del self.values[argument.handle]
-        for value in node.inputs:
-            value.users.remove(node)
-        for value in node.outputs:
-            del self.values[value.handle]
+        for result in node.op.results:
+            del self.values[result]
         del self.nodes[identity(node.op)]
-        node.inputs, node.outputs = [], []
+        for each in (node, *node.links):
+            for value in each.inputs:
+                value.users.remove(each)
+            each.inputs, each.outputs = [], []
 
 
 def _is_unused(node: Node) -> bool:

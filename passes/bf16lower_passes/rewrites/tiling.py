@@ -57,12 +57,7 @@ class Tiling:
         """Take `step` units at a time. `followers` depend on the ops, and so go after the loop."""
         *_, last = self.splits
         place = Place.before(last)
-        exits = [
-            value
-            for node in self.splits
-            for value in node.outputs
-            if any(user not in self.splits for user in value.users)
-        ]
+        exits = self.exits()
         empty = [self._blank(program, place, value) for value in exits]
         trips, rest = divmod(self.units, step)
         inside, first, carries = counted_loop(program, place, trips * step, step, empty)
@@ -76,7 +71,23 @@ class Tiling:
             totals = self._add_slice(
                 program, place, first, rest, dict(zip(exits, totals, strict=True))
             )
-        for value, total in zip(exits, totals, strict=True):
+        self.replace_exits(program, place, totals, followers)
+
+    def exits(self) -> list[Value]:
+        """The results that other ops read."""
+        return [
+            value
+            for node in self.splits
+            for value in node.outputs
+            if any(user not in self.splits for user in value.users)
+        ]
+
+    def replace_exits(
+        self, program: Program, place: Place, totals: Sequence[Value], followers: Sequence[Node]
+    ) -> None:
+        """Erase the ops, now that `totals`, which come just before the last, hold their results."""
+        *_, last = self.splits
+        for value, total in zip(self.exits(), totals, strict=True):
             outside = [user for user in value.users if user not in self.splits]
             program.replace(value, program.convert(place, total, value.dtype), outside)
         for node in followers:
@@ -84,7 +95,7 @@ class Tiling:
         for node in reversed(self.splits):
             program.erase(node)
 
-    def _joining_op(self, value: Value) -> str:
+    def joining_op(self, value: Value) -> str:
         """What takes a slice's part into the whole of `value`."""
         node = value.producer
         if self.splits[node].output is not None:
@@ -92,7 +103,7 @@ class Tiling:
         return (combiner(node) if node.name == "reduce" else None) or "add"
 
     def _blank(self, program: Program, place: Place, value: Value) -> Value:
-        joining = self._joining_op(value)
+        joining = self.joining_op(value)
         if joining in ("add", "dynamic_update_slice"):
             is_half_sum = joining == "add" and value.dtype in HALF
             return program.zeros(place, value.shape, "f32" if is_half_sum else value.dtype)
@@ -133,7 +144,7 @@ class Tiling:
         for value, total in held.items():
             axis = self.splits[value.producer].output
             operands = [total, program.convert(place, parts[value, axis], total.dtype)]
-            name = self._joining_op(value)
+            name = self.joining_op(value)
             operands += [] if axis is None else corner(value, axis)
             updated.append(program.create(place, name, operands, [total.handle.type]).output)
         return updated

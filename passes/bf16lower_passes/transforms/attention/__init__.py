@@ -20,6 +20,7 @@ from bf16lower_passes.ir.walks import results_of
 from bf16lower_passes.targets import HARDWARE, AttentionTiles
 from bf16lower_passes.transforms.attention import steps
 from bf16lower_passes.transforms.attention.loop import TileLoop
+from bf16lower_passes.transforms.attention.operand_order import order_operands
 from bf16lower_passes.transforms.attention.phases import phases
 from bf16lower_passes.transforms.attention.recipe import Part, Recipe, member_part, plan
 from bf16lower_passes.transforms.attention.region import Cut, Region, makes_scores
@@ -57,6 +58,7 @@ def run(program: Program, options: Attention) -> None:
             copies = _unstack(program, region, layout, stacks)
             pending += [copy for copy in copies if program.ids[copy] == program.ids[head]]
         _remove_barriers(program, region)
+        order_operands(program, Region.around(head.output))
         region = Region.around(head.output)
         layout = _lay_out(program, region, sharding, tiles)
         if isinstance(layout, Reason):
@@ -148,14 +150,14 @@ def _unstack(program: Program, region: Region, layout: _Layout, stacks: list[Sta
 
 def _remove_barriers(program: Program, region: Region) -> None:
     """They keep a stored value apart from its recomputation, and nothing is stored now."""
-    for link in region.members:
+    for link in region.in_order(program):
         if link.role is Role.LINK:
             program.replace(link.output, link.inputs[0])
             steps.retire(program, link)
 
 
 def _tile(program: Program, region: Region, layout: _Layout) -> None:
-    grid, shares, replaced = layout.grid, [], []
+    grid, shares, replaced = layout.grid, [], results_of(region.in_order(program))
     for phase in phases(program, region):
         recipe, parts = _recipe(program, region, layout, phase.results)
         skipping = find_skipping(recipe, parts, grid) if grid.keys in layout.cuts else None
@@ -165,7 +167,6 @@ def _tile(program: Program, region: Region, layout: _Layout) -> None:
             program.replace(value, total, region.outside_users(value))
         for node in phase.followers:
             program.move_before(node, last)
-        replaced += phase.results
         widths = skipping.widths if skipping else [grid.shape[grid.keys]]
         shares.append(1 - sum(widths) / len(widths) / grid.shape[grid.keys])
     text = f"its attention is computed {grid.rows:,} queries at a time, and no scores are stored"

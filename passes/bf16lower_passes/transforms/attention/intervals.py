@@ -116,12 +116,10 @@ def _exponential(node: Node, a: Interval) -> Interval:
     return _hull(np.where(np.isnan(a.low), np.nan, 0), high)
 
 
-def _root(power: float) -> Callable[[Node, Interval], Interval]:
-    def rule(_: Node, a: Interval) -> Interval:
-        low, high = _hull(a.low**power, a.high**power)
-        return _where(a.low >= 0, between(low / _SLACK, high * _SLACK), anything("f32"))
-
-    return rule
+def _power(node: Node, base: Interval, exponent: Interval) -> Interval:
+    low, high = _corners(np.power, base, exponent)
+    is_known = (base.low > 0) & exponent.is_finite() & node.output.is_float
+    return _where(is_known, between(low / _SLACK, high * _SLACK), anything("f32"))
 
 
 def _bounded(low: float, high: float) -> Callable[[Node, Interval], Interval]:
@@ -131,6 +129,13 @@ def _bounded(low: float, high: float) -> Callable[[Node, Interval], Interval]:
 def _log(_: Node, a: Interval) -> Interval:
     exact = _hull(np.log(a.low), np.log(a.high))
     return between(exact.low - 1, exact.high + 1)
+
+
+def _reduce_precision(node: Node, a: Interval) -> Interval:
+    if node.attribute("exponent_bits").value < 8 or node.output.dtype == "f64":
+        return anything("f32")
+    step = 2.0 ** -node.attribute("mantissa_bits").value
+    return _corners(np.multiply, a, between(1 - step, 1 + step))
 
 
 def _compare(node: Node, a: Interval, b: Interval) -> Interval:
@@ -180,13 +185,15 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "negate": lambda _, a: between(-a.high, -a.low),
     "abs": lambda _, a: _hull(np.where(a.has_zero(), 0, np.abs(a.low)), *map(np.abs, a)),
     "sign": lambda _, a: between(*map(np.sign, a)),
-    "sqrt": _root(0.5),
-    "rsqrt": _root(-0.5),
+    "sqrt": lambda node, a: _power(node, a, between(0.5, 0.5)),
+    "rsqrt": lambda node, a: _power(node, a, between(-0.5, -0.5)),
+    "power": _power,
     "tanh": _bounded(-1, 1),
     "logistic": _bounded(0, 1),
     "exponential": _exponential,
     "log": _log,
     "is_finite": lambda _, a: between(a.is_finite(), 1),
+    "reduce_precision": _reduce_precision,
     "compare": _compare,
     "select": _select,
     "convert": _convert,

@@ -163,7 +163,7 @@ class TileLoop:
     def _all_within(
         self, place: Place, limits: Limits, value_of: Callable[[Part], Value | None]
     ) -> Value:
-        from bf16lower_kernels.probes import is_within
+        from bf16lower_kernels.limits import is_within
 
         program = self._program
         holds = program.splat(place, (), "i1", 1)

@@ -67,7 +67,7 @@ def plan(
     results: Iterable[Part],
     is_wanted: Callable[[Part], bool],
 ) -> Recipe:
-    """Members are computed again. So are masks and the like, if `is_wanted` and if it saves memory."""
+    """Members are computed again. So is a mask or the like that `is_wanted`, to save memory."""
     results = list(results)
     found: Recipe = {}
 
@@ -95,7 +95,8 @@ def plan(
         if is_optional and sum(map(_bytes, held[part])) > _bytes(value):
             found[part] = None
         if found[part] is None:
-            held[part] = frozenset([value] if is_wanted(part) else [])
+            is_held = is_wanted(part) and value.producer.role is not Role.CONSTANT
+            held[part] = frozenset([value] if is_held else [])
     needed = set(walk(results, lambda part: _inputs(found[part])))
     return {part: found[part] for part in order if part in needed}
 
@@ -175,7 +176,7 @@ def _is_costly(node: Node) -> bool:
 
 def _is_constant(program: Program, value: Value) -> bool:
     """Whether cheap ops compute `value` from constants and positions alone."""
-    unknown = []
+    unknown: list[Value] = []
 
     def preceding(each: Value) -> tuple[Value, ...]:
         if unknown or each.producer.role is Role.CONSTANT:

@@ -33,6 +33,11 @@ class Region:
                 return region
             roots = roots | found
 
+    def in_order(self, program: Program) -> list[Node]:
+        """The members. Edits follow this order, so that every process writes the same module."""
+        ops = program.ops_of(self.scores.block)
+        return [each for node in ops for each in (node, *node.links) if each in self.members]
+
     def is_large(self, value: Value) -> bool:
         return _is_large(value, self.scores)
 

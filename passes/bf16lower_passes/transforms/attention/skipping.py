@@ -16,6 +16,7 @@ from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Value
 from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.walks import upstream, with_roles
 from bf16lower_passes.transforms.attention import intervals
 from bf16lower_passes.transforms.attention.intervals import Interval, between
 from bf16lower_passes.transforms.attention.recipe import Instruction, Part, Recipe
@@ -33,7 +34,7 @@ Limits = dict[Part, tuple[float, float]]
 
 @dataclass(frozen=True)
 class Skipping:
-    """For each block of rows, the keys that it needs, as long as values keep within their limits."""
+    """The keys that each block of rows needs, as long as values keep within their limits."""
 
     starts: list[int]
     widths: list[int]
@@ -102,7 +103,8 @@ class _Proof:
             limits = (max(float(highest) / 2, -_ROW_BOUND), _ROW_BOUND)
         elif how == "add" and part.value.is_float:
             self._is_empty &= terms.is_zero()
-            limits = _SUM_OF_WEIGHTS if np.all(terms.low >= 0) else (-_ROW_BOUND, _ROW_BOUND)
+            is_positive = np.all(terms.low >= 0) or _are_weights(node.inputs[0])
+            limits = _SUM_OF_WEIGHTS if is_positive else (-_ROW_BOUND, _ROW_BOUND)
         else:
             self._is_empty &= terms.is_zero() & (how in ("add", "or"))
             return intervals.anything(dtype)
@@ -135,9 +137,15 @@ class _Proof:
         table = extreme.reduce(table, others)
         axes = [axis for axis in part.axes if axis in self._edges]
         for at, axis in enumerate(axes):
-            table = extreme.reduceat(table, self._edges[axis], at)
+            used = table.take(range(self._grid.shape[axis]), at)  # A mask may be a table's corner.
+            table = extreme.reduceat(used, self._edges[axis], at)
         table = table.T if axes[:1] == [self._grid.keys] else table
         return table.reshape([len(e) if axis in axes else 1 for axis, e in self._edges.items()])
+
+
+def _are_weights(terms: Value) -> bool:
+    behind = upstream([terms], with_roles({Role.LAYOUT, Role.CAST, Role.SELECT}))
+    return any(value.producer.name == "exponential" for value in behind)
 
 
 def _elements(constant: Value) -> np.ndarray | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.ir.walks import origin
+from bf16lower_passes.ir.walks import origin, readers
 from bf16lower_passes.transforms.attention import steps
 from bf16lower_passes.transforms.attention.recipe import Part, Window, emit, plan
 from bf16lower_passes.transforms.attention.region import Region
@@ -86,7 +86,7 @@ def recompute_stacked(
         products += [copies[p].producer for p in recipe if p.value.producer in region.roots]
         for (_, read), part in zip(group, results, strict=True):
             program.replace(read.output, program.reshape(place, copies[part], read.output.shape))
-        for read in reads:
+        for _, read in group:
             program.erase(read)
     for stack in dropped:
         row, initial = stack.row, stack.links[0].inputs[0]
@@ -132,7 +132,7 @@ def _stack(program: Program, link: Node) -> Stack | None:
         if user.outputs[0].users or user.outputs[2].users:
             return None
         links.append(user)
-        for read in set(user.outputs[1].users) - {user}:
+        for read in readers(user):
             is_row = read.name == "dynamic_slice" and read.output.shape == row_shape
             if not is_row or (line := _line(program, read.inputs[1])) is None:
                 return None

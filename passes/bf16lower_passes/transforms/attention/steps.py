@@ -14,7 +14,7 @@ from bf16lower_passes.ir.op_table import BITWISE, ELEMENTWISE, Role
 from bf16lower_passes.rewrites.splitting import Split, splits
 
 Shape = tuple[int, ...]
-_NOT_COPIED = frozenset({"gather", "scatter", "convolution", "chlo.top_k", "pad"})
+_NOT_COPIED = frozenset({"gather", "scatter", "convolution", "chlo.top_k"})
 
 
 @dataclass(frozen=True)
@@ -155,6 +155,10 @@ def erase_dead(program: Program, values: Iterable[Value]) -> None:
     pending = [value.producer for value in values]
     while pending:
         node = pending.pop()
+        if node.outputs and node.is_carry and _is_dead_loop(program, node):
+            loop = owner_of(program, node)
+            pending += [link.inputs[0].producer for link in loop.links]
+            program.erase(loop)
         if not node.outputs or any(user is not node for v in node.outputs for user in v.users):
             continue
         if node.role is Role.LINK:
@@ -165,3 +169,9 @@ def erase_dead(program: Program, values: Iterable[Value]) -> None:
         elif node.role in (Role.CONSTANT, Role.BUFFER) or is_copyable(node):
             pending += [value.producer for value in node.inputs]
             program.erase(node)
+
+
+def _is_dead_loop(program: Program, link: Node) -> bool:
+    loop = owner_of(program, link)
+    is_read = any(each.outputs[2].users for each in loop.links)
+    return not is_read and _is_elementwise_loop(program, loop, link.output.shape)

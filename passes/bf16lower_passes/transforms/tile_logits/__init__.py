@@ -7,6 +7,7 @@ backward share one loop, and nothing is computed twice.
 from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
 from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.analysis.sharding_propagation import Propagation
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import TileLogits
 from bf16lower_passes.ir import contraction
@@ -17,27 +18,30 @@ from bf16lower_passes.ir.walks import downstream, with_roles
 from bf16lower_passes.rewrites.large_regions import large_region, with_ops_between
 from bf16lower_passes.rewrites.splitting import splits
 from bf16lower_passes.rewrites.tiling import Tiling
-from bf16lower_passes.targets import HARDWARE
+from bf16lower_passes.targets import HARDWARE, Hardware
+from bf16lower_passes.transforms.tile_logits.on_devices import run_on_each_device
+from bf16lower_passes.transforms.tile_logits.row_lookups import batch_by_rows
 
 FEWEST_LOGITS = 2**24
 FEWEST_TILES = 4
 
 
 def run(program: Program, options: TileLogits) -> None:
-    keep, least = Keep(program, options.keep), HARDWARE[options.target].tile_rows
+    keep, hardware = Keep(program, options.keep), HARDWARE[options.target]
     for head in program.with_role(Role.CONTRACTION):
-        if head.outputs and _is_large_head(head, least):  # It has none once it is tiled.
+        if head.outputs and _is_large_head(head, hardware):  # It has none once it is tiled.
             region = large_region(program, head.output)
             if any(map(_is_softmax, region)) and not any(map(keep.covers, region)):
-                _tile(program, head, region, max(least, contraction.extent(head).k))
+                _tile(program, head, hardware)
 
 
-def _is_large_head(node: Node, least_rows: int) -> bool:
+def _is_large_head(node: Node, hardware: Hardware, devices: int = 1) -> bool:
     if node.name not in ("dot", "dot_general") or node.has(Mark.TILED):
         return False
     size = contraction.extent(node)
-    is_large = node.output.is_static and node.output.size >= FEWEST_LOGITS and size.batch == 1
-    return is_large and min(size.m, size.n) >= FEWEST_TILES * max(least_rows, size.k)
+    is_large = node.output.is_static and node.output.size >= FEWEST_LOGITS * devices
+    least = FEWEST_TILES * max(hardware.fewest_tile_rows, size.k)
+    return is_large and size.batch == 1 and min(size.m // devices, size.n) >= least
 
 
 def _is_softmax(node: Node) -> bool:
@@ -47,21 +51,60 @@ def _is_softmax(node: Node) -> bool:
     return any(user.role is Role.SUM for value in terms for user in value.users)
 
 
-def _tile(program: Program, head: Node, region: set[Node], rows: int) -> None:
+def _tile(program: Program, head: Node, hardware: Hardware) -> None:
+    region = large_region(program, head.output)
     if any(
         node.block is not head.block or node.role is Role.LINK or not node.outputs
         for node in region
     ):
         return  # The logits themselves are wanted.
-    if automatic_sharding(program, head.block) is not AutomaticSharding.NONE:
-        text = "its logits are held whole, since the compiler shards them"
-        remedy = "use linear_cross_entropy, or shard_map"
-        program.record("kept", head, Reason("logits-sharded", text, remedy))
-        return
+    lookups = [
+        node
+        for node in program.ops_of(head.block)
+        if node.name in ("gather", "scatter") and 2 * node.inputs[0].size >= head.output.size
+    ]
+    for node in lookups:
+        if batch_by_rows(program, node):
+            text = "it now picks a label in each row, as take_along_axis does"
+            program.record("rewritten", node, Reason("labels-by-row", text))
+            region = large_region(program, head.output)
     members, followers = with_ops_between(program, head.block, region)
+    if automatic_sharding(program, head.block) is AutomaticSharding.NONE:
+        _tile_rows(program, head, members, followers, hardware)
+    else:
+        _tile_on_each_device(program, head, members, followers, hardware)
+
+
+def _tile_on_each_device(
+    program: Program, head: Node, members: list[Node], followers: list[Node], hardware: Hardware
+) -> None:
+    is_stated = automatic_sharding(program, head.block) is AutomaticSharding.STATED
+    if is_stated and program.analysis(Propagation).succeeded:
+        sharding = program.analysis(Propagation).of(head.output)
+        cut = [axis for axis, names in enumerate(sharding.dims) if names]
+        is_by_rows = len(cut) == 1 and cut[0] < len(contraction.dot_axes(head).free[0])
+        if sharding.mesh and sharding.is_plain and is_by_rows:
+            names = sharding.dims[cut[0]]
+            devices = sharding.mesh.count(names)
+            if not _is_large_head(head, hardware, devices):
+                return
+            rows = Tiling.along(program, members, head.output, cut[0])
+            if rows and rows.units % devices == 0:
+                copies = run_on_each_device(program, rows, followers, sharding.mesh, names)
+                _tile(program, copies[head], hardware)
+                return
+    text = "its logits are held whole, since the compiler shards them, other than by rows alone"
+    remedy = "use linear_cross_entropy, or shard_map"
+    program.record("kept", head, Reason("logits-sharded", text, remedy))
+
+
+def _tile_rows(
+    program: Program, head: Node, members: list[Node], followers: list[Node], hardware: Hardware
+) -> None:
     axes = contraction.dot_axes(head)
     candidates = (Tiling.along(program, members, head.output, a) for a in range(len(axes.free[0])))
     total = contraction.extent(head).m
+    rows = max(min(hardware.tile_rows, total // FEWEST_TILES), contraction.extent(head).k)
     options = [
         (t, _step(t.units, total, rows)) for t in candidates if t and t.units >= FEWEST_TILES
     ]
