@@ -197,6 +197,12 @@ def test_what_is_left_alone(small_tiles):
     def classifier(q, k, v):
         return jax.grad(lambda w: jax.nn.logsumexp(q[0, :, 0] @ w.T, -1).sum())(k[0, :, 0])
 
+    def perceptron(q, k, v):
+        def loss(w, bias):
+            return jnp.sin(jax.nn.elu(q[0, :, 0] @ w.T + bias) @ v[0, :, 0]).sum()
+
+        return jax.grad(loss, (0, 1))(k[0, :, 0], k[1, :, 0, 0])
+
     for fun, expected in [
         (lambda q, k, v: (w := weights(q, k), mix(w, v)), {"attention-returned"}),
         (stacked_weights, {"attention-returned"}),
@@ -204,6 +210,7 @@ def test_what_is_left_alone(small_tiles):
         (lambda q, k, v: causal(q[:, :20], k, v), {"attention-short"}),
         (lambda q, k, v: mix(scores_of(q, k), v), set()),
         (classifier, set()),
+        (perceptron, set()),
     ]:
         lowered = precision_lower(fun, F32)
         assert codes(lowered, *arguments()) == expected

@@ -1,5 +1,5 @@
 // RUN: bf16-opt %s --bf16-attention='target=cpu' -o %t.once
-// RUN: FileCheck %s --implicit-check-not=2048x2048 < %t.once
+// RUN: FileCheck %s < %t.once
 // RUN: bf16-opt %t.once --bf16-attention='target=cpu' | diff %t.once -
 
 !x = tensor<2048x64xf32>
@@ -7,10 +7,12 @@
 !rows = tensor<2048xf32>
 
 // CHECK-LABEL: @a_causal_mask_skips_keys
+// CHECK-NOT: 2048x2048
 // CHECK: stablehlo.while
 // CHECK: stablehlo.case
 // CHECK: stablehlo.exponential {{.*}} : tensor<256x512xf32>
 // CHECK: stablehlo.exponential {{.*}} : tensor<256x2048xf32>
+// CHECK-NOT: 2048x2048
 func.func @a_causal_mask_skips_keys(%q: !x, %k: !x, %v: !x) -> !x {
   %zero = stablehlo.constant dense<0.0> : tensor<f32>
   %s = stablehlo.dot_general %q, %k, contracting_dims = [1] x [1] : (!x, !x) -> !scores
@@ -28,9 +30,11 @@ func.func @a_causal_mask_skips_keys(%q: !x, %k: !x, %v: !x) -> !x {
 }
 
 // CHECK-LABEL: @a_mask_that_leaves_some_weight_skips_none
+// CHECK-NOT: 2048x2048
 // CHECK: stablehlo.while
 // CHECK-NOT: stablehlo.case
 // CHECK: stablehlo.exponential {{.*}} : tensor<256x2048xf32>
+// CHECK-NOT: 2048x2048
 func.func @a_mask_that_leaves_some_weight_skips_none(%q: !x, %k: !x, %v: !x) -> !x {
   %zero = stablehlo.constant dense<0.0> : tensor<f32>
   %s = stablehlo.dot_general %q, %k, contracting_dims = [1] x [1] : (!x, !x) -> !scores

@@ -49,14 +49,15 @@ def run(program: Program, options: Attention) -> None:
         region = Region.around(head.output)
         seen |= region.roots
         stacks = stacks_of(program, head.block)
-        sharding = shardings[program.ids[head]]
+        sharding = shardings[head]
         layout = _obstacle(region, stacks) or _lay_out(program, region, sharding, tiles)
         if isinstance(layout, Reason):
             program.record("kept", head, layout)
             continue
         if stacks:
             copies = _unstack(program, region, layout, stacks)
-            pending += [copy for copy in copies if program.ids[copy] == program.ids[head]]
+            pending += copies
+            shardings |= dict.fromkeys(copies, sharding)
         _remove_barriers(program, region)
         order_operands(program, Region.around(head.output))
         region = Region.around(head.output)
@@ -75,16 +76,16 @@ def _may_be_scores(node: Node, tiles: AttentionTiles) -> bool:
     return 4 * min(size.m, size.n) >= tiles.shortest
 
 
-def _shardings(program: Program, heads: list[Node]) -> dict[str, Sharding | None]:
-    """By the product's identifier, which its copies share. None where it cannot be known."""
-    found: dict[str, Sharding | None] = {}
+def _shardings(program: Program, heads: list[Node]) -> dict[Node, Sharding | None]:
+    """Those of the scores, before any edit. None where one cannot be known."""
+    found: dict[Node, Sharding | None] = {}
     for head in heads:
         kind, sharding = automatic_sharding(program, head.block), None
         if kind is AutomaticSharding.NONE:
             sharding = Sharding.replicated(head.output)
         elif kind is AutomaticSharding.STATED and program.analysis(Propagation).succeeded:
             sharding = program.analysis(Propagation).of(head.output)
-        found[program.ids[head]] = sharding
+        found[head] = sharding
     return found
 
 
@@ -145,7 +146,7 @@ def _unstack(program: Program, region: Region, layout: _Layout, stacks: list[Sta
     ends = [value for value in results_of(region.members) if value not in region.inner]
     recipe, _ = _recipe(program, region, layout, ends)
     computed = {part.value for part, how in recipe.items() if how}.difference(ends) | region.derived
-    return recompute_stacked(program, region, stacks, lambda v: v in computed or region.is_large(v))
+    return recompute_stacked(program, region, stacks, computed)
 
 
 def _remove_barriers(program: Program, region: Region) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
 from bf16lower_passes.ir.op_table import FLOAT_BYTES, HALF, Role
@@ -158,7 +159,7 @@ def _instruction(step: steps.Step, chosen: Mapping[int, steps.Split]) -> Instruc
 
 def _source_instruction(program: Program, part: Part, is_derived: bool) -> Instruction | None:
     node = part.value.producer
-    if node.role is Role.CONSTANT and not part.value.shape:
+    if node.role is Role.CONSTANT and splat_value(node) is not None:
         return Instruction(node, (), frozenset())
     step = steps.step_of(program, part.value)
     if step is None or (_is_costly(node) and not is_derived):

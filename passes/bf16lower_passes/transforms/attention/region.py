@@ -47,26 +47,32 @@ class Region:
 
     def is_attention(self) -> bool:
         """Whether it has a softmax, and a product that mixes some other array by the weights."""
-        sums = [node for node in self.members if node.role is Role.SUM]
-        behind_sums = self._behind(sums)
-        mixed = [
-            origin(value, (Role.LAYOUT, Role.CAST))
-            for node in self.members - self.roots
-            if node.role is Role.CONTRACTION
-            for value in node.inputs
-            if value not in self.inner
-        ]
-        # The gradient of a classifier's loss multiplies by the head's own operands.
-        head = self.scores.producer
-        own = [origin(value, (Role.LAYOUT, Role.CAST)) for value in head.inputs]
-        is_loss = len(self.roots) == 1 == contraction.extent(head).batch and set(mixed) <= set(own)
-        return bool(mixed) and not is_loss and any(n.name == "exponential" for n in behind_sums)
+        if not any(node.role is Role.SUM and self._sums_weights(node) for node in self.members):
+            return False
+        products = [node for node in self.members - self.roots if node.role is Role.CONTRACTION]
+        mixed = self._operands(products)
+        # The gradient of a classifier's loss has no product that makes a cotangent, and multiplies
+        # the probabilities by the head's own operands.
+        is_head = (
+            self.roots <= self._forward() and contraction.extent(self.scores.producer).batch == 1
+        )
+        return bool(mixed) and not (is_head and mixed & self._operands(self.roots))
+
+    def _sums_weights(self, total: Node) -> bool:
+        """Whether a sum adds up exponentials, which may have been masked."""
+
+        def preceding(node: Node) -> list[Node]:
+            inner = [value.producer for value in node.data if value in self.inner]
+            is_view = node.role in (Role.LAYOUT, Role.CAST, Role.SELECT, Role.LINK)
+            is_masking = node.name in ("multiply", "reduce_precision") and len(inner) == 1
+            return inner if node is total or is_view or is_masking else []
+
+        return any(node.name == "exponential" for node in walk([total], preceding))
 
     def escapes(self) -> list[Node]:
         """The ops that need the scores or the weights whole. A bias's gradient does not count."""
-        forward = self._behind(node for node in self.members if node.name == "exponential")
         gradients = walk(
-            results_of(self.roots - forward),
+            results_of(self.roots - self._forward()),
             lambda value: self.derived.intersection(results_of(value.users)),
         )
         return [
@@ -137,8 +143,14 @@ class Region:
         inner = derived.intersection(value for node in members for value in node.inputs)
         return cls(scores, roots, derived, members, inner)
 
-    def _behind(self, nodes: Iterable[Node]) -> set[Node]:
-        return set(walk(nodes, lambda node: [v.producer for v in node.inputs if v in self.inner]))
+    def _forward(self) -> set[Node]:
+        """The members that lead to the softmax."""
+        ends = (node for node in self.members if node.name == "exponential")
+        return set(walk(ends, lambda node: [v.producer for v in node.inputs if v in self.inner]))
+
+    def _operands(self, products: Iterable[Node]) -> set[Value]:
+        read = (value for node in products for value in node.inputs if value not in self.inner)
+        return {origin(value, (Role.LAYOUT, Role.CAST)) for value in read}
 
     def _roots_upstream(self) -> set[Node]:
         def preceding(node: Node) -> list[Node]:

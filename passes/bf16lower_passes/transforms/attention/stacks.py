@@ -1,7 +1,6 @@
 """Where a `scan` stacks its attention weights for the backward pass, stack their inputs instead."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from bf16lower_passes.analysis.program import Program
@@ -50,9 +49,16 @@ def stacks_of(program: Program, block: Block) -> list[Stack]:
 
 
 def recompute_stacked(
-    program: Program, region: Region, stacks: list[Stack], is_wanted: Callable[[Value], bool]
+    program: Program, region: Region, stacks: list[Stack], computed: set[Value]
 ) -> list[Node]:
-    """Compute the `stacks` that `is_wanted` again where they are read. Returns the new products."""
+    """Compute masks, and what a tile `computed`, again where their stacks are read.
+
+    Returns the copies of the product that makes the scores.
+    """
+
+    def is_wanted(value: Value) -> bool:
+        return value in computed or _lengths(value) == _lengths(region.scores)
+
     dropped = [stack for stack in stacks if is_wanted(stack.saved) or is_wanted(stack.row)]
     kept = {(stack.saved, stack.order): stack.links[0].outputs[2] for stack in stacks}
     for stack in dropped:
@@ -83,7 +89,7 @@ def recompute_stacked(
         results = [Part.whole(each.saved) for each, _ in group]
         recipe = plan(program, region, {}, results, lambda part: is_wanted(part.value))
         copies = emit(program, place, recipe, Window({}, {}), fetch)
-        products += [copies[p].producer for p in recipe if p.value.producer in region.roots]
+        products += [copies[p].producer for p in recipe if p.value is region.scores]
         for (_, read), part in zip(group, results, strict=True):
             program.replace(read.output, program.reshape(place, copies[part], read.output.shape))
         for _, read in group:
@@ -95,6 +101,10 @@ def recompute_stacked(
         program.erase(stack.write)
         steps.erase_dead(program, [row, initial])
     return products
+
+
+def _lengths(value: Value) -> list[int]:
+    return sorted(size for size in value.shape if size > 1)
 
 
 def _add_stack(program: Program, like: Stack, value: Value) -> Value:

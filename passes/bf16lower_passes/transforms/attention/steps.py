@@ -73,7 +73,13 @@ def copy_step(
         return _copy_loop(program, place, node, inputs, value, shape)
     types = [like if each is value else tensor(shape, each.dtype) for each in node.outputs]
     copy = program.clone(place, node, inputs, types)
-    if node.name == "slice":
+    if node.role is Role.CONSTANT:
+        program.set_attribute(
+            copy,
+            "value",
+            ir.DenseElementsAttr.get_splat(like, node.attribute("value").get_splat_value()),
+        )
+    elif node.name == "slice":
         bounds = zip(node.attribute("start_indices"), node.attribute("strides"), shape, strict=True)
         limits = [start + stride * (size - 1) + 1 for start, stride, size in bounds]
         program.set_attribute(copy, "limit_indices", ir.DenseI64ArrayAttr.get(limits))
