@@ -119,6 +119,11 @@ def test_values_that_outweigh_a_mask_give_what_they_gave(small_tiles):
         np.testing.assert_allclose(lowered(*args), plain(*args), atol=1e-5)
 
 
+def test_float64_attention(small_tiles):
+    with jax.enable_x64(True):
+        assert_tiled_and_equal(causal, *(x.astype("float64") for x in arguments()), skips=True)
+
+
 def test_a_mask_that_only_lowers_the_scores_skips_nothing(small_tiles):
     def attend(q, k, v):
         return masked(q, k, v, distance(q, k) >= 0, -5.0)

@@ -11,7 +11,7 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.inlining import inline_calls, nested_ops
 from bf16lower_passes.ir.nodes import Place, Value
 
-_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "i1": "bool"}
+_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64", "i1": "bool"}
 _Signature = tuple[tuple[tuple[int, ...], str], ...]
 _Key = tuple[Callable[..., Any], _Signature, tuple[Any, ...]]
 

@@ -95,8 +95,9 @@ def _whole(code: str, why: str, remedy: str = "") -> Reason:
 
 def _obstacle(region: Region, stacks: list[Stack]) -> Reason | None:
     if set(region.escapes()) - {stack.write for stack in stacks}:
-        why = "its weights are returned, or used whole"
-        return _whole("attention-returned", why, "return only the attention's output")
+        why = "its weights are returned, or leave a branch, a loop or a shard_map"
+        remedy = "return only the attention's output, or put it under jax.checkpoint"
+        return _whole("attention-returned", why, remedy)
     return None
 
 
