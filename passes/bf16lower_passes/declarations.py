@@ -26,7 +26,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
         "store activations in bf16, rebuild them, and tile logits and attention",
     ),
     "attention": (Policy.attention, "compute long attention in tiles, unless off"),
-    "target": ("gpu", "the hardware; cpu-bf16 is a CPU with bf16 dot instructions"),
+    "target": ("gpu", "the hardware; cpu-bf16 has bf16 dot instructions, and gpu-old has none"),
     "state": (None, "the numbers of the arguments that hold state, in place of detecting them"),
     "seed": (None, "use constant noise from this seed, and add no key argument"),
     "barriers": ("auto", "fence each dot; auto does so if the installed jaxlib needs it"),
