@@ -179,6 +179,11 @@ class Editor(Graph):
         value.dtype = dtype
         self.version += 1
 
+    def set_shape(self, value: Value, shape: tuple[int, ...]) -> None:
+        value.handle.set_type(tensor(shape, value.dtype))
+        value.shape = shape
+        self.version += 1
+
     def set_attribute(self, node: Node, name: str, attribute: ir.Attribute) -> None:
         node.op.attributes[name] = attribute
         self.version += 1
@@ -320,12 +325,13 @@ class Editor(Graph):
                 self._forget(nested)
             for argument in block.arguments:
                 del self.values[argument.handle]
-        for value in node.inputs:
-            value.users.remove(node)
-        for value in node.outputs:
-            del self.values[value.handle]
+        for result in node.op.results:
+            del self.values[result]
         del self.nodes[identity(node.op)]
-        node.inputs, node.outputs = [], []
+        for each in (node, *node.links):
+            for value in each.inputs:
+                value.users.remove(each)
+            each.inputs, each.outputs = [], []
 
 
 def _is_unused(node: Node) -> bool:
