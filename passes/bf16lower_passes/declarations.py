@@ -21,6 +21,10 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "min_collective_bytes": (Policy.min_collective_bytes, "smaller collectives stay as they are"),
     "widen_results": (Policy.widen_results, "return bf16 results that were computed in f32 as f32"),
     "keep": (Policy.keep, "scope patterns and op identifiers to leave in f32"),
+    "narrow": (
+        Policy.narrow,
+        "scope patterns and op identifiers to narrow although a rule objects",
+    ),
     "memory": (Policy.memory, "store activations in bf16, rebuild them, and tile logits"),
     "target": ("gpu", "the hardware; cpu-bf16 is a CPU with bf16 dot instructions"),
     "state": (None, "the numbers of the arguments that hold state, in place of detecting them"),
@@ -74,6 +78,7 @@ class Autocast(Pass):
     collectives: bool = _collectives_follow()
     state: tuple[int, ...] | None = _option("state")
     memory: bool = _option("memory")
+    narrow: tuple[str, ...] = _option("narrow")
 
     def stages(self) -> tuple[Pass, ...]:
         # A float16 result could overflow.
@@ -96,6 +101,7 @@ class StoreActivations(Pass):
     state: tuple[int, ...] | None = _option("state")
     target: Target = _option("target")
     collectives: bool = _collectives_follow()
+    narrow: tuple[str, ...] = _option("narrow")
 
 
 @dataclass(frozen=True)
@@ -112,6 +118,7 @@ class UpcastSoftmaxXent(Pass):
     state: tuple[int, ...] | None = _option("state")
     target: Target = _option("target")
     memory: bool = _option("memory")
+    narrow: tuple[str, ...] = _option("narrow")
 
     def stages(self) -> tuple[Pass, ...]:
         alone = dataclasses.replace(self, memory=False)
@@ -138,6 +145,7 @@ class Collectives(Pass):
     keep: tuple[str, ...] = _option("keep")
     state: tuple[int, ...] | None = _option("state")
     target: Target = _option("target")
+    narrow: tuple[str, ...] = _option("narrow")
 
 
 @dataclass(frozen=True)
@@ -196,6 +204,7 @@ class Pipeline(Pass):
     state: tuple[int, ...] | None = _option("state")
     seed: int | None = _option("seed")
     memory: bool = _option("memory")
+    narrow: tuple[str, ...] = _option("narrow")
 
     @classmethod
     def of(cls, policy: Policy, **options: Any) -> "Pipeline":

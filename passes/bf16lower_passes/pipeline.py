@@ -43,7 +43,8 @@ def run_passes(
             importlib.import_module(f"{__package__}.transforms.{stage.stem}").run(program, stage)
             if after_stage is not None:
                 after_stage(stage, program.module if program.version else module)
-        _warn_of_unmatched_patterns(program, stages)
+        for option in ("keep", "narrow"):
+            _warn_of_unmatched_patterns(program, stages, option)
         changed, rounds = program.version > 0, rounds_anything(program)
         if changed:
             program.module.operation.verify()
@@ -63,14 +64,14 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def _warn_of_unmatched_patterns(program: Program, stages: Sequence[Pass]) -> None:
-    patterns = tuple(dict.fromkeys(p for stage in stages for p in getattr(stage, "keep", ())))
+def _warn_of_unmatched_patterns(program: Program, stages: Sequence[Pass], option: str) -> None:
+    patterns = tuple(dict.fromkeys(p for stage in stages for p in getattr(stage, option, ())))
     if not program.matched_patterns.issuperset(patterns):
         keep = Keep(program, patterns)
         for node in program.in_order():
             keep.reason(node)
     for pattern in patterns:
         if pattern not in program.matched_patterns:
-            text = f"the keep entry {pattern!r} matches nothing"
+            text = f"the {option} entry {pattern!r} matches nothing"
             remedy = "use a scope or an op identifier from this report"
-            program.record("warning", None, Reason("unmatched-keep", text, remedy))
+            program.record("warning", None, Reason(f"unmatched-{option}", text, remedy))

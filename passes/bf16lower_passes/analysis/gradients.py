@@ -61,7 +61,7 @@ def _cotangents(program: Program, contractions: list[Node]) -> list[Value]:
     # For an array and the size of a product: the contractions that read it, by how they do.
     readers: dict[tuple[Value, int], dict[object, int]] = defaultdict(lambda: defaultdict(int))
     sides = [
-        (_saved(node.inputs[side]), _contracted_axes(node, side), node.inputs[1 - side], node)
+        (saved_array(node.inputs[side]), _contracted_axes(node, side), node.inputs[1 - side], node)
         for node in contractions
         for side in (0, 1)
     ]
@@ -104,7 +104,7 @@ def _contracted_axes(node: Node, side: int) -> object:
     return side
 
 
-def _saved(operand: Value) -> Value:
+def saved_array(operand: Value) -> Value:
     """The array that an operand is a view of, even if a loop stacked it or slices it."""
 
     def source(value: Value) -> list[Value]:

@@ -109,6 +109,24 @@ def carries_errors(node: Node, _: Value | None = None) -> bool:
     return is_light(node) and not repeats(node)
 
 
+def is_ranking(node: Node) -> bool:
+    """Whether `node` is a `sort`, a `top_k`, or an `argmax` or `argmin`."""
+    return node.name in ("sort", "chlo.top_k") or (node.name == "reduce" and len(node.outputs) > 1)
+
+
+def is_order_test(node: Node) -> bool:
+    """Whether `node` asks which of two floats is larger."""
+    if node.name != "compare" or not node.data:
+        return False
+    direction = str(node.attribute("comparison_direction"))
+    return "EQ" not in direction and "NE" not in direction
+
+
+def loops_around(node: Node) -> list[Node]:
+    owners = (block.owner for block in node.block.enclosing())
+    return [owner for owner in owners if owner is not None and owner.name == "while"]
+
+
 def operands_of(nodes: Iterable[Node]) -> list[Value]:
     """The float inputs of `nodes`."""
     return [value for node in nodes for value in node.data]

@@ -6,7 +6,7 @@ from bf16lower_passes.ir.editor import Editor
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
 from bf16lower_passes.ir.op_table import MOVEMENT, RETYPABLE, Role
-from bf16lower_passes.ir.walks import readers, walk
+from bf16lower_passes.ir.walks import is_ranking, readers, walk
 
 Cast = Callable[[Place, Value], Value]
 
@@ -15,11 +15,25 @@ def can_retype(node: Node) -> bool:
     """Whether `node` means the same at another float width."""
     if node.role is Role.LINK:
         return node.name != "func.call"
+    if is_ranking(node):
+        return all(can_retype(inner) or not inner.data for inner in _comparator(node, False))
     if node.name == "custom_call" and node.attribute("operand_layouts") is not None:
         return False
     return node.role in RETYPABLE and all(
         value.dtype == node.output.dtype for block in node.regions for value in block.arguments
     )
+
+
+def _comparator(ranking: Node, whole: bool) -> list[Node]:
+    """The ops in a ranking's region. With `whole`, its arguments and its terminator too."""
+    nodes = []
+    for block in ranking.regions:
+        nodes += [block.terminator, *(v.producer for v in block.arguments)] if whole else []
+        inner = block.terminator.previous
+        while inner is not None:
+            nodes += [inner] if inner.role is not Role.CONSTANT else []
+            inner = inner.previous
+    return nodes
 
 
 def marked_cast(editor: Editor, place: Place, value: Value, dtype: str) -> Value:
@@ -35,6 +49,8 @@ def retype(
 
     Returns, for each value that is read outside, the `old` value that its readers now get.
     """
+    if inside := [inner for n in nodes if is_ranking(n) for inner in _comparator(n, True)]:
+        nodes = dict.fromkeys([*nodes, *inside])
     ordered = sorted(nodes, key=lambda node: node.order)
     entering: dict[tuple[Value, Block], list[Node]] = {}
     for node in ordered:
@@ -44,7 +60,7 @@ def retype(
                     entering.setdefault((value, node.wire(index)[0].block), []).append(node)
     exits = {}
     for node in ordered:
-        for block in node.regions:
+        for block in () if is_ranking(node) else node.regions:
             for inner in {*block.arguments, *block.terminator.inputs}:
                 if inner.dtype == old:
                     editor.set_dtype(inner, new)

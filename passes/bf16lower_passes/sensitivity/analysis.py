@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from bf16lower_passes.analysis.keep import Keep
+from bf16lower_passes.analysis.keep import Keep, Patterns
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.formats import Format
 from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import COLLECTIVES, PLAIN, Role
 from bf16lower_passes.ir.walks import (
@@ -29,14 +30,18 @@ _BESIDE_EXACT = Reason("exact-matmul", "it belongs to a matmul or convolution th
 class Sensitivity:
     """Tells why a value must not be rounded. Ask before editing the program.
 
-    `keep` is the user's patterns, and `state` the user's `state=`. A rule runs only once a question
-    needs it.
+    `keep` and `narrow` are the user's patterns, and `state` the user's `state=`. No rule holds for
+    an op that `narrow` covers. A rule runs only once a question needs it.
     """
 
     def __init__(
-        self, program: Program, keep: tuple[str, ...], state: tuple[int, ...] | None
+        self,
+        program: Program,
+        keep: tuple[str, ...],
+        state: tuple[int, ...] | None,
+        narrow: tuple[str, ...] = (),
     ) -> None:
-        self.keep = Keep(program, keep)
+        self.keep, self.narrow = Keep(program, keep), Patterns(program, narrow)
         self._program, self._state = program, state
         self._findings: dict[Format, _Findings] = {}
 
@@ -49,10 +54,12 @@ class Sensitivity:
         would the parts of `value` that each device computes, before they are added.
         """
         found = self._in(format)
-        if reader is None:
-            reasons = found.against_value(value, as_terms)
-        elif reader.role is Role.CONTRACTION:
+        if reader is not None and reader.role is Role.CONTRACTION:
             reasons = found.against_operand(value, reader)
+        elif self.narrow.covers(reader or value.producer):
+            return None
+        elif reader is None:
+            reasons = found.against_value(value, as_terms)
         else:
             reasons = found.against_input(value, reader)
         return next(reasons, None)
@@ -71,6 +78,17 @@ class Sensitivity:
         found = self._in(format)
         return found.in_format("its result", *_RESULTS) | found.in_format("its input", *_INPUTS)
 
+    def fragile_products(self, format: Format) -> dict[Node, Reason]:
+        """The contractions that the program runs in `format`, although their operands need more."""
+        return {
+            node: reason
+            for node in self._program.with_role(Role.CONTRACTION)
+            for value in node.data
+            if value.dtype == format.dtype and not node.has(Mark.NARROWED)
+            for rule, reason in self._in(format).rules_against_operand(value, node)
+            if rule.in_16_bits == "widen products"
+        }
+
     def accumulating_ops(self, format: Format) -> dict[Node, Reason]:
         """The ops that the program runs in `format`, and that lose bits whatever their inputs."""
         return self._in(format).in_format("it", Need.WIDE_ACCUMULATOR)
@@ -83,15 +101,15 @@ class Sensitivity:
     def _in(self, format: Format) -> "_Findings":
         if format not in self._findings:
             facts = Facts(self._program, format, self._state)
-            self._findings[format] = _Findings(facts, self.keep)
+            self._findings[format] = _Findings(facts, self.keep, self.narrow)
         return self._findings[format]
 
 
 class _Findings:
     """What the rules find in one program, for one format."""
 
-    def __init__(self, facts: Facts, keep: Keep) -> None:
-        self._facts, self._keep = facts, keep
+    def __init__(self, facts: Facts, keep: Keep, narrow: Patterns) -> None:
+        self._facts, self._keep, self._narrow = facts, keep, narrow
         self._rules = {need: [r for r in all_rules() if r.need is need] for need in Need}
         self._ops: dict[Rule, dict[Node, None]] = {}
         self._values: dict[tuple[Rule, bool], set[Value]] = {}
@@ -116,11 +134,21 @@ class _Findings:
             yield contraction.ASKS_FOR_PRECISION
         if reason := self._keep.reason(reader):
             yield reason
-        yield from self.holding(value, "an operand", Need.EXACT_RESULTS)
+        for _, reason in self.rules_against_operand(value, reader):
+            yield reason
+
+    def rules_against_operand(self, value: Value, reader: Node) -> Iterator[tuple[Rule, Reason]]:
+        if self._narrow.covers(reader):
+            return
+        for rule in self._rules[Need.EXACT_RESULTS]:
+            if value in self.values(rule):
+                yield rule, self._reason(rule, "an operand")
         for rule in self._rules[Need.EXACT_INPUTS]:
             if reader.output in self.values(rule, plainly=True):
-                yield self._reason(rule, "its result")
-        yield from self._finding(reader, "its result", Need.EXACT_OPERANDS)
+                yield rule, self._reason(rule, "its result")
+        for rule in self._rules[Need.EXACT_OPERANDS]:
+            if reader in self._found_by(rule):
+                yield rule, self._reason(rule, "its result")
 
     def holding(self, value: Value, subject: str, *needs: Need) -> Iterator[Reason]:
         for need in needs:
@@ -131,12 +159,28 @@ class _Findings:
     def in_format(self, subject: str, *needs: Need) -> dict[Node, Reason]:
         """The ops to widen for the rules with `needs`."""
         dtype, found = self._facts.format.dtype, dict[Node, Reason]()
-        for rule in (r for need in needs for r in self._rules[need] if r.in_16_bits == "widen"):
+        rules = [r for need in needs for r in self._rules[need] if r.in_16_bits.startswith("widen")]
+        for rule in rules:
             for node in self._found_by(rule):
                 values = node.outputs if rule.need in _RESULTS else node.inputs + node.outputs
                 if any(value.dtype == dtype for value in values):
                     found.setdefault(node, self._reason(rule, subject))
+        for rule in rules:
+            for cast in self._casts_at_edge(rule):
+                found.setdefault(cast, self._reason(rule, subject))
         return found
+
+    def _casts_at_edge(self, rule: Rule) -> list[Node]:
+        """The program's own casts by which the need of an f32 op reaches 16-bit code."""
+        if rule.need not in _INPUTS + _RESULTS:
+            return []
+        dtypes = (self._facts.format.dtype, "f32")[:: 1 if rule.need in _INPUTS else -1]
+        return [
+            cast
+            for cast in self._facts.program.with_role(Role.CAST)
+            if (cast.inputs[0].dtype, cast.output.dtype) == dtypes
+            and cast.output in self.values(rule)
+        ]
 
     def values(self, rule: Rule, plainly: bool = False) -> set[Value]:
         """The values that need their bits for `rule`; `plainly`, up to the nearest function."""

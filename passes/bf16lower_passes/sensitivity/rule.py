@@ -73,7 +73,8 @@ class Rule:
         through: the ops that the need spreads through, in place of the usual ones for `need`.
         in_16_bits: what happens where the program itself is 16-bit. "widen" computes a region
             around those ops in f32, "pin" bars the values from every such region, and "leave"
-            does neither.
+            does neither. "widen products" is "widen", and the matmuls that the need would keep
+            exact read the region's f32 values too.
         remedy: how the user can overrule it.
     """
 
@@ -82,5 +83,5 @@ class Rule:
     need: Need
     find: Callable[[Facts], Iterable[Node]]
     through: Callable[[Node, Value], bool] | None = None
-    in_16_bits: Literal["widen", "pin", "leave"] = "widen"
-    remedy: str = "cast it to {dtype} yourself if that is enough"
+    in_16_bits: Literal["widen", "widen products", "pin", "leave"] = "widen"
+    remedy: str = "name it in Policy(narrow=...) if {dtype} is enough"

@@ -11,7 +11,7 @@ def constants(facts: Facts) -> list[Node]:
     return huge_constants(facts.program, facts.format.largest)
 
 
-# A matmul may read such a value, since the cast of its operand saturates.
+# A matmul may read such a value, since the cast of its operand saturates a mask.
 RULES = [
     Rule(
         "overflow",

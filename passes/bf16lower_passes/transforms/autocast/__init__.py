@@ -48,7 +48,7 @@ def run(program: Program, options: Autocast) -> None:
 
 def _decide(program: Program, options: Autocast) -> dict[Node, _Verdict]:
     """Judge and record each contraction, without changing any."""
-    sensitivity = Sensitivity(program, options.keep, options.state)
+    sensitivity = Sensitivity(program, options.keep, options.state, options.narrow)
     verdicts = {}
     for node in program.with_role(Role.CONTRACTION, Role.KERNEL):
         if sensitivity.keep.is_settled(node):

@@ -1,13 +1,13 @@
-"""Cast the operands of contractions: once each, as early as possible, and without overflow."""
+"""Cast the operands of contractions: once each, and as early as possible. Only a mask saturates."""
 
 from collections.abc import Sequence
 
-from bf16lower_passes.analysis.huge_constants import huge_constants
+from bf16lower_passes.analysis.masks import masked_values
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.formats import Format
 from bf16lower_passes.ir.nodes import Node, Place, Value
-from bf16lower_passes.ir.op_table import MOVEMENT, PLAIN, Role
-from bf16lower_passes.ir.walks import downstream, readers, results_of, walk, with_roles
+from bf16lower_passes.ir.op_table import MOVEMENT, Role
+from bf16lower_passes.ir.walks import downstream, readers, walk, with_roles
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.rewrites.retype import can_retype, retype
 
@@ -36,8 +36,7 @@ class Casts:
         self._program = program
         self._dtype, self._largest = format.dtype, format.largest
         self._copies: dict[Value, Value] = {}
-        huge = results_of(huge_constants(program, format.largest))
-        self._huge = downstream(huge, with_roles(PLAIN))
+        self._masked = masked_values(program, format.largest)
 
     @property
     def sources(self) -> list[Value]:
@@ -66,7 +65,7 @@ class Casts:
         if producer.role is Role.CAST and producer.inputs[0].dtype == self._dtype:
             return producer.inputs[0]  # Widening and narrowing again loses nothing.
         place = Place.after(value)
-        if value in self._huge:
+        if value in self._masked:
             from bf16lower_kernels.rounding import saturate
 
             (value,) = call_kernel(self._program, place, saturate, [value], limit=self._largest)

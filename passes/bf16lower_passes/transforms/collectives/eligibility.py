@@ -51,7 +51,7 @@ class Eligibility:
 
     def __init__(self, program: Program, options: Collectives) -> None:
         self._program, self._options = program, options
-        self._sensitivity = Sensitivity(program, options.keep, options.state)
+        self._sensitivity = Sensitivity(program, options.keep, options.state, options.narrow)
         self._state_share = StateShare(program, options.state)
         self.keep = self._sensitivity.keep
 
@@ -99,6 +99,8 @@ class Eligibility:
 
     def _reason_to_keep(self, node: Node, value: Value, terms: int) -> Reason | None:
         sensitivity = self._sensitivity
+        if sensitivity.narrow.covers(node):
+            return None
         # Unlike the cast of a matmul's operand, the wire does not saturate.
         if reason := sensitivity.reason_in_contents(value, BF16):
             return reason

@@ -40,7 +40,7 @@ class Selection:
 def select(program: Program, narrowed: set[Node], options: StoreActivations) -> Selection:
     """Also records each result that would be stored if it did not need its bits."""
     hardware = HARDWARE[options.target]
-    sensitivity = Sensitivity(program, options.keep, options.state)
+    sensitivity = Sensitivity(program, options.keep, options.state, options.narrow)
     rounded_anyway = _rounded_anyway(program, narrowed, sensitivity, options)
 
     def is_worth(node: Node, size: int) -> bool:

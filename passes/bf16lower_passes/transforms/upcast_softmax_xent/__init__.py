@@ -7,18 +7,25 @@ from bf16lower_passes.analysis.state import State
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import UpcastSoftmaxXent
 from bf16lower_passes.formats import FORMATS, Format
-from bf16lower_passes.ir.contraction import is_convolution
+from bf16lower_passes.ir.contraction import highest_precision, is_convolution
 from bf16lower_passes.ir.nodes import Node, Place, Value, is_edge
 from bf16lower_passes.ir.op_table import MOVEMENT, NO_16_BIT_KERNEL, Role
-from bf16lower_passes.ir.walks import readers, upstream, walk
-from bf16lower_passes.rewrites.retype import can_retype, trim_movement, widen
+from bf16lower_passes.ir.walks import (
+    is_order_test,
+    is_ranking,
+    operands_of,
+    readers,
+    upstream,
+    walk,
+)
+from bf16lower_passes.rewrites.retype import can_retype, marked_cast, trim_movement, widen
 from bf16lower_passes.sensitivity import Sensitivity
 from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.upcast_softmax_xent import uniform_draws
 from bf16lower_passes.transforms.upcast_softmax_xent.fragile_region import Growth
 
 _COPIES = MOVEMENT | {Role.SELECT}
-_EXACT = _COPIES | {Role.CAST, Role.EXTREME, Role.CONTRACTION, Role.IOTA}
+_EXACT = _COPIES | {Role.CAST, Role.EXTREME, Role.CONTRACTION, Role.IOTA, Role.COMPARE}
 _LEADS_TO_FRAGILE = Reason("leads-to-fragile", "it leads to a fragile op")
 
 
@@ -29,37 +36,50 @@ def run(program: Program, options: UpcastSoftmaxXent) -> None:
 
 
 def _upcast(program: Program, format: Format, options: UpcastSoftmaxXent) -> None:
-    sensitivity = Sensitivity(program, options.keep, options.state)
+    sensitivity = Sensitivity(program, options.keep, options.state, options.narrow)
     keep, dtype = sensitivity.keep, format.dtype
     sensitive = {n: why for n, why in sensitivity.fragile_ops(format).items() if _can_widen(n)}
     accumulating = sensitivity.accumulating_ops(format)
-    if not sensitive and not accumulating:
+    products = {n: why for n, why in sensitivity.fragile_products(format).items() if _is_plain(n)}
+    if not sensitive and not accumulating and not products:
         return
     # The rounding pass widens an update, and keeps its carries and tables in bf16.
     barred = {value.producer for value in program.analysis(State, "bf16", options.state).path}
     pinned = (value.producer for value in sensitivity.pinned_values(format) if value.dtype == dtype)
     barred.update(node for node in pinned if node.role in _COPIES)
-    growth = Growth(program, dtype, lambda node: node not in barred and not keep.covers(node))
+
+    def is_free(node: Node) -> bool:
+        return node not in barred and not keep.covers(node) and not sensitivity.narrow.covers(node)
+
+    growth = Growth(program, dtype, is_free)
     growth.add_sensitive(sensitive)
+    growth.add_products(list(filter(is_free, products)))
     if HARDWARE[options.target].lacks_mixed_convolutions:
         barred.update(filter(is_convolution, program.with_role(Role.CONTRACTION)))
     growth.add_accumulating(accumulating)
-    reasons = accumulating | sensitive
+    growth.drop_lopsided_tests()
+    reasons = accumulating | products | sensitive
     for node in reasons:
         if why := keep.reason(node):
             program.record("kept", node, why)
-    draws = _draws_under_logs(program, growth.nodes)
+    draws = _coarse_draws(program, growth.nodes)
     if options.widen_results:
         _return_as_f32(program, growth.nodes, dtype)
         program.in_order()
-    trim_movement(growth.nodes)
+    # What brings a value to one of `products` gains bits, although it only moves them.
+    feeding = {value.producer for node in filter(is_free, products) for value in node.data}
+    trim_movement(growth.nodes, keep=feeding.__contains__)
     widened: set[Node] = set()
     for region in _connected(program, growth.nodes, dtype):
-        if _gains(region, dtype):
+        if _gains(region, dtype, feeding):
             first = min(region, key=lambda n: (n not in sensitive, n not in reasons, n.order))
             program.record("widened", first, reasons.get(first, _LEADS_TO_FRAGILE))
             widened |= region
+    exact = [n for n in filter(is_free, products) if any(v.producer in widened for v in n.data)]
     widen(program, widened, dtype)
+    for node in exact:
+        program.record("widened", node, products[node])
+        _read_wide_operands(program, node, HARDWARE[options.target].rounds_f32_operands)
     for subtraction, bits in draws.items():
         uniform_draws.refine(program, subtraction, bits, dtype)
 
@@ -69,9 +89,35 @@ def _can_widen(node: Node) -> bool:
     return (is_generic and not is_edge(node)) or node.name in NO_16_BIT_KERNEL
 
 
-def _draws_under_logs(program: Program, nodes: set[Node]) -> dict[Node, Value]:
-    logs = [node.output for node in nodes if node.name in ("log", "log_plus_one")]
-    feeding = {value.producer for value in upstream(logs, lambda node, _: node in nodes)} & nodes
+def _is_plain(product: Node) -> bool:
+    is_float = all(value.is_float for value in (*product.inputs[:2], product.output))
+    return is_float and product.attribute("algorithm") is None
+
+
+def _read_wide_operands(program: Program, product: Node, needs_precision: bool) -> None:
+    """Make a contraction read the f32 values that a region has just rounded for it."""
+    rounded = product.inputs[:2]
+    for index, value in enumerate(rounded):
+        is_exit = is_edge(value.producer) and value.producer.inputs[0].dtype == "f32"
+        wide = value.producer.inputs[0] if is_exit else value
+        if wide.dtype != "f32":
+            wide = marked_cast(program, Place.before(product), wide, "f32")
+        program.set_input(product, index, wide)
+    if (dtype := product.output.dtype) != "f32":
+        users = list(product.output.users)
+        program.set_dtype(product.output, "f32")
+        narrow = marked_cast(program, Place.after(product.output), product.output, dtype)
+        program.replace(product.output, narrow, users)
+    if needs_precision:
+        program.set_attribute(product, "precision_config", highest_precision(product))
+    program.erase_unused(rounded)
+
+
+def _coarse_draws(program: Program, nodes: set[Node]) -> dict[Node, Value]:
+    """The uniform draws that go on to a log or a threshold, each with its random bits."""
+    ends = [node.output for node in nodes if node.name in ("log", "log_plus_one")]
+    ends += operands_of(filter(is_order_test, program.with_role(Role.COMPARE)))
+    feeding = {value.producer for value in upstream(ends, lambda node, _: node in nodes)} & nodes
     found = {node: uniform_draws.random_bits_behind(program, node) for node in feeding}
     return {node: bits for node, bits in found.items() if bits is not None}
 
@@ -114,10 +160,16 @@ def _neighbours(node: Node, dtype: str) -> list[Node]:
     return before + [user for user in users if user.role is not Role.CONTRACTION]
 
 
-def _gains(region: set[Node], dtype: str) -> bool:
-    """Whether widening a region saves any rounding."""
-    if any(node.role not in _EXACT for node in region):
+def _gains(region: set[Node], dtype: str, feeding: set[Node]) -> bool:
+    """Whether widening a region saves any rounding. Matmuls will read `feeding` in f32."""
+    if any(node.role not in _EXACT and not is_ranking(node) for node in region):
         return True
     sources = (Role.CAST, Role.CONTRACTION, Role.IOTA)
     rounds = any(n.role in sources and n.output.dtype == dtype for n in region)
-    return rounds and any(n.role is Role.CAST and n.output.dtype != dtype for n in region)
+    return rounds and any(
+        n in feeding
+        or n.role is Role.COMPARE
+        or is_ranking(n)
+        or (n.role is Role.CAST and n.output.dtype != dtype)
+        for n in region
+    )

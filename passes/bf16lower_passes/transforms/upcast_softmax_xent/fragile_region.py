@@ -1,11 +1,11 @@
 """Grow fragile 16-bit ops into the regions that are computed in f32.
 
-A region ends at contractions, at the program's own casts to 16 bits, at a residual stream, and at
-a loop carry that other ops read. Comparisons stay outside: both of their sides are then rounded
-alike, so that `x == max(x)` still holds somewhere.
+A region ends at contractions, at casts to 16 bits that the program makes on purpose, at a residual
+stream, and at a loop carry that other ops read. Tests for equality stay outside: both of their
+sides are then rounded alike, so that `x == max(x)` still holds somewhere.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from bf16lower_passes.analysis.arithmetic import Arithmetic
 from bf16lower_passes.analysis.program import Program
@@ -21,6 +21,7 @@ from bf16lower_passes.ir.walks import (
     with_roles,
 )
 from bf16lower_passes.rewrites.retype import can_retype
+from bf16lower_passes.transforms.upcast_softmax_xent.own_casts import is_deliberate
 
 
 class Growth:
@@ -37,10 +38,36 @@ class Growth:
 
     def add_sensitive(self, seeds: Iterable[Node]) -> None:
         """Add the seeds' backward and forward slices."""
-        fresh = self._backward([node for node in seeds if self._is_free(node)])
+        fresh = self._backward([node for node in seeds if self._may_seed(node)])
         while fresh:
             self._private_inputs(self._forward(fresh, crosses_loops=True))
             fresh = self._closed_carries()
+
+    def add_products(self, products: Collection[Node]) -> None:
+        """Add contractions, and the slices of their operands."""
+        operands = (value for node in products for value in node.data)
+        self.add_sensitive(v.producer for v in operands if self._may_feed(v, crosses_casts=True))
+        self.add_sensitive(node for node in products if node.output.dtype == self._dtype)
+
+    def drop_lopsided_tests(self) -> None:
+        """Leave out a comparison if one side is wide, and the other a rounded copy from the same
+        region: `x >= max(x)` could then hold nowhere."""
+        tests = [node for node in self.nodes if node.role is Role.COMPARE]
+        wide = [v for n in self.nodes for v in n.outputs if v.dtype == self._dtype] if tests else []
+        copies = downstream(wide, with_roles(MOVEMENT | {Role.SELECT, Role.EXTREME, Role.CAST}))
+        for test in tests:
+            if any(v in copies and v.producer not in self.nodes for v in test.data):
+                self.nodes.remove(test)
+
+    def _may_seed(self, node: Node) -> bool:
+        return self._is_free(node) and not (self._rounds(node) and self._must_round(node))
+
+    def _rounds(self, node: Node) -> bool:
+        is_narrowing = node.role is Role.CAST and node.output.dtype == self._dtype
+        return is_narrowing and node.inputs[0].is_float
+
+    def _must_round(self, cast: Node) -> bool:
+        return cast.inputs[0].dtype != "f32" or is_deliberate(cast, self._arithmetic)
 
     def add_accumulating(self, seeds: Iterable[Node]) -> None:
         """Add the seeds' forward slices, and the ops that only those read."""
@@ -66,7 +93,7 @@ class Growth:
         is_cast = node.role is Role.CAST
         return is_cast and (node.inputs[0].dtype, node.output.dtype) == (self._dtype, "f32")
 
-    def _may_feed(self, value: Value) -> bool:
+    def _may_feed(self, value: Value, crosses_casts: bool = False) -> bool:
         node = value.producer
         if self._is_widening(node):
             spread = downstream([value], with_roles({Role.LAYOUT}))
@@ -77,16 +104,15 @@ class Growth:
         if node.role is Role.CONTRACTION:  # It hands over its accumulator.
             is_plain = all(operand.dtype in HALF for operand in node.inputs[:2])
             return is_plain and node.attribute("algorithm") is None and self._is_free(node)
-        is_own_rounding = node.role is Role.CAST and node.inputs[0].is_float
-        is_exact = not is_own_rounding or self._is_round_trip(node)
-        return self._may_join(node) and (is_exact or value in self._uniform)
+        if not self._may_join(node):
+            return False
+        is_exact = not self._rounds(node) or self._is_round_trip(node)
+        return is_exact or value in self._uniform or (crosses_casts and not self._must_round(node))
 
     def _backward(self, seeds: list[Node]) -> list[Node]:
         def feeders(node: Node) -> list[Node]:
-            inputs = self._inputs(node)
-            return [
-                v.producer for v in inputs if v.producer not in self.nodes and self._may_feed(v)
-            ]
+            outside = (value for value in self._inputs(node) if value.producer not in self.nodes)
+            return [v.producer for v in outside if self._may_feed(v, crosses_casts=True)]
 
         found = walk(seeds, feeders)
         self.nodes.update(found)

@@ -1,8 +1,8 @@
 """Give a 16-bit uniform draw the random bits that were cut from it.
 
 JAX draws 32 bits, keeps 7 (or 10) as the mantissa of a number in [1, 2), and subtracts 1. Under a
-`log`, as in Gumbel noise, that leaves no tail. The finer draw agrees with the coarse one in those
-first bits.
+`log`, as in Gumbel noise, that leaves no tail, and against a threshold it is 0 too often. The finer
+draw agrees with the coarse one in those first bits.
 """
 
 from bf16lower_passes.analysis.program import Program

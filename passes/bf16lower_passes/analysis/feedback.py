@@ -1,0 +1,136 @@
+"""Find products that are fed back into products, with no nonlinearity between.
+
+That happens round a loop, as in a Kalman filter, or in an unrolled chain, as in repeated squaring.
+"""
+
+from functools import cached_property
+
+from bf16lower_passes.analysis.gradients import Gradients, backward_results, saved_array
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir.nodes import Node, Value
+from bf16lower_passes.ir.op_table import COLLECTIVES, MOVEMENT, Role
+from bf16lower_passes.ir.walks import (
+    downstream,
+    is_light,
+    loops_around,
+    operands_of,
+    origin,
+    other_input,
+    repeats,
+    results_of,
+    solve,
+    upstream,
+    walk,
+)
+
+# Attention takes both operands from earlier products twice in a row.
+_SHORTEST_CHAIN = 3
+_LINEAR = MOVEMENT | COLLECTIVES | {Role.CAST, Role.SUM, Role.SCATTER_ADD, Role.FACTORIZATION}
+
+
+class Feedback:
+    """The products that are fed back, with their transposes, and the ops `between` them."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._contractions = program.with_role(Role.CONTRACTION)
+        self._derived = set(walk(results_of(self._contractions), lambda v: results_of(v.users)))
+        self._excused: set[Value] = set()
+        found = self._fed_back()
+        if found:  # Only now is it worth reading every op's name.
+            self._excused = self._from_gradients()
+            found = self._fed_back()
+        ahead = downstream(results_of(found), self._is_linear)
+        behind = upstream(operands_of(found), self._is_linear)
+        on_the_way = sorted({v.producer for v in ahead & behind}, key=lambda node: node.order)
+        self.between = [node for node in on_the_way if node.role is not Role.CONTRACTION]
+        self.products = found + self._transposes(found)
+
+    def _fed_back(self) -> list[Node]:
+        return list(dict.fromkeys(self._in_cycles() + self._in_chains()))
+
+    def _is_linear(self, node: Node, value: Value) -> bool:
+        """Whether `node` passes `value` on with no activation, gate or norm."""
+        if node.role is Role.CONTRACTION:
+            is_attention = any(v is not value and v in self._probabilities for v in node.inputs)
+            return not is_attention and node.output not in self._excused
+        if node.name in ("multiply", "divide"):
+            is_divisor = node.name == "divide" and value is node.inputs[1]
+            return not is_divisor and other_input(node, value) not in self._derived
+        if node.role is Role.SELECT:  # A whole array may be chosen, as under `vmap` of a loop.
+            choice = node.inputs[0]
+            return choice not in self._derived or choice.size == 1 or repeats(choice.producer)
+        return node.role in _LINEAR or node.name in ("add", "subtract", "negate")
+
+    @cached_property
+    def _probabilities(self) -> set[Value]:
+        powers = results_of(n for n in self._program.in_order() if n.name == "exponential")
+        totals = (u for v in downstream(powers, _only_views) for u in v.users if u.role is Role.SUM)
+        normalized = {origin(total.inputs[0], (Role.LAYOUT, Role.CAST)) for total in totals}
+        return downstream(normalized & self._derived, lambda n, _: is_light(n) and not n.is_carry)
+
+    def _in_cycles(self) -> list[Node]:
+        # Sets of contractions are the bits of an integer, so that one walk serves them all.
+        looped = (node for node in self._contractions if loops_around(node))
+        bits = {node: 1 << number for number, node in enumerate(looped)}
+        behind: dict[Value, int] = {}
+
+        def arriving(node: Node) -> int:
+            joined = 0
+            for value in node.data:
+                if value in behind and self._is_linear(node, value):
+                    joined |= behind[value]
+            return joined
+
+        def update(node: Node) -> list[Value]:
+            joined = arriving(node) | bits.get(node, 0)
+            changed = [value for value in node.outputs if behind.get(value, 0) != joined]
+            behind.update(dict.fromkeys(changed, joined))
+            return changed
+
+        solve(self._program.in_order(), bits, update)
+        return [node for node, bit in bits.items() if arriving(node) & bit]
+
+    def _in_chains(self) -> list[Node]:
+        # For each value that comes from a product: how many on its way took both operands from one.
+        depths: dict[Value, int] = {}
+        ends = []
+        for node in self._program.in_order():
+            given = [depths[v] for v in node.inputs if v in depths and self._is_linear(node, v)]
+            if node.role is Role.CONTRACTION and len(given) == 2:
+                depths[node.output] = max(*given, min(given) + 1)
+                ends += [node.output] if min(given) + 1 >= _SHORTEST_CHAIN else []
+            elif given or node.role is Role.CONTRACTION:
+                depths.update((v, max(given, default=0)) for v in node.outputs if v.is_float)
+        chained = upstream(ends, self._is_linear)
+        return [node for node in self._contractions if node.output in chained]
+
+    def _from_gradients(self) -> set[Value]:
+        """A backward pass, and what shapes an optimizer's step from it, but not the next step."""
+
+        def following(value: Value) -> list[Value]:
+            return [
+                output
+                for user in value.users
+                for output in user.outputs
+                if not (user.is_carry and value is user.inputs[1]) or output is user.outputs[2]
+            ]
+
+        return set(walk(backward_results(self._program), following))
+
+    def _transposes(self, forward: list[Node]) -> list[Node]:
+        """A backward pass is as exact as its forward pass."""
+        if not forward:
+            return []
+        arrays = {saved_array(value) for node in forward for value in node.inputs[:2]}
+        cotangents = set(self._program.analysis(Gradients).cotangents)
+        return [
+            node
+            for node in self._contractions
+            if not cotangents.isdisjoint(node.inputs)
+            and any(saved_array(value) in arrays for value in node.inputs[:2])
+        ]
+
+
+def _only_views(node: Node, _: Value) -> bool:
+    return node.role in (Role.LAYOUT, Role.CAST)
