@@ -86,7 +86,7 @@ class Sensitivity:
             for value in node.data
             if value.dtype == format.dtype and not node.has(Mark.NARROWED)
             for rule, reason in self._in(format).rules_against_operand(value, node)
-            if rule.in_16_bits == "widen products"
+            if rule.in_16_bits == "widen"
         }
 
     def accumulating_ops(self, format: Format) -> dict[Node, Reason]:
@@ -159,7 +159,7 @@ class _Findings:
     def in_format(self, subject: str, *needs: Need) -> dict[Node, Reason]:
         """The ops to widen for the rules with `needs`."""
         dtype, found = self._facts.format.dtype, dict[Node, Reason]()
-        rules = [r for need in needs for r in self._rules[need] if r.in_16_bits.startswith("widen")]
+        rules = [r for need in needs for r in self._rules[need] if r.in_16_bits == "widen"]
         for rule in rules:
             for node in self._found_by(rule):
                 values = node.outputs if rule.need in _RESULTS else node.inputs + node.outputs

@@ -72,9 +72,8 @@ class Rule:
         find: the ops at which the need arises. It must read only ops that they are connected to.
         through: the ops that the need spreads through, in place of the usual ones for `need`.
         in_16_bits: what happens where the program itself is 16-bit. "widen" computes a region
-            around those ops in f32, "pin" bars the values from every such region, and "leave"
-            does neither. "widen products" is "widen", and the matmuls that the need would keep
-            exact read the region's f32 values too.
+            around those ops in f32, which the matmuls that the need keeps exact then read. "pin"
+            bars the values from every such region, and "leave" does neither.
         remedy: how the user can overrule it.
     """
 
@@ -83,5 +82,5 @@ class Rule:
     need: Need
     find: Callable[[Facts], Iterable[Node]]
     through: Callable[[Node, Value], bool] | None = None
-    in_16_bits: Literal["widen", "widen products", "pin", "leave"] = "widen"
+    in_16_bits: Literal["widen", "pin", "leave"] = "widen"
     remedy: str = "name it in Policy(narrow=...) if {dtype} is enough"

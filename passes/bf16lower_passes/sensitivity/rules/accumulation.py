@@ -6,6 +6,7 @@ from bf16lower_passes.ir.nodes import Node, Value, is_edge
 from bf16lower_passes.ir.op_table import (
     ELEMENTWISE,
     MOVEMENT,
+    SUMS_OF_TWO,
     Role,
 )
 from bf16lower_passes.ir.walks import (
@@ -15,13 +16,26 @@ from bf16lower_passes.ir.walks import (
 )
 from bf16lower_passes.sensitivity.rule import Facts, Need, Rule
 
+_SHORTEST_CHAIN = 16
+
 
 def long_sums(facts: Facts) -> list[Node]:
-    return [
+    return unrolled_sums(facts) + [
         node
         for node in facts.program.with_role(Role.SUM, Role.SCATTER_ADD)
         if node.name != "reduce" or node.inputs[0].size > node.output.size
     ]
+
+
+def unrolled_sums(facts: Facts) -> list[Node]:
+    """Long chains of additions whose partial totals nothing else reads, as `sum(terms)` makes."""
+    chains: dict[Value, list[Node]] = {}
+    for node in facts.program.with_role(Role.ARITHMETIC):
+        if node.name in SUMS_OF_TWO and node.output.dtype == facts.format.dtype:
+            totals = [chains.pop(v) for v in node.inputs if v in chains and len(v.users) == 1]
+            chains[node.output] = max(totals, key=len, default=[])
+            chains[node.output].append(node)
+    return [node for chain in chains.values() if len(chain) >= _SHORTEST_CHAIN for node in chain]
 
 
 def loop_accumulators(facts: Facts) -> Iterator[Node]:

@@ -71,6 +71,6 @@ def _float_tests(loop: Node) -> list[Node]:
 
 _STEERS = "decides when a loop ends, and rounding noise would steer that loop"
 RULES = [
-    Rule("control", _STEERS, Need.EXACT_OPERANDS, products, in_16_bits="widen products"),
+    Rule("control", _STEERS, Need.EXACT_OPERANDS, products),
     Rule("control", _STEERS, Need.WIDE_RESULTS, other_ops, through=lambda *_: False),
 ]

@@ -160,7 +160,6 @@ RULES = [
         "holds positions or integers that {dtype} cannot tell apart",
         Need.EXACT_RESULTS,
         large_positions,
-        in_16_bits="widen products",
     ),
     Rule(
         "grid",
@@ -168,7 +167,6 @@ RULES = [
         Need.EXACT_RESULTS,
         grids,
         through=lambda *_: False,
-        in_16_bits="widen products",
     ),
     Rule("integer", "becomes an integer", Need.EXACT_INPUTS, casts_to_integers),
     Rule("stepwise", "goes on to floor, round or a remainder", Need.WIDE_INPUTS, stepwise_ops),

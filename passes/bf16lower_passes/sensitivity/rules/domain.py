@@ -55,6 +55,5 @@ RULES = [
         "may lie next to the edge of a function's domain, as in sqrt(1 - x) or acos(x)",
         Need.EXACT_INPUTS,
         ops_near_an_edge,
-        in_16_bits="widen products",
     )
 ]

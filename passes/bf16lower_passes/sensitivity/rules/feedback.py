@@ -15,6 +15,6 @@ def ops_between_them(facts: Facts) -> list[Node]:
 
 _FED_BACK = "is fed back into a product with no nonlinearity between, so its errors compound"
 RULES = [
-    Rule("feedback", _FED_BACK, Need.EXACT_OPERANDS, products, in_16_bits="widen products"),
+    Rule("feedback", _FED_BACK, Need.EXACT_OPERANDS, products),
     Rule("feedback", _FED_BACK, Need.WIDE_RESULTS, ops_between_them, through=lambda *_: False),
 ]

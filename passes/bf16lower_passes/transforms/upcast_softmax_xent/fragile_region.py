@@ -46,7 +46,7 @@ class Growth:
     def add_products(self, products: Collection[Node]) -> None:
         """Add contractions, and the slices of their operands."""
         operands = (value for node in products for value in node.data)
-        self.add_sensitive(v.producer for v in operands if self._may_feed(v, crosses_casts=True))
+        self.add_sensitive(v.producer for v in operands if self._may_feed(v))
         self.add_sensitive(node for node in products if node.output.dtype == self._dtype)
 
     def drop_lopsided_tests(self) -> None:
@@ -93,7 +93,7 @@ class Growth:
         is_cast = node.role is Role.CAST
         return is_cast and (node.inputs[0].dtype, node.output.dtype) == (self._dtype, "f32")
 
-    def _may_feed(self, value: Value, crosses_casts: bool = False) -> bool:
+    def _may_feed(self, value: Value) -> bool:
         node = value.producer
         if self._is_widening(node):
             spread = downstream([value], with_roles({Role.LAYOUT}))
@@ -107,12 +107,12 @@ class Growth:
         if not self._may_join(node):
             return False
         is_exact = not self._rounds(node) or self._is_round_trip(node)
-        return is_exact or value in self._uniform or (crosses_casts and not self._must_round(node))
+        return is_exact or value in self._uniform or not self._must_round(node)
 
     def _backward(self, seeds: list[Node]) -> list[Node]:
         def feeders(node: Node) -> list[Node]:
             outside = (value for value in self._inputs(node) if value.producer not in self.nodes)
-            return [v.producer for v in outside if self._may_feed(v, crosses_casts=True)]
+            return [v.producer for v in outside if self._may_feed(v)]
 
         found = walk(seeds, feeders)
         self.nodes.update(found)
