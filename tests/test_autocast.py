@@ -188,7 +188,7 @@ def test_a_keep_entry_that_matches_nothing_is_reported():
 def test_flops_count_loop_trips_and_point_at_the_users_line():
     def repeated(x):
         return lax.fori_loop(
-            0, 5, lambda _, y: lax.scan(lambda z, _: (z @ x, 0), y, length=3)[0], x
+            0, 5, lambda _, y: lax.scan(lambda z, _: (jnp.tanh(z @ x), 0), y, length=3)[0], x
         )
 
     (narrowed,) = decisions(forced(repeated).report(normal(64, 64)), "narrowed")

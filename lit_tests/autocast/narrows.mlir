@@ -40,7 +40,8 @@ func.func @a_loops_weights_are_cast_outside_it(%w: !m, %x: !m, %go: tensor<i1>) 
     stablehlo.return %go : tensor<i1>
   } do {
     %1 = stablehlo.dot_general %b, %a, contracting_dims = [1] x [0] : (!m, !m) -> !m
-    stablehlo.return %a, %1 : !m, !m
+    %2 = stablehlo.tanh %1 : !m
+    stablehlo.return %a, %2 : !m, !m
   }
   return %0#1 : !m
 }

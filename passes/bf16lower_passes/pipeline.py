@@ -14,6 +14,7 @@ from bf16lower_passes.analysis.result_kinds import rounds_anything
 from bf16lower_passes.decisions import Decision, Reason
 from bf16lower_passes.declarations import Pass
 from bf16lower_passes.ir.inlining import copy_module
+from bf16lower_passes.ir.locations import NARROW_SCOPE
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def _warn_of_unmatched_patterns(program: Program, stages: Sequence[Pass], option
         for node in program.in_order():
             keep.reason(node)
     for pattern in patterns:
-        if pattern not in program.matched_patterns:
+        if pattern not in program.matched_patterns and pattern != NARROW_SCOPE:
             text = f"the {option} entry {pattern!r} matches nothing"
             remedy = "use a scope or an op identifier from this report"
             program.record("warning", None, Reason(f"unmatched-{option}", text, remedy))

@@ -5,8 +5,14 @@ That happens round a loop, as in a Kalman filter, or in an unrolled chain, as in
 
 from functools import cached_property
 
-from bf16lower_passes.analysis.gradients import Gradients, backward_results, saved_array
+from bf16lower_passes.analysis.gradients import (
+    Gradients,
+    backward_results,
+    named_backward_results,
+    saved_array,
+)
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir import locations
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import COLLECTIVES, MOVEMENT, Role
 from bf16lower_passes.ir.walks import (
@@ -116,7 +122,9 @@ class Feedback:
                 if not (user.is_carry and value is user.inputs[1]) or output is user.outputs[2]
             ]
 
-        return set(walk(backward_results(self._program), following))
+        has_names = any(locations.name_of(node.op.location) for node in self._contractions)
+        results = named_backward_results if has_names else backward_results
+        return set(walk(results(self._program), following))
 
     def _transposes(self, forward: list[Node]) -> list[Node]:
         """A backward pass is as exact as its forward pass."""

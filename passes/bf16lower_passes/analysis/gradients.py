@@ -51,8 +51,13 @@ def backward_results(program: Program) -> list[Value]:
     """
     cotangents = program.analysis(Gradients).cotangents
     products = [u for value in cotangents for u in value.users if u.role is Role.CONTRACTION]
+    return results_of(products) + named_backward_results(program)
+
+
+def named_backward_results(program: Program) -> list[Value]:
+    """Those that JAX's names show. Dataflow alone takes `a @ p @ a.T` for a gradient too."""
     computing = program.with_role(Role.ARITHMETIC, Role.CONTRACTION, Role.SUM, Role.SCATTER_ADD)
-    return results_of(products + [n for n in computing if locations.is_backward(n.op.location)])
+    return results_of(n for n in computing if locations.is_backward(n.op.location))
 
 
 def _cotangents(program: Program, contractions: list[Node]) -> list[Value]:
@@ -68,8 +73,8 @@ def _cotangents(program: Program, contractions: list[Node]) -> list[Value]:
     for array, axes, _, node in sides:
         readers[array, node.output.size][axes] |= bits[node]
     candidates = [
-        (other, forward)
-        for array, axes, other, _ in sides
+        (other, forward & ~bits[node])  # `p @ p` in a loop is not its own transpose.
+        for array, axes, other, node in sides
         for its_axes, forward in readers.get((array, other.size), {}).items()
         if its_axes != axes
     ]

@@ -9,6 +9,8 @@ from jaxlib.mlir import ir
 from bf16lower_passes.decisions import Source
 
 KEEP_F32_SCOPE = "keep_f32"
+# Round an op that `Policy.narrow` names by its identifier, so that its derivatives follow it.
+NARROW_SCOPE = "bf16lower_narrow"
 # Holds a nested `precision_lower` whose own policy has been applied.
 SETTLED_SCOPE = "bf16lower_settled"
 # Holds one with `state=()`.

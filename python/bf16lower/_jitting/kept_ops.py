@@ -1,7 +1,7 @@
-"""Make an identifier in `keep`, such as "matmul#3", cover that op's derivatives too.
+"""Make an identifier in `keep` or `narrow`, such as "matmul#3", cover that op's derivatives too.
 
 The passes number the ops of the function that they see, and under `grad` that is another function.
-A scope does follow an op into its derivatives, so each named op is put into `keep_f32`'s.
+A scope does follow an op into its derivatives, so each named op is put into one.
 """
 
 import itertools
@@ -16,31 +16,37 @@ from bf16lower._lowering.entry import Entry
 from bf16lower._lowering.marks import without_op_names
 from bf16lower_passes.analysis.program import Caller, Program
 from bf16lower_passes.declarations import Pipeline
-from bf16lower_passes.ir.locations import KEEP_F32_SCOPE, name_of
+from bf16lower_passes.ir.locations import KEEP_F32_SCOPE, NARROW_SCOPE, name_of
 from bf16lower_passes.policy import Policy
 
 _SERIAL = re.compile(r"bf16lower_op_(\d+)")
 
 
 def names_ops(policy: Policy) -> bool:
-    return policy.keep != without_op_names(policy.keep)
+    return any(entries != without_op_names(entries) for entries in (policy.keep, policy.narrow))
 
 
 def keeping(
-    run: Callable[..., list[Any]], leaves: Sequence[Any], ask: Callable[..., set[int]]
+    run: Callable[..., list[Any]], leaves: Sequence[Any], ask: Callable[..., set[Any]]
 ) -> Callable[..., list[Any]]:
-    """`run`, with the ops that the policy names in `keep_f32`."""
+    """`run`, with the ops that the policy names in their scopes."""
     jaxpr = jax.make_jaxpr(run)(*leaves)
     numbered = _scoped(jaxpr, "bf16lower_op_{}".format, itertools.count())
-    kept = ask(jaxpr_as_fun(numbered), _kept_serials)
-    scoped = _scoped(jaxpr, lambda serial: KEEP_F32_SCOPE * (serial in kept), itertools.count())
+    scopes = dict(ask(jaxpr_as_fun(numbered), _scopes_by_serial))
+    scoped = _scoped(jaxpr, lambda serial: scopes.get(serial, ""), itertools.count())
     return jaxpr_as_fun(scoped)  # type: ignore[no-any-return]
 
 
-def _kept_serials(entry: Entry, pipeline: Pipeline, caller: Caller) -> set[int]:
+def _scopes_by_serial(entry: Entry, pipeline: Pipeline, caller: Caller) -> set[tuple[int, str]]:
     program = Program(entry.module, caller)
-    named = [op for op, name in program.ids.items() if name.rpartition(".")[2] in pipeline.keep]
-    return {int(serial) for op in named for serial in _SERIAL.findall(name_of(op.op.location))}
+    scopes = {
+        int(serial): scope
+        for scope, names in ((NARROW_SCOPE, pipeline.narrow), (KEEP_F32_SCOPE, pipeline.keep))
+        for op, name in program.ids.items()
+        if name.rpartition(".")[2] in names
+        for serial in _SERIAL.findall(name_of(op.op.location))
+    }
+    return set(scopes.items())
 
 
 def _scoped(jaxpr: Any, scope_of: Callable[[int], str], serials: Any) -> Any:

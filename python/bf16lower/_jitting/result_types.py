@@ -11,7 +11,9 @@ from bf16lower_passes.pipeline import run_passes
 
 def widened_results(entry: Entry, pipeline: Pipeline, caller: Caller) -> set[int]:
     """The results that `widen_results` returns as f32."""
-    upcast = UpcastSoftmaxXent(widen_results=True, keep=pipeline.keep, state=pipeline.state)
+    upcast = UpcastSoftmaxXent(
+        widen_results=True, keep=pipeline.keep, state=pipeline.state, narrow=pipeline.narrow
+    )
     rewritten = run_passes(entry.module, [upcast], caller=caller).module
     before, after = (main_of(module).type.results for module in (entry.module, rewritten))
     return _numbers(entry, (index for index, kind in enumerate(before) if after[index] != kind))

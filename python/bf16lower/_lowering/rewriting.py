@@ -14,6 +14,7 @@ from bf16lower._lowering.marks import Settings, without_op_names
 from bf16lower_passes.analysis.program import Caller
 from bf16lower_passes.decisions import Decision, MissingKeyError
 from bf16lower_passes.declarations import LegalizeCpu, Pass, Pipeline
+from bf16lower_passes.ir.locations import NARROW_SCOPE
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.report import Report
 from bf16lower_passes.targets import detect_target
@@ -33,8 +34,12 @@ def rewrite(entry: Entry, settings: Settings, platform: str, **surroundings: Any
     state = _state_arguments(entry, settings)
     # Results have their types by now, so none can be widened.
     pipeline = Pipeline.of(settings.policy, target=target, state=state, widen_results=False)
-    if settings.finds_kept_ops and settings.inspect is None:  # They are in keep_f32 by now.
-        pipeline = dataclasses.replace(pipeline, keep=without_op_names(pipeline.keep))
+    if settings.finds_kept_ops and settings.inspect is None:  # They are in scopes by now.
+        narrow = without_op_names(pipeline.narrow)
+        narrow += (NARROW_SCOPE,) if narrow != pipeline.narrow else ()
+        pipeline = dataclasses.replace(
+            pipeline, keep=without_op_names(pipeline.keep), narrow=narrow
+        )
     caller = _caller(entry, settings, surroundings)
     if settings.inspect is not None:
         settings.inspect(entry, pipeline, caller)
