@@ -62,3 +62,17 @@ func.func @a_16_bit_index(%x: !h, %y: !h) -> !i {
   %1 = stablehlo.convert %0 : (!h) -> !i
   return %1 : !i
 }
+
+// -----
+
+!m = tensor<64x64xf32>
+
+// CHECK-LABEL: "decisions"
+// CHECK-NOT: "code": "integer"
+// CHECK: "code": "narrowed"
+// CHECK-NOT: "code": "integer"
+func.func @pixels(%x: !m, %w: !m) -> tensor<64x64xui8> {
+  %0 = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (!m, !m) -> !m
+  %1 = stablehlo.convert %0 : (!m) -> tensor<64x64xui8>
+  return %1 : tensor<64x64xui8>
+}

@@ -60,3 +60,33 @@ func.func @the_gradient_of_a_softmax(%x: !m, %w: !m, %v: !m) -> !m {
   %grad = stablehlo.dot_general %x, %4, contracting_dims = [0] x [0] : (!m, !m) -> !m
   return %grad : !m
 }
+
+// -----
+
+!h = tensor<64x64xbf16>
+
+// CHECK-LABEL: "decisions"
+// CHECK: "code": "power"
+func.func @a_high_power(%x: !h, %w: !h) -> !h {
+  %0 = stablehlo.add %x, %w : !h
+  %c = stablehlo.constant dense<100.0> : !h
+  %1 = stablehlo.power %0, %c : !h
+  %2 = stablehlo.dot_general %1, %w, contracting_dims = [1] x [0] : (!h, !h) -> !h
+  return %2 : !h
+}
+
+// -----
+
+!h = tensor<64x64xbf16>
+
+// CHECK-LABEL: "decisions"
+// CHECK-NOT: "code": "power"
+// CHECK: "code": "already-narrow"
+// CHECK-NOT: "code": "power"
+func.func @a_cube(%x: !h, %w: !h) -> !h {
+  %0 = stablehlo.add %x, %w : !h
+  %c = stablehlo.constant dense<3.0> : !h
+  %1 = stablehlo.power %0, %c : !h
+  %2 = stablehlo.dot_general %1, %w, contracting_dims = [1] x [0] : (!h, !h) -> !h
+  return %2 : !h
+}

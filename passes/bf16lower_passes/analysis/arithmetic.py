@@ -9,7 +9,7 @@ from typing import NamedTuple
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import COLLECTIVES, MOVEMENT, PLAIN, SUMS_OF_TWO, Role
-from bf16lower_passes.ir.walks import origin, repeats
+from bf16lower_passes.ir.walks import downstream, origin, repeats
 
 _VIEWS = frozenset({Role.LAYOUT, Role.CAST, Role.EXTRACT, Role.COLLECTIVE_MOVE})
 
@@ -69,6 +69,17 @@ class Arithmetic:
         if node.role in MOVEMENT or node.role in COLLECTIVES:
             return True
         return node.role in PLAIN and all(v is value or v in self._uniform for v in node.data)
+
+    def is_subtracted_from_source(self, cast: Node) -> bool:
+        """Whether the program takes what `cast` rounds away, as in `x - x.astype(bf16)`."""
+        source = self.term(cast.inputs[0]).core
+        views = downstream([cast.output], lambda n, _: n.role in _VIEWS or self.is_negation(n))
+        return any(
+            self.is_difference(user) and all(term.core is source for term in self.terms(user))
+            for view in views
+            for user in view.users
+            if view.dtype == cast.inputs[0].dtype
+        )
 
     def _unscaled(self, node: Node) -> tuple[Value, int, bool] | None:
         """The input of which `node` gives a multiple, its sign, and whether that is known."""

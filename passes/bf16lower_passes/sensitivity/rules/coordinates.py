@@ -8,7 +8,6 @@ import numpy as np
 from bf16lower_passes.ir.constants import f32_table, has_fractions
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import (
-    PLAIN,
     STEPWISE,
     SUMS_OF_TWO,
     Role,
@@ -23,7 +22,6 @@ from bf16lower_passes.ir.walks import (
 from bf16lower_passes.sensitivity.rule import Facts, Need, Rule
 
 _SMALL_INTEGERS = frozenset({"i1", "i2", "i4", "i8", "ui2", "ui4", "ui8"})
-_FEWEST_LEVELS = 8
 
 
 def large_positions(facts: Facts) -> list[Node]:
@@ -46,54 +44,6 @@ def casts_to_integers(facts: Facts) -> list[Node]:
 def stepwise_ops(facts: Facts) -> list[Node]:
     steps = (node for node in facts.program.with_role(Role.ARITHMETIC) if node.name in STEPWISE)
     return [node for node in steps if not _is_quantized(node.output, facts)]
-
-
-def grids(facts: Facts) -> list[Node]:
-    """The ops that compute evenly spaced fractions, as `linspace` does, and move them."""
-    program, scalars = facts.program, facts.program.scalars
-    makers = program.with_role(Role.IOTA, Role.CAST)
-    whole = {n.output for n in makers if n.output.is_float and _source(n).role is Role.IOTA}
-    fractional = {n.output for n in program.with_role(Role.CONSTANT) if _is_spaced(n, facts)}
-
-    def is_grid(value: Value) -> bool:
-        return value in whole or value in fractional
-
-    def is_exact(node: Node) -> bool:
-        numbers = [scalars.known.get(v, math.nan) for v in node.data if v in scalars.uniform]
-        if node.name in ("multiply", "divide"):
-            return all(abs(math.frexp(number)[0]) in (0, 0.5) for number in numbers)  # Powers of 2.
-        return True
-
-    for node in program.in_order() if whole or fractional else ():
-        if node.role in PLAIN and not node.is_carry and any(map(is_grid, node.data)):
-            is_pure = all(is_grid(v) or v in scalars.uniform for v in node.data)
-            if (is_pure or node.is_invariant) and node.output not in scalars.uniform:
-                is_whole = fractional.isdisjoint(node.data) and is_exact(node)
-                (whole if is_whole else fractional).update(v for v in node.outputs if v.is_float)
-    return sorted({value.producer for value in fractional}, key=lambda node: node.order)
-
-
-def _source(node: Node) -> Node:
-    return origin(node.output, (Role.LAYOUT, Role.CAST)).producer
-
-
-def _is_spaced(constant: Node, facts: Facts) -> bool:
-    """Whether a table holds each of some evenly spaced fractions equally often."""
-    table = f32_table(constant)
-    # The first few elements settle it for weights, which can take gigabytes.
-    if table is None or not _are_even(np.unique(table[:64])):
-        return False
-    levels, counts = np.unique(table, return_counts=True)
-    if len(levels) < _FEWEST_LEVELS or np.ptp(counts) or not _are_even(levels):
-        return False
-    return has_fractions(np.ldexp(np.frexp(levels)[0], facts.format.mantissa_bits + 1))
-
-
-def _are_even(levels: np.ndarray) -> bool:
-    if not np.isfinite(levels).all():
-        return False
-    gaps = np.diff(levels.astype(np.float64))
-    return len(gaps) < 2 or bool(np.ptp(gaps) < 0.01 * gaps[0])
 
 
 def _is_quantized(value: Value, facts: Facts) -> bool:
@@ -160,13 +110,6 @@ RULES = [
         "holds positions or integers that {dtype} cannot tell apart",
         Need.EXACT_RESULTS,
         large_positions,
-    ),
-    Rule(
-        "grid",
-        "holds evenly spaced coordinates that {dtype} would shift",
-        Need.EXACT_RESULTS,
-        grids,
-        through=lambda *_: False,
     ),
     Rule("integer", "becomes an integer", Need.EXACT_INPUTS, casts_to_integers),
     Rule("stepwise", "goes on to floor, round or a remainder", Need.WIDE_INPUTS, stepwise_ops),

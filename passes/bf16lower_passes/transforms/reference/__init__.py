@@ -15,8 +15,6 @@ from bf16lower_passes.ir.walks import downstream, origin, with_roles
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.rewrites.widen_all import widen_all
 
-_VIEWS = (Role.LAYOUT, Role.CAST)
-
 
 @dataclass(frozen=True)
 class Reference(Pass):
@@ -71,13 +69,5 @@ def _map(program: Program, value: Value, kernel: Callable[..., Any], **static: i
 
 def _is_meant(program: Program, cast: Node) -> bool:
     """Whether the program rounds on purpose: it subtracts the rounded value from its source."""
-    if cast.output.dtype not in HALF or cast.inputs[0].dtype != "f32":
-        return False
-    arithmetic, source = program.analysis(Arithmetic), origin(cast.inputs[0], _VIEWS)
-    return any(
-        arithmetic.is_difference(user)
-        and all(term.core is arithmetic.term(source).core for term in arithmetic.terms(user))
-        for view in downstream([cast.output], with_roles(_VIEWS))
-        for user in view.users
-        if view.dtype == "f32"
-    )
+    narrows = cast.output.dtype in HALF and cast.inputs[0].dtype == "f32"
+    return narrows and program.analysis(Arithmetic).is_subtracted_from_source(cast)
