@@ -11,7 +11,6 @@ from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import HALF, Role
-from bf16lower_passes.ir.walks import downstream, origin, with_roles
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.rewrites.widen_all import widen_all
 
