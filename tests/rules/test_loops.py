@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 from judged import F32, both, lowered, uniform, worst
 
+from bf16lower import Policy, precision_lower
 from support import BF16, decisions, error, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -163,7 +164,7 @@ def test_narrow_overrules_a_rule_for_the_ops_that_it_names(entry):
 
 def test_narrow_names_the_same_op_under_an_outer_transform():
     def gradient(entry):
-        return jax.grad(lowered(two_angles, narrow=(entry,)))(Y, W)
+        return jax.grad(precision_lower(two_angles, Policy(matmul="all", narrow=(entry,))))(Y, W)
 
     exact = jax.grad(two_angles)(Y, W)
     assert error(gradient("matmul#0"), gradient("first")) == 0

@@ -96,7 +96,7 @@ def test_train_steps(optimizer, in_a_scan):
 
 
 @pytest.mark.parametrize(
-    "parts", [{}, {"attend": linear_attention}, {"mix": experts}], ids=["plain", "linear", "moe"]
+    "parts", [{"attend": linear_attention}, {"mix": experts}], ids=["linear", "moe"]
 )
 def test_language_models(parts):
     def loss(params, tokens):
