@@ -17,7 +17,7 @@ from bf16lower_passes.declarations import LegalizeCpu, Pass, Pipeline
 from bf16lower_passes.ir.locations import NARROW_SCOPE
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.report import Report
-from bf16lower_passes.targets import detect_target
+from bf16lower_passes.targets import Target
 from bf16lower_passes.transforms.gate_roundings import with_gates
 
 
@@ -28,9 +28,9 @@ class Rewritten:
     rounds: bool = False  # It rounds something to 16 bits.
 
 
-def rewrite(entry: Entry, settings: Settings, platform: str, **surroundings: Any) -> Rewritten:
+def rewrite(entry: Entry, settings: Settings, target: Target, **surroundings: Any) -> Rewritten:
     """`surroundings` are the fields of `Caller` that depend on an enclosing program."""
-    target = settings.target or detect_target(platform)
+    target = settings.target or target
     state = _state_arguments(entry, settings)
     # Results have their types by now, so none can be widened.
     pipeline = Pipeline.of(settings.policy, target=target, state=state, widen_results=False)
@@ -106,6 +106,7 @@ def _caller(entry: Entry, settings: Settings, surroundings: dict[str, Any]) -> C
         name=settings.name,
         seed=settings.seed,
         key="outer" if settings.is_nested else "missing" if entry.key is None else "given",
+        can_pass_key=not settings.is_unedited,
         lanes=max((tag.vmap_depth for tag in entry.tags), default=0),
         scalars=tuple(number for number, tag in entry.arguments.items() if tag.is_scalar),
         id_prefix=f"{settings.name}." if settings.is_nested else "",
