@@ -26,6 +26,10 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
         "store activations in bf16, rebuild them, and tile logits and attention",
     ),
     "attention": (Policy.attention, "compute long attention in tiles, unless off"),
+    "narrow": (
+        Policy.narrow,
+        "scope patterns and op identifiers to narrow although a rule objects",
+    ),
     "target": ("gpu", "the hardware; cpu-bf16 has bf16 dot instructions, and gpu-old has none"),
     "state": (None, "the numbers of the arguments that hold state, in place of detecting them"),
     "seed": (None, "use constant noise from this seed, and add no key argument"),
@@ -78,6 +82,7 @@ class Autocast(Pass):
     collectives: bool = _collectives_follow()
     state: tuple[int, ...] | None = _option("state")
     memory: bool = _option("memory")
+    narrow: tuple[str, ...] = _option("narrow")
 
     def stages(self) -> tuple[Pass, ...]:
         # A float16 result could overflow.
@@ -100,6 +105,7 @@ class StoreActivations(Pass):
     state: tuple[int, ...] | None = _option("state")
     target: Target = _option("target")
     collectives: bool = _collectives_follow()
+    narrow: tuple[str, ...] = _option("narrow")
 
 
 @dataclass(frozen=True)
@@ -116,6 +122,7 @@ class UpcastSoftmaxXent(Pass):
     state: tuple[int, ...] | None = _option("state")
     target: Target = _option("target")
     memory: bool = _option("memory")
+    narrow: tuple[str, ...] = _option("narrow")
 
     def stages(self) -> tuple[Pass, ...]:
         alone = dataclasses.replace(self, memory=False)
@@ -154,6 +161,7 @@ class Collectives(Pass):
     keep: tuple[str, ...] = _option("keep")
     state: tuple[int, ...] | None = _option("state")
     target: Target = _option("target")
+    narrow: tuple[str, ...] = _option("narrow")
 
 
 @dataclass(frozen=True)
@@ -206,6 +214,7 @@ class StoreConstants(Pass):
 
     min_bytes: int = field(default=2**14, metadata={"help": "smaller constants stay as they are"})
     keep: tuple[str, ...] = _option("keep")
+    narrow: tuple[str, ...] = _option("narrow")
 
 
 @dataclass(frozen=True)
@@ -227,6 +236,7 @@ class Pipeline(Pass):
     seed: int | None = _option("seed")
     memory: bool = _option("memory")
     attention: AttentionMode = _option("attention")
+    narrow: tuple[str, ...] = _option("narrow")
 
     @classmethod
     def of(cls, policy: Policy, **options: Any) -> "Pipeline":

@@ -13,6 +13,7 @@ from bf16lower_passes.ir.op_table import (
     Role,
 )
 from bf16lower_passes.ir.walks import (
+    downstream,
     origin,
     other_input,
     results_of,
@@ -37,11 +38,20 @@ def large_positions(facts: Facts) -> list[Node]:
 
 def casts_to_integers(facts: Facts) -> list[Node]:
     casts = facts.program.with_role(Role.CAST)
-    return [node for node in casts if _is_integer(node.output) and node.output.dtype != "i1"]
+    return [n for n in casts if _is_integer(n.output) and n.output.dtype not in _SMALL_INTEGERS]
 
 
 def stepwise_ops(facts: Facts) -> list[Node]:
-    return [node for node in facts.program.with_role(Role.ARITHMETIC) if node.name in STEPWISE]
+    steps = (node for node in facts.program.with_role(Role.ARITHMETIC) if node.name in STEPWISE)
+    return [node for node in steps if not _is_quantized(node.output, facts)]
+
+
+def _is_quantized(value: Value, facts: Facts) -> bool:
+    """Whether it only becomes pixels or the like, for which being off by one is ordinary."""
+    scales = facts.arithmetic.only_scales
+    uses = [(user, v) for v in downstream([value], scales) for user in v.users]
+    ends = [user for user, v in uses if not (scales(user, v) and user.output.is_float)]
+    return all(n.role is Role.CAST and n.output.dtype in _SMALL_INTEGERS for n in ends)
 
 
 def _largest_position(node: Node) -> float:

@@ -21,7 +21,7 @@ _STORED = Reason("stored-constant", "this constant is now held in bf16")
 
 
 def run(program: Program, options: StoreConstants) -> None:
-    sensitivity = Sensitivity(program, options.keep, None)
+    sensitivity = Sensitivity(program, options.keep, None, options.narrow)
     verdicts = {
         node: _reason_to_keep(node, table.reshape(node.output.shape), sensitivity)
         for node in program.with_role(Role.CONSTANT)
