@@ -94,10 +94,8 @@ def test_nnx_with_f32_weights_needs_no_key():
 def test_nnx_with_bf16_weights():
     step, model, optimizer = nnx_job()
     nnx.update((model, optimizer), to_bf16(nnx.state((model, optimizer))))
-    with pytest.raises(Exception, match="rounding_key="):
+    for _ in range(STEPS):
         step(model, optimizer, X)
-    for number in range(STEPS):
-        step(model, optimizer, X, rounding_key=number)
     assert_small_steps_added_up(model.kernel[...])
 
 
@@ -126,9 +124,8 @@ def test_equinox_with_f32_weights_needs_no_key():
 def test_equinox_with_bf16_weights():
     step, *state = equinox_job()
     state = to_bf16(state)
-    with pytest.raises(Exception, match="rounding_key="):
-        step(*state, X)
-    for number in range(STEPS):
+    *state, _ = step(*state, X)  # With a key, or with none.
+    for number in range(1, STEPS):
         *state, _ = step(*state, X, rounding_key=np.asarray(number))
     assert_small_steps_added_up(state[0][0].weight)
 

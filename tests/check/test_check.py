@@ -322,3 +322,11 @@ def test_state_that_a_loop_loses_gets_the_remedy_that_works():
     with pytest.warns(PrecisionWarning, match=r"state=\(0,\)"):
         precision_lower(decay)(ones, ones)
     assert error(precision_lower(decay, state=(0,))(ones, ones), 0.905 * ones) < 0.05
+
+
+def test_a_sandwich_of_products_is_not_excused_as_a_gradient():
+    def project(a, p):
+        return a @ (p + 100) @ a.T
+
+    with pytest.raises(PrecisionWarning, match="away from f32's"):
+        precision_lower(project, RAISE)(CENTRED.T, X[:1].T @ X[:1] / 8)

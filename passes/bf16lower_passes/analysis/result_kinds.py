@@ -9,9 +9,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from bf16lower_passes.analysis.gradients import Gradients
+from bf16lower_passes.analysis.gradients import Gradients, named_backward_results
 from bf16lower_passes.analysis.program import Entry, Program
 from bf16lower_passes.analysis.state import State
+from bf16lower_passes.ir.locations import name_of
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import HALF, MOVEMENT, Role
 from bf16lower_passes.ir.walks import downstream, origin, other_input, results_of, walk
@@ -84,7 +85,7 @@ class _Flow:
         self._decisions = {n for n in nodes if _decides(n) and not affected.isdisjoint(n.data)}
         self._decided = _after(_choices(self._decisions))
         self._flipping = _after(_choices(filter(self._is_sharp, self._decisions)))
-        self._gradients = _after(program.analysis(Gradients).cotangents)
+        self._gradients = _after(_cotangents(program))
         # The noise of stochastic rounding adds up over a loop's trips, and has no direction.
         state = program.analysis(State, "bf16", None)
         self._wandering = _after(value for value in state.path if value.producer.is_carry)
@@ -187,6 +188,13 @@ def _choices(decisions: Iterable[Node]) -> list[Value]:
 
 def _integer_inputs(value: Value) -> list[Value]:
     return [each for each in value.producer.inputs if not _is_inexact(each)]
+
+
+def _cotangents(program: Program) -> list[Value]:
+    """Dataflow alone takes `a @ p @ a.T` for a gradient, so JAX's names overrule it."""
+    is_named = any(name_of(n.op.location) for n in program.with_role(Role.CONTRACTION))
+    is_forward = is_named and not named_backward_results(program)
+    return [] if is_forward else program.analysis(Gradients).cotangents
 
 
 def _is_quantized(value: Value) -> bool:

@@ -3,11 +3,11 @@
 import functools
 import operator
 
-from bf16lower_passes.analysis.gradients import backward_results
+from bf16lower_passes.analysis.gradients import Gradients, backward_results
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.ir.walks import other_input, results_of, solve, walk
+from bf16lower_passes.ir.walks import other_input, results_of, solve, upstream, walk, with_roles
 
 
 class Descents:
@@ -17,6 +17,9 @@ class Descents:
         self._backward = set(backward_results(program)) if seeds else set()
         # Through comparisons too: Rprop takes only the sign of a gradient.
         self._derived = set(walk(self._backward, _following))
+        if seeds:  # A cotangent may come out of a loop, where that walk does not follow it.
+            views = with_roles({Role.LAYOUT, Role.CAST})
+            self._derived |= upstream(program.analysis(Gradients).cotangents, views)
         self._read = dict(seeds)  # For each value, the seeds that it is computed from.
         if self._backward:
             users = (user for value in seeds for user in value.users)
