@@ -12,7 +12,15 @@ DATA = Path(__file__).with_name("data")
 
 
 def test_a_policy_of_format_version_2_opens():
-    assert Policy.load(DATA / "policy-v2.json") == Policy(matmul="all", memory=False)
+    assert Policy.load(DATA / "policy-v2.json") == Policy(
+        matmul="all",
+        memory=False,
+        narrow=("head",),
+        check="repair",
+        tolerance=0.1,
+        check_every=100,
+        attention="tiled",
+    )
 
 
 def test_a_policy_is_saved_in_the_oldest_format_that_holds_it(tmp_path):

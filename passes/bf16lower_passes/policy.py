@@ -22,8 +22,9 @@ AttentionMode = Literal["auto", "tiled", "off"]
 FORMAT = "bf16lower-policy"
 FORMAT_VERSION = 2
 # The format version that added each field. A policy that leaves them alone is saved without them.
-_ADDED_IN_VERSION = dict.fromkeys(("memory", "narrow", "check", "tolerance", "check_every"), 2)
-_ADDED_IN_VERSION["attention"] = 2
+_ADDED_IN_VERSION = dict.fromkeys(
+    ("memory", "narrow", "check", "tolerance", "check_every", "attention"), 2
+)
 MAX_FILE_BYTES = 16 * 2**20
 
 
