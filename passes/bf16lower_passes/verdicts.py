@@ -14,6 +14,7 @@ from bf16lower_passes.analysis.result_kinds import ResultKind
 SIBLING_SHARE = 1e-3
 # The share of a discrete result that may differ, as a multiple of the tolerance.
 FLIPS_PER_TOLERANCE = 4
+_FEWEST_AT_STAKE = 64  # So that a handful of flips is never a fault in a large mask.
 LEAST_COSINE = 0.5
 # A huge element that is exactly right is a mask or a sentinel, and would hide the others' error.
 _SMALLEST_MASK = 1e4
@@ -34,6 +35,7 @@ class Sums:
     step: float = 0
     true_step: float = 0
     alignment: float = 0  # The inner product of the two steps.
+    trues: float = 0  # Of a mask.
 
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(*np.add(astuple(self), astuple(other)).tolist())
@@ -66,7 +68,7 @@ def measure(
 ) -> Sums:
     """`old` is the argument that the result updates, if only its change is to be judged."""
     if kind.measure == "share":
-        return Sums(got.size, _count(got != want))
+        return Sums(got.size, _count(got != want), trues=_count(want) if want.dtype == bool else 0)
     is_half = is_inexact(got.dtype) and got.dtype.itemsize == 2
     spacing = float(ml_dtypes.finfo(got.dtype).eps) if is_half else 0
     total, gaps = Sums(), []
@@ -130,8 +132,13 @@ def judge(
             fault = f"has {what} in {count:,.0f} of {each.size:,.0f} elements, where f32 has none"
         elif kind.measure == "share":
             error = _ratio(each.differing, each.size)
-            excess = _ratio(error, FLIPS_PER_TOLERANCE * tolerance)
+            # A mask of rare events must not pass by being all false.
+            rarer = min(each.trues, each.size - each.trues) if each.trues else each.size
+            at_stake = min(each.size, max(2 * rarer, _FEWEST_AT_STAKE))
+            excess = _ratio(each.differing, FLIPS_PER_TOLERANCE * tolerance * at_stake)
             fault = f"differs from f32's in {_percent(error)} of its elements"
+            if at_stake < each.size / 2:
+                fault += f", of which {_percent(each.trues / each.size)} are true there"
         elif kind.measure == "distance":
             smooth = math.sqrt(_ratio(max(each.distance - each.flipped, 0), scale))
             excess, fault = _ratio(smooth, tolerance), f"is {_percent(error)} away from f32's"

@@ -330,3 +330,21 @@ def test_a_sandwich_of_products_is_not_excused_as_a_gradient():
 
     with pytest.raises(PrecisionWarning, match="away from f32's"):
         precision_lower(project, RAISE)(CENTRED.T, X[:1].T @ X[:1] / 8)
+
+
+def test_a_residual_is_not_excused_as_chaos():
+    matrix = X[:32, :32] / 8 + 2 * jnp.eye(32)
+    solution = jnp.linalg.solve(matrix, X[:32, :32])
+    with pytest.raises(PrecisionWarning, match="away from f32's"):
+        precision_lower(lambda a, x, b: jnp.linalg.norm(a @ x - b), RAISE)(
+            matrix, solution, X[:32, :32]
+        )
+
+
+def test_a_mask_of_rare_events_is_judged_by_those():
+    def is_rare(w, x):
+        return offset_head(w, x) > 14
+
+    with pytest.raises(PrecisionWarning, match="are true there"):
+        precision_lower(is_rare, RAISE)(normal(64, 64), normal(64, 64, seed=1))
+    precision_lower(lambda w, x: x @ w > 14, RAISE)(normal(64, 64), normal(64, 64, seed=1))

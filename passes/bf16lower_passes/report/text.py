@@ -144,7 +144,7 @@ class _Page:
                     if self.full or group.action == "kept":
                         lines += self._remedy(group, 6)
                     explained = explanation
-                if self.full and group.ids:
+                if group.ids and (self.full or "narrow=" in group.folded("remedy")):
                     lines += self.wrap("ids: " + ", ".join(group.ids), 6)
         return lines
 

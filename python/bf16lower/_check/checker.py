@@ -141,7 +141,7 @@ class Checker:
             judge = _judge(trials)
             worst = judge.worst(run)
             if worst is not None and worst.is_wrong:
-                judge.ignore_chaos(trials.reference(perturb=True).run())
+                judge.ignore_chaos(trials.reference(perturb=True).run(), run)
                 worst = judge.worst(run)
         except Exception as error:  # The caller has a result, whatever becomes of the check.
             self._conclude(trials, f"not checked: {_explain(error)}")

@@ -1,6 +1,7 @@
 """Judge one run of a function against another, a shard at a time, on the host."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from bf16lower._check.devices import Devices
 from bf16lower._check.trials import Run, Trials
 from bf16lower_passes.analysis.result_kinds import ResultKind
 from bf16lower_passes.verdicts import Sums, Verdict, is_inexact, judge, measure
+
+# In chaos, errors of any origin grow to about the same size.
+_BEYOND_NOISE = 100
 
 
 class Judge:
@@ -53,13 +57,21 @@ class Judge:
         """The worst error, as a multiple of what is allowed."""
         return worst.excess if (worst := self.worst(run)) else 0.0
 
-    def ignore_chaos(self, perturbed: Run) -> None:
+    def ignore_chaos(self, perturbed: Run, lowered: Run) -> None:
         """From now on, leave out the results that are wrong in f32 from perturbed inputs."""
         pairs = list(zip(self.verdicts(perturbed), self._kinds, strict=True))
         measures = {kind.measure for verdict, kind in pairs if verdict.is_wrong}
         together = {"direction"} & measures  # Those are judged as one.
         self.ignored = {v.path for v, kind in pairs if v.is_wrong or kind.measure in together}
         self._ever_spoiled = {verdict.path for verdict, _ in pairs if verdict.is_spoiled}
+        if self.worst(lowered) is None:  # What is nearly zero, like a residual, is not chaotic.
+            errors = zip(self.verdicts(lowered), pairs, strict=True)
+            self.ignored -= {
+                ours.path
+                for ours, (noise, kind) in errors
+                if kind.measure == "distance"
+                and _BEYOND_NOISE * noise.error < ours.error < math.inf
+            }
 
 
 def plain_verdicts(got: Any, want: Any, devices: Devices) -> list[Verdict]:
