@@ -124,8 +124,9 @@ def test_equinox_with_f32_weights_needs_no_key():
 def test_equinox_with_bf16_weights():
     step, *state = equinox_job()
     state = to_bf16(state)
-    *state, _ = step(*state, X)  # With a key, or with none.
-    for number in range(1, STEPS):
+    with pytest.raises(Exception, match="rounding_key="):  # SGD has no step counter.
+        step(*state, X)
+    for number in range(STEPS):
         *state, _ = step(*state, X, rounding_key=np.asarray(number))
     assert_small_steps_added_up(state[0][0].weight)
 

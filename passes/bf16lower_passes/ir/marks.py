@@ -10,6 +10,7 @@ class Mark(StrEnum):
     STORED = "bf16lower.stored"  # Its result was f32, so devices must not add it up in bf16.
     EDGE = "bf16lower.edge"  # A cast at the edge of a region that a pass retyped.
     TILED = "bf16lower.tiled"  # A contraction that runs on one tile.
+    SHORTCUT = "bf16lower.shortcut"  # A test of whether work can be skipped. No result hangs on it.
     WIRE = "bf16lower.wire"  # A collective that --bf16-collectives wrote.
     NOISE = "bf16lower.noise"  # A barrier that keeps a word of the noise out of XLA's fusions.
     SOLVER = "bf16lower.solver"  # It stands at the edge of a solver that is written out as loops.

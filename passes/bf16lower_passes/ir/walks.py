@@ -6,6 +6,7 @@ They cross loops, branches and calls, and none of them recurses.
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
+from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import (
     BROADCASTS,
@@ -115,8 +116,8 @@ def is_ranking(node: Node) -> bool:
 
 
 def is_order_test(node: Node) -> bool:
-    """Whether `node` asks which of two floats is larger."""
-    if node.name != "compare" or not node.data:
+    """Whether the program asks at `node` which of two floats is larger."""
+    if node.name != "compare" or not node.data or node.has(Mark.SHORTCUT):
         return False
     direction = str(node.attribute("comparison_direction"))
     return "EQ" not in direction and "NE" not in direction

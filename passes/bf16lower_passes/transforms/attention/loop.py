@@ -9,8 +9,10 @@ from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.graph import combiner
+from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Place, Value, tensor
 from bf16lower_passes.ir.op_table import HALF
+from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.rewrites.tiling import counted_loop
 from bf16lower_passes.transforms.attention import steps
@@ -170,6 +172,9 @@ class TileLoop:
         for value, (low, high) in {value_of(part): pair for part, pair in limits.items()}.items():
             assert value is not None
             (within,) = call_kernel(program, place, is_within, [value], low=low, high=high)
+            for flag in walk([within], lambda v: [i for i in v.producer.inputs if i.dtype == "i1"]):
+                if flag.producer.name == "compare":
+                    program.mark(flag.producer, Mark.SHORTCUT)
             holds = apply(program, place, "and", holds, within)
         return holds
 
