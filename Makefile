@@ -12,16 +12,21 @@ PYTHON ?= $(or $(NEW_PYTHON),$(OLD_PYTHON),$(error bf16lower needs Python 3.11 o
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
+# Every test on the newest JAX. On the oldest, those of the code that differs between versions.
+BY_VERSION = tests/driver tests/devices tests/check/test_check.py tests/rules/test_values.py \
+	tests/rules/test_loops.py tests/state/test_finding_state.py tests/test_decoding.py \
+	tests/tool/test_opt_formats.py tests/tool/test_opt_exports.py
 test:
 	@$(PYTHON) -c ''
-	@$(MAKE) --no-print-directory --jobs=2 --keep-going $(addprefix test-,$(ENDS))
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going $(addprefix test-,$(ENDS)) \
+		$(if $(NEW_PYTHON),TESTS_oldest='$(BY_VERSION)')
 
 test-oldest test-newest: test-%: .venv-%/installed
 	.venv-$*/bin/ruff check --no-cache .
 	.venv-$*/bin/ruff format --no-cache --check .
 	.venv-$*/bin/mypy --cache-dir build/mypy-$*
 	.venv-$*/bin/lit --succinct --verbose lit_tests
-	.venv-$*/bin/pytest -q -o cache_dir=build/pytest-$*
+	.venv-$*/bin/pytest -q -n 2 --dist loadfile -o cache_dir=build/pytest-$* $(TESTS_$*)
 
 # JAX's own tests, with the decorator wherever they call jax.jit. END=oldest picks the other JAX.
 END ?= newest
