@@ -47,7 +47,7 @@ bench: .venv-bench/installed
 .venv-tpu/installed: PACKAGES = '.[examples]' 'jax[tpu]'
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable $(PACKAGES)
+	$(@D)/bin/pip install --quiet --no-compile --disable-pip-version-check --editable $(PACKAGES)
 	touch $@
 
 # Compile for four H100s and four TPU v5e chips, with no device present: see docs/accelerators.md.

@@ -3,11 +3,11 @@
 import functools
 import operator
 
-from bf16lower_passes.analysis.gradients import Gradients, backward_results
+from bf16lower_passes.analysis.gradients import backward_results
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.ir.walks import other_input, results_of, solve, upstream, walk, with_roles
+from bf16lower_passes.ir.walks import other_input, results_of, solve, walk
 
 
 class Descents:
@@ -17,9 +17,6 @@ class Descents:
         self._backward = set(backward_results(program)) if seeds else set()
         # Through comparisons too: Rprop takes only the sign of a gradient.
         self._derived = set(walk(self._backward, _following))
-        if seeds:  # A cotangent may come out of a loop, where that walk does not follow it.
-            views = with_roles({Role.LAYOUT, Role.CAST})
-            self._derived |= upstream(program.analysis(Gradients).cotangents, views)
         self._read = dict(seeds)  # For each value, the seeds that it is computed from.
         if self._backward:
             users = (user for value in seeds for user in value.users)
@@ -41,8 +38,7 @@ class Descents:
 
 def _following(value: Value) -> list[Value]:
     """Not into the next trip of a loop, where the updated weights would count as a gradient."""
-    return results_of(
-        user
-        for user in value.users
-        if user.role is not Role.CONTRACTION and not (user.is_carry and user.inputs[1] is value)
-    )
+    yielded = [user for user in value.users if user.is_carry and user.inputs[1] is value]
+    others = (u for u in value.users if u.role is not Role.CONTRACTION and u not in yielded)
+    is_stacked = value.producer.name == "dynamic_update_slice"  # As a tiled head's cotangent is.
+    return results_of(others) + [link.outputs[2] for link in yielded if is_stacked]
