@@ -9,6 +9,7 @@ from bf16lower._check.judging import Judge
 from bf16lower._check.search import KeepSearch
 from bf16lower._check.trials import Trials
 from bf16lower._check.watching import state_numbers
+from bf16lower._lowering.marks import without_rounding
 from bf16lower_passes.decisions import Decision, Source
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.verdicts import Verdict
@@ -31,7 +32,7 @@ def diagnose(trials: Trials, judge: Judge, verdict: Verdict, may_search: bool) -
     """A search runs the function some dozens of times. Without one, the remedy is not tried out."""
     fault = f"{trials.forms.settings.name}'s {verdict.path} {verdict.fault}"
     start = trials.forms.settings.policy
-    unrounded = dataclasses.replace(start, matmul="off", collectives=False, narrow=())
+    unrounded = without_rounding(start)
     if not may_search:
         return Diagnosis(fault, f"run `tune` on a smaller input, or use {_shown(unrounded)}")
     if trials.has_nested and _is_right(trials.under(spares_nested=True), judge):

@@ -40,6 +40,11 @@ class Settings:
         return dataclasses.replace(self, **changes)
 
 
+def without_rounding(policy: Policy) -> Policy:
+    """`policy`, with its matmuls and collectives left as they are written."""
+    return dataclasses.replace(policy, matmul="off", collectives=False, narrow=())
+
+
 def without_op_names(keep: tuple[str, ...]) -> tuple[str, ...]:
     """The entries that are patterns over scopes, and not identifiers like "matmul#3"."""
     return tuple(entry for entry in keep if not re.fullmatch(r"(matmul|conv)#\d+", entry))

@@ -6,7 +6,6 @@ on that, and the result is merged into the enclosing module.
 
 import contextlib
 import contextvars
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from jaxlib.mlir.dialects import func
 from bf16lower import _compat
 from bf16lower._lowering.entry import Entry, main_of
 from bf16lower._lowering.listeners import publish
-from bf16lower._lowering.marks import Mark, Settings
+from bf16lower._lowering.marks import Mark, Settings, without_rounding
 from bf16lower._lowering.missing_kernels import lower_with_missing_kernels
 from bf16lower._lowering.rewriting import rewrite
 from bf16lower._lowering.target import target_for
@@ -39,8 +38,7 @@ def sparing_nested(is_on: bool) -> Iterator[None]:
 def _settings_of(mark: Mark) -> Settings:
     if not _is_sparing.get():
         return mark.settings
-    exact = dataclasses.replace(mark.settings.policy, matmul="off", collectives=False, narrow=())
-    return mark.settings.replace(policy=exact)
+    return mark.settings.replace(policy=without_rounding(mark.settings.policy))
 
 
 def lower_nested(jax_rule: Callable[..., Any], ctx: Any, *values: Any, **params: Any) -> Any:
