@@ -8,6 +8,9 @@ NEW_PYTHON ?= $(call usable,$(foreach v,3.12 3.13 3.14,python$(v) $(call pyenv,$
 ENDS := $(if $(OLD_PYTHON),oldest) $(if $(NEW_PYTHON),newest)
 PYTHON ?= $(or $(NEW_PYTHON),$(OLD_PYTHON),$(error bf16lower needs Python 3.11 or later: install it))
 
+# pip compiles nothing, so Python must keep what it compiles: the tests start it hundreds of times.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-oldest test-newest conformance bench
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
