@@ -28,11 +28,11 @@ MOST_OF_BY_HAND = 1.1
 GPU_SPEC = Path("../shared/corpus/gpu-specs/h100_sxm.txtpb")
 
 
-def absent_devices(target: str, gpu_spec: Path) -> Sequence[Any]:
+def absent_devices(target: str, gpu_spec: Path, gpus: int = 4) -> Sequence[Any]:
     if target == "gpu":
         os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
-        spec = gpu_spec.read_text()
-        return get_topology_desc(platform="cuda", target_config=spec, topology="1x1x4").devices
+        spec, topology = gpu_spec.read_text(), f"1x1x{gpus}"
+        return get_topology_desc(platform="cuda", target_config=spec, topology=topology).devices
     os.environ.update(
         TPU_SKIP_MDS_QUERY="1",
         TPU_ACCELERATOR_TYPE="v5litepod-4",
