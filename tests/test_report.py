@@ -172,12 +172,18 @@ def test_json_round_trips(policy):
     assert Report.from_json(report.to_json()) == report
 
 
+def test_json_keeps_the_layer():
+    report = report_of(matmul("kept", 1, weight="m.w", library_source=Source("zoo.py", 3)))
+    assert Report.from_json(report.to_json()) == report
+
+
 def test_version_1_is_still_read_and_written():
     assert Report.from_json(STORED.read_text()) == small_report()
     written = json.loads(small_report().to_json())
     del written["check"]
     for decision in written["decisions"]:
-        del decision["code"]  # Added since, as a version allows.
+        for added_since in ("code", "weight", "library_source"):  # As a version allows.
+            del decision[added_since]
     assert written == json.loads(STORED.read_text())
 
 
@@ -217,7 +223,7 @@ def test_html_keeps_user_text_as_text_and_loads_nothing(tmp_path):
     hostile = '"><script src=x>'
     file = tmp_path / f"{hostile}.py"
     file.write_text(hostile)
-    texts = dict.fromkeys(["op", "reason", "remedy", "id", "scope", "path"], hostile)
+    texts = dict.fromkeys(["op", "reason", "remedy", "id", "scope", "path", "weight"], hostile)
     decisions = tuple(
         Decision("bf16-autocast", action, source=source, **texts)
         for action in ("narrowed", "kept", "warning", "rounded")

@@ -1,5 +1,6 @@
 """The record of what the passes changed, what they declined, and why."""
 
+import os
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,6 +20,9 @@ Action = Literal[
 SENT_NARROW = "sent-narrow"
 STORED_RESULT = "stored-result"
 STORED_STACK = "stored-stack"
+# The codes of the rewrites that a 16-bit matmul or convolution gets on a CPU.
+MULTIPLIED_IN_F32 = "multiplied-in-f32"
+PLAIN_PRODUCT = "plain-product"
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,23 @@ class Decision:
     bytes_after: int = 0
     estimated: bool = False  # A trip count or a size is known only at run time, and counts as 1.
     code: str = ""  # The reason's stable code. Empty in a report of release 0.1.0.
+    weight: str = ""  # The argument that holds a matmul's weights, unless `scope` names its layer.
+    library_source: Source | None = None  # The line of an installed model that `source` calls.
+
+
+def layer_of(scope: str, weight: str, library_source: Source | None) -> str:
+    """Like "encoder/h/0/attn (modeling_bert.py:72)", or "model.layers[0].kernel"."""
+    at = library_source
+    line = f"({os.path.basename(at.file)}:{at.line})" if at else ""
+    return " ".join(filter(None, (scope, weight, line)))
+
+
+def whereabouts(decision: Decision) -> str:
+    """Like "train.py:12 in encoder/layer_0", for a message. Empty if neither part is known."""
+    source, here = decision.source, os.path.join(os.getcwd(), "")
+    line = f"{source.file.removeprefix(here)}:{source.line}" if source else ""
+    layer = layer_of(decision.scope, decision.weight, decision.library_source)
+    return " in ".join(filter(None, (line, layer)))
 
 
 class PassError(ValueError):

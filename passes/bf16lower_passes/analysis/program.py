@@ -9,7 +9,7 @@ from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.scalars import Scalars
 from bf16lower_passes.decisions import Action, Decision, Reason
-from bf16lower_passes.ir import locations
+from bf16lower_passes.ir import locations, weights
 from bf16lower_passes.ir.editor import Editor
 from bf16lower_passes.ir.inlining import inline_calls
 from bf16lower_passes.ir.nodes import Block, Node, Value
@@ -81,6 +81,9 @@ class Program(Editor):
         numbers = caller.scalars if caller else ()
         self._scalars = Scalars(self, tuple(self.entries[0].body.arguments[n] for n in numbers))
         self.ids = self._number_other_ops() | self._number_contractions()
+        arguments = [value for entry in self.entries for value in entry.body.arguments]
+        paths = weights.weight_paths(self.with_role(Role.CONTRACTION), arguments)
+        self._weights = {self.ids[node]: path for node, path in paths.items()}
 
     def analysis(self, compute: Callable[..., Analysis], *arguments: Any) -> Analysis:
         """`compute(self, *arguments)`, computed again only after an edit.
@@ -121,11 +124,16 @@ class Program(Editor):
         fields: dict[str, Any] = {"op": "", "remedy": reason.remedy, "code": reason.code}
         if node is not None:
             is_named = node.role is Role.CONTRACTION or action == "compressed"
+            scope = self.scope_of(node).replace(f"{locations.SETTLED_SCOPE}/", "")
+            weight = self._weights.get(self.ids.get(node, ""), "")
+            source, library_source = locations.sources_of(node.op.location)
             fields |= {
                 "op": node.name,
                 "id": self.ids.get(node, "") if is_named else "",
-                "scope": self.scope_of(node).replace(f"{locations.SETTLED_SCOPE}/", ""),
-                "source": locations.source_of(node.op.location),
+                "scope": scope,
+                "source": source,
+                "weight": "" if weight and weights.is_named_by(scope, weight) else weight,
+                "library_source": library_source,
             }
         self.decisions.append(Decision(self.stage, action, reason=reason.text, **fields | details))
 

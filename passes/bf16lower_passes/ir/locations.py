@@ -23,6 +23,9 @@ _INTERNAL = {"", "checkpoint", "remat2", "rematted_computation", "closed_call", 
 _INTERNAL.add(STATELESS_SCOPE)
 _OUR_FILE = r"bf16lower(?:_\w+)?[/\\](?:_\w+[/\\])?\w+\.py$"
 _LIBRARY = re.compile(rf"[/\\](?:site-packages|dist-packages|{_OUR_FILE})")
+# These hold what models are built from. Any other library may hold a model, as transformers does.
+_TOOLKITS = "chex|einops|equinox|flax|haiku|jax|jaxtyping|keras|opt_einsum|optax|torch|torchax"
+_TOOLKIT = re.compile(rf"-packages[/\\](?:{_TOOLKITS})[/\\]|[/\\]{_OUR_FILE}")
 
 
 def name_of(location: ir.Location) -> str:
@@ -51,15 +54,24 @@ def _scope(name: str) -> str:
 
 
 def source_of(location: ir.Location) -> Source | None:
-    """The innermost line that is not a library's, or else the innermost."""
-    innermost = None
+    return sources_of(location)[0]
+
+
+def sources_of(location: ir.Location) -> tuple[Source | None, Source | None]:
+    """The user's innermost line, and the innermost line of an installed model that it calls.
+
+    Where no line is the user's, the model's stands in for it, or else the innermost of all.
+    """
+    innermost = in_model = None
     for part in _parts(location, True):
         if isinstance(part, ir.FileLineColLoc):
             source = Source(part.filename, part.start_line, part.start_col)
             if not _LIBRARY.search(source.file):
-                return source
+                return source, in_model
             innermost = innermost or source
-    return innermost
+            if in_model is None and not _TOOLKIT.search(source.file):
+                in_model = source
+    return in_model or innermost, None
 
 
 def called_from(location: ir.Location, call: ir.Location) -> ir.Location:

@@ -103,6 +103,7 @@ ISOLATED = frozenset({"sdy.manual_computation", "sdy.named_computation", "mhlo.f
 BRANCHES = frozenset({"case", "if"})
 BROADCASTS = frozenset({"broadcast", "broadcast_in_dim", "dynamic_broadcast_in_dim"})
 
+VIEWS = frozenset({Role.LAYOUT, Role.CAST})  # The same numbers, in another order or type.
 MOVEMENT = frozenset({Role.LAYOUT, Role.EXTRACT, Role.ASSEMBLE, Role.LINK})
 ELEMENTWISE = frozenset(
     {Role.SELECT, Role.CAST, Role.ARITHMETIC, Role.FUNCTION, Role.EXPONENTIAL, Role.PERIODIC}

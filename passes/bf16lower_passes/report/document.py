@@ -149,10 +149,12 @@ def _read_record(kind: Any, entry: Any) -> Any:
 
 
 def _read_decision(entry: Any) -> Decision:
-    source = _checked("a decision", entry, dict).get("source")
-    if source is not None:
-        source = _read_record(Source, _checked("source", source, dict))
-    decision: Decision = _read_record(Decision, {**entry, "source": source})
+    sources = {
+        name: _read_record(Source, _checked(name, entry[name], dict))
+        for name in ("source", "library_source")
+        if _checked("a decision", entry, dict).get(name) is not None
+    }
+    decision: Decision = _read_record(Decision, entry | sources)
     if decision.action not in get_args(Action):
         raise ValueError(f"action cannot be {decision.action!r}")
     return decision

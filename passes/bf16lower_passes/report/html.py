@@ -12,9 +12,8 @@ from bf16lower_passes.report.summary import (
     Totals,
     counted,
     folded_paths,
-    grouped,
     headline,
-    is_state,
+    listed_groups,
     notes,
 )
 
@@ -90,7 +89,7 @@ def render_fragment(report: Contents) -> str:
         *(f"<p>{escape(note)}</p>" for note in notes(report.decisions)),
     ]
 
-    groups = grouped(decision for decision in report.decisions if not is_state(decision))
+    groups = listed_groups(report.decisions)
     if warnings := [group for group in groups if group.action == "warning"]:
         parts.append("<h2>Warnings</h2>")
         parts += [_decision(group, total_flops, with_place=True) for group in warnings]
@@ -127,8 +126,8 @@ def _state(paths: Sequence[str]) -> str:
 def _decision(group: Group, total_flops: int, *, with_place: bool = False) -> str:
     action = escape(group.action)
     html = f'<span class="action {action}">{action}</span> {escape(group.subject(total_flops))}'
-    if scope := group.folded("scope"):
-        html += f" in <code>{escape(scope)}</code>"
+    if layer := group.layer:
+        html += f" in <code>{escape(layer)}</code>"
     if with_place and group.place:
         html += f" at <code>{escape(group.place[0])}:{group.place[1]}</code>"
     if group.action not in ("narrowed", "already-narrow"):

@@ -5,11 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from bf16lower_passes.decisions import Action, Decision
+from bf16lower_passes.decisions import MULTIPLIED_IN_F32, PLAIN_PRODUCT, Action, Decision, layer_of
 from bf16lower_passes.declarations import Autocast, Collectives
 from bf16lower_passes.policy import Policy
 
 CHANGES = ("narrowed", "widened", "rounded", "compressed", "stored", "rewritten")
+
+# Each 16-bit matmul has one of these on a CPU, so a note stands for all of them.
+_CPU_FORMS = {
+    MULTIPLIED_IN_F32: "This CPU emulates 16 bits for {}: it multiplies rounded operands in f32.",
+    PLAIN_PRODUCT: "The CPU's bf16 kernels get {} as plain matrix products.",
+}
 
 # The digits of a type's name, as in "f32" or "bfloat16", are not a layer number.
 _NUMBER = re.compile(r"\b(?:b?f(?:loat)?|u?i(?:nt)?|u)(?:8|16|32|64)\b|([0-9]{1,18})")
@@ -107,6 +113,10 @@ def notes(decisions: Sequence[Decision]) -> list[str]:
     found = []
     if not any(decision.action in CHANGES for decision in decisions):
         found.append(f"The program runs unchanged: {why_unchanged(decisions)}.")
+    codes = Counter(decision.code for decision in decisions)
+    found += [
+        note.format(counted(codes[code], "op")) for code, note in _CPU_FORMS.items() if codes[code]
+    ]
     if any(decision.estimated for decision in decisions):
         found.append(
             "Some trip counts or sizes are known only at run time; each counts as 1 in the figures."
@@ -144,6 +154,10 @@ class Group:
         return None if source is None else (source.file, source.line)
 
     @property
+    def layer(self) -> str:
+        return layer_of(self.folded("scope"), self.folded("weight"), self.members[0].library_source)
+
+    @property
     def flops(self) -> int:
         return sum(member.flops for member in self.members)
 
@@ -173,11 +187,16 @@ class Group:
         return ", ".join(filter(None, parts))
 
 
+def listed_groups(decisions: Iterable[Decision]) -> list[Group]:
+    """The groups of those decisions that neither the list of state nor a note stands for."""
+    return grouped(one for one in decisions if not is_state(one) and one.code not in _CPU_FORMS)
+
+
 def grouped(decisions: Iterable[Decision]) -> list[Group]:
     groups: defaultdict[tuple[object, ...], list[Decision]] = defaultdict(list)
     for one in decisions:
-        place = one.source and (one.source.file, one.source.line)
-        texts = (one.op, one.scope, one.path, one.reason, one.remedy)
+        place = tuple(at and (at.file, at.line) for at in (one.source, one.library_source))
+        texts = (one.op, one.scope, one.weight, one.path, one.reason, one.remedy)
         groups[place, one.stage, one.action, *map(template, texts)].append(one)
     return [Group(tuple(members)) for members in groups.values()]
 

@@ -13,9 +13,8 @@ from bf16lower_passes.report.summary import (
     Totals,
     counted,
     folded_paths,
-    grouped,
     headline,
-    is_state,
+    listed_groups,
     notes,
 )
 
@@ -40,7 +39,7 @@ def render_text(report: Contents, *, full: bool) -> str:
     for note in notes(report.decisions):
         lines += page.wrap(note, 0)
 
-    groups = grouped(decision for decision in report.decisions if not is_state(decision))
+    groups = listed_groups(report.decisions)
     warnings = [group for group in groups if group.action == "warning"]
     others = [group for group in groups if group.action != "warning"]
     if not full:
@@ -106,7 +105,7 @@ class _Page:
     def warnings(self, groups: Sequence[Group]) -> list[str]:
         lines = []
         for group in groups:
-            where = (self._place(group), group.folded("scope"), group.subject(self.total_flops))
+            where = (self._place(group), group.layer, group.subject(self.total_flops))
             prefix = "  ".join(filter(None, where))
             lines += self.wrap(f"{prefix and prefix + ': '}{group.folded('reason')}", 2)
             lines += self._remedy(group, 4)
@@ -125,13 +124,13 @@ class _Page:
 
     def decisions(self, groups: Sequence[Group]) -> list[str]:
         def position(group: Group) -> tuple[bool, tuple[str, int], str]:
-            return group.place is None, group.place or ("", 0), group.folded("scope")
+            return group.place is None, group.place or ("", 0), group.layer
 
         lines = []
         explained = None
-        for (*_, scope), run in itertools.groupby(sorted(groups, key=position), key=position):
+        for (*_, layer), run in itertools.groupby(sorted(groups, key=position), key=position):
             here = list(run)
-            lines += self.wrap(f"{self._place(here[0]) or '(no source line)'}  {scope}", 2)
+            lines += self.wrap(f"{self._place(here[0]) or '(no source line)'}  {layer}", 2)
             for group in here:
                 summary = f"{group.action} {group.subject(self.total_flops)}".rstrip()
                 explanation = (group.folded("reason"), group.folded("remedy"))

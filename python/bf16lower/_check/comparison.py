@@ -5,14 +5,21 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from bf16lower import _compat
 from bf16lower._check.judging import plain_verdicts
 from bf16lower._check.trials import Trial, Trials
+from bf16lower_passes.decisions import MULTIPLIED_IN_F32
 from bf16lower_passes.policy import Policy
+from bf16lower_passes.targets import HARDWARE, detect_target
 from bf16lower_passes.verdicts import Verdict
 
 _SHOWN_RESULTS = 12
 _TIMING_SECONDS = 1.0
 _ROUNDS = range(3, 200)
+_EMULATED = (
+    "This device emulates 16-bit matmuls or convolutions in f32. The errors hold for one with\n"
+    "16-bit instructions, but the time and memory do not."
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,8 @@ class Comparison:
         memory: bytes of arguments, results and temporaries, as the compiler plans them.
         errors_against_f32: for a program with 16-bit values of its own, the largest error of a
             result against the same program in f32. Otherwise None.
+        is_emulated: this device has no 16-bit instructions for some of the narrowed matmuls or
+            convolutions, so `seconds` and `memory` say little about one that has.
     """
 
     policy: Policy
@@ -43,6 +52,7 @@ class Comparison:
     seconds: tuple[float, float]
     memory: tuple[int, int]
     errors_against_f32: tuple[float, float] | None = None
+    is_emulated: bool = False
 
     @property
     def error(self) -> float:
@@ -78,6 +88,7 @@ class Comparison:
             row("time", *times, f"{self.speedup:.2f}× speed"),
             row("memory", *sizes, f"{self.memory_ratio:.2f}× size"),
             *([row("from f32", *(f"{e:.2e}" for e in exact))] if exact else []),
+            *([_EMULATED] if self.is_emulated else []),
             "",
             row("", "error", "new NaNs", "new infinities"),
             *(row(r.path, f"{r.error:.2e}", r.new_nans, r.new_infinities) for r in worst),
@@ -108,7 +119,19 @@ def comparison_of(trials: Trials, own_results: Callable[[Any], Any]) -> Comparis
         first, second = (largest_error(plain_verdicts(x, exact, devices)) for x in (before, after))
         against_f32 = first, second
     policy, memory = trials.forms.settings.policy, (original.memory, lowered.memory)
-    return Comparison(policy, errors, _race(original, lowered), memory, against_f32)
+    seconds = _race(original, lowered)
+    return Comparison(policy, errors, seconds, memory, against_f32, _is_emulated(trials))
+
+
+def _is_emulated(trials: Trials) -> bool:
+    device = _compat.devices_of(trials.lowering)[0]  # The report's target may be another.
+    hardware = HARDWARE[detect_target(device.platform, device)]
+    has_dots = hardware.has_f16_dots if trials.uses_float16 else hardware.has_bf16_dots
+    return any(
+        each.code == MULTIPLIED_IN_F32
+        or (each.action in ("narrowed", "already-narrow") and not has_dots)
+        for each in trials.report.decisions
+    )
 
 
 def _race(original: Trial, lowered: Trial) -> tuple[float, float]:

@@ -1,7 +1,6 @@
 """Say what is to blame for a wrong result, and find a policy that makes it right."""
 
 import dataclasses
-import os
 from dataclasses import dataclass
 
 from bf16lower._check import blame
@@ -10,7 +9,7 @@ from bf16lower._check.search import KeepSearch
 from bf16lower._check.trials import Trials
 from bf16lower._check.watching import state_numbers
 from bf16lower._lowering.marks import without_rounding
-from bf16lower_passes.decisions import Decision, Source
+from bf16lower_passes.decisions import Decision, Source, whereabouts
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.verdicts import Verdict
 
@@ -64,7 +63,7 @@ def diagnose(trials: Trials, judge: Judge, verdict: Verdict, may_search: bool) -
     if line is None:
         remedy = 'use the policy "float32", and report this as a bug in bf16lower'
         return Diagnosis(fault, remedy, maker.source if maker else None)
-    fault += f", mostly from the program's own 16-bit arithmetic{_at(line.source)}"
+    fault += f", mostly from the program's own 16-bit arithmetic{_at(line)}"
     return Diagnosis(fault, remedy, line.source)
 
 
@@ -74,13 +73,12 @@ def _is_right(trials: Trials, judge: Judge) -> bool:
 
 def _describe(decision: Decision) -> str:
     op = decision.op.partition(" ")[0]
-    return _OP_NAMES.get(op, op) + _at(decision.source)
+    return _OP_NAMES.get(op, op) + _at(decision)
 
 
-def _at(source: Source | None) -> str:
-    if source is None:
-        return ""
-    return f" at {source.file.removeprefix(os.path.join(os.getcwd(), ''))}:{source.line}"
+def _at(decision: Decision) -> str:
+    place = whereabouts(decision)
+    return place and f" {'at' if decision.source else 'in'} {place}"
 
 
 def _shown(policy: Policy) -> str:

@@ -64,6 +64,11 @@ class KeepSearch:
             return self._found(self._compiled.meet(tolerance), self._compiled)
         return self._found(everything, self._switched)
 
+    def kept_by(self, policy: Policy) -> list[Decision]:
+        """A decision about each op that a policy from `cheapest` adds to `keep`."""
+        by_id = {decision.id: decision for decision in self._gates.values()}
+        return [by_id[identifier] for identifier in policy.keep[len(self._start.keep) :]]
+
     @cached_property
     def _switched(self) -> "_Search":
         run, _ = self._trials.switched(len(self._gates), gated=tuple(self._gates))

@@ -2,17 +2,21 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from bf16lower._driver.decorator import precision_lower
 from bf16lower._lowering import hooks
 from bf16lower._numerics.casts import check_callable
+from bf16lower_passes.decisions import Decision, whereabouts
 from bf16lower_passes.policy import Policy, as_policy
 
 if TYPE_CHECKING:
     from bf16lower._check.comparison import Comparison
     from bf16lower._check.trials import Trials
+
+_MOST_NAMED_OPS = 12
 
 
 def compare(
@@ -73,13 +77,22 @@ def tune(
 
     with tqdm(desc="tune", unit=" runs") as progress:
         search = KeepSearch(trials, error_of)
-        if (found := search.cheapest(tolerance)) is not None:
-            return found
+        found = search.cheapest(tolerance)
+    if found is not None:
+        _say_where(search.kept_by(found))
+        return found
     raise ValueError(
         f"No keep meets the tolerance {tolerance:.3g}: the best error reached is "
         f"{search.best_error:.3g}, and it does not come from operands, stored activations or the "
         'wire; raise the tolerance, or start from a policy with upcast=False or rounding="nearest".'
     )
+
+
+def _say_where(kept: Sequence[Decision]) -> None:
+    for decision in kept[:_MOST_NAMED_OPS]:
+        print(f"tune keeps {decision.id}  {whereabouts(decision)}".rstrip(), file=sys.stderr)
+    if len(kept) > _MOST_NAMED_OPS:
+        print(f"and {len(kept) - _MOST_NAMED_OPS} more: see the report", file=sys.stderr)
 
 
 def _one_number(measured: Any) -> float:

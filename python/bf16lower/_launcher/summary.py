@@ -104,7 +104,8 @@ def _warnings(reports: Sequence[Report]) -> list[str]:
     texts = []
     for group in grouped(found):
         place = f"{group.place[0]}:{group.place[1]}" if group.place else ""
-        parts = filter(None, (place, group.folded("path"), group.folded("reason")))
+        where = " in ".join(filter(None, (place, group.layer)))
+        parts = filter(None, (where, group.folded("path"), group.folded("reason")))
         texts.append("; ".join(filter(None, (": ".join(parts), group.folded("remedy")))))
     return texts
 

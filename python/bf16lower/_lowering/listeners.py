@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from bf16lower._lowering.fallback import STAGE
 from bf16lower._lowering.marks import Mark
 from bf16lower._warnings import warn
-from bf16lower_passes.decisions import Decision
+from bf16lower_passes.decisions import Decision, whereabouts
 from bf16lower_passes.report import Report
 
 # Each is told of every function that is lowered, in any thread, and of the report it outdates.
@@ -62,7 +62,6 @@ def publish(mark: Mark, report: Report, is_whole: bool) -> None:
     for code, (first, *others) in alike.items():
         if code not in mark.warned:
             mark.warned.add(code)
-            place = f"{first.source.file}:{first.source.line}" if first.source else ""
-            subject = ", ".join(filter(None, (report.name, first.path, place)))
+            subject = ", ".join(filter(None, (report.name, first.path, whereabouts(first))))
             more = f" (and {len(others)} more)" if others else ""
             warn(f"In {subject}{more}: {first.reason}; {first.remedy}.")

@@ -38,8 +38,10 @@ def run(program: Program, options: GateLines) -> None:
     lines: dict[object, list[Value]] = defaultdict(list)
     for value in dtypes:
         if value.producer.role not in _EXACT and entry_of(program, value.block) is not None:
-            source = locations.source_of(value.producer.op.location)
-            lines[source and (source.file, source.line)].append(value)
+            # One line of the user's may call all of a model's layers.
+            sources = locations.sources_of(value.producer.op.location)
+            line = tuple(source and (source.file, source.line) for source in sources)
+            lines[line, program.scope_of(value.producer)].append(value)
     for node in program.with_role(Role.CONTRACTION):
         if node.attribute("algorithm") is None:
             program.set_attribute(node, "precision_config", contraction.highest_precision(node))

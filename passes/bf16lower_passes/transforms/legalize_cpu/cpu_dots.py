@@ -4,7 +4,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.decisions import Reason
+from bf16lower_passes.decisions import MULTIPLIED_IN_F32, PLAIN_PRODUCT, Reason
 from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.marks import Mark
@@ -50,7 +50,7 @@ def _reads_stored_weights(node: Node) -> bool:
 def _widen_operands(program: Program, node: Node) -> None:
     """The operands stay rounded, so the result is what 16-bit hardware would give."""
     text = "its rounded operands are multiplied in f32 on this CPU"
-    program.record("rewritten", node, Reason("multiplied-in-f32", text))
+    program.record("rewritten", node, Reason(MULTIPLIED_IN_F32, text))
     for index, operand in enumerate(node.inputs[:2]):
         program.set_input(node, index, _widened(program, Place.before(node), operand))
     program.mark(node, Mark.LEGAL)
@@ -83,7 +83,7 @@ def _make_plain(program: Program, node: Node, is_fenced: bool) -> None:
     Each of those may be several axes: merging them here would upset their sharding.
     """
     text = "it is now a plain matrix product, for the bf16 kernels"
-    program.record("rewritten", node, Reason("plain-product", text))
+    program.record("rewritten", node, Reason(PLAIN_PRODUCT, text))
     place, axes, size = Place.before(node), contraction.dot_axes(node), contraction.extent(node)
     # The product of a matrix and a vector has the same elements either way round.
     left, right = (1, 0) if size.n == 1 else (0, 1)
