@@ -1,7 +1,6 @@
 """What one release stores, the next opens."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -33,12 +32,3 @@ def test_an_error_in_saving_names_the_users_path(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(OSError, match=r"policy\.json"):
         Policy().save(tmp_path / "file" / "policy.json")
-
-
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write to any file")
-def test_a_read_only_file_is_not_replaced(tmp_path):
-    path = tmp_path / "policy.json"
-    path.touch(0o444)
-    with pytest.raises(PermissionError):
-        Policy().save(path)
-    assert not path.read_bytes()

@@ -13,6 +13,7 @@ from bf16lower_tools import limits
 from bf16lower_tools import main
 from bf16lower_tools.console import READING
 import contextlib, io
+from multiprocessing.connection import Connection
 
 FAULTS = {
     "abort": (READING, os.abort),
@@ -21,7 +22,18 @@ FAULTS = {
     "late abort": ("running the passes", os.abort),
     "refusal, then abort": (READING, os.abort),
     "bug": ("running the passes", lambda: {}["key"]),
+    "broken pipe": ("running the passes", lambda: os._exit(3)),
 }
+
+def receive_as_on_windows(pipe):
+    return pipe.message
+
+def poll_as_on_windows(pipe, timeout, receive=Connection.recv):
+    try:
+        pipe.message = receive(pipe)
+    except EOFError:
+        raise BrokenPipeError(109, "The pipe has been ended") from None
+    return True
 
 def run_job(request, data, console):
     activity, fault = FAULTS[name]
@@ -35,6 +47,8 @@ sys.modules["bf16lower_tools.job"] = types.SimpleNamespace(run_job=run_job)
 seen = {}
 for name in FAULTS:
     limits.seconds_to_read = lambda size: 1 if name == "hang" else 60
+    if name == "broken pipe":  # It is the last.
+        Connection.poll, Connection.recv = poll_as_on_windows, receive_as_on_windows
     with contextlib.redirect_stderr(io.StringIO()) as messages:
         seen[name] = main.main([]), messages.getvalue()
 print(json.dumps(seen))
@@ -63,6 +77,7 @@ def seen(tmp_path_factory):
         ("late abort", "running the passes failed (native code stopped with SIGABRT)", "--debug"),
         ("refusal, then abort", "it is damaged", "export it again"),
         ("bug", "running the passes failed (KeyError: 'key')", "--debug"),
+        ("broken pipe", "running the passes failed (native code exited with status 3)", "--debug"),
     ],
 )
 def test_a_fault_becomes_one_message(seen, fault, cause, remedy):
