@@ -33,7 +33,8 @@ def rematerialize_saved(
         if not sources or not (is_reader or _is_cheap(program, node)) or keep.covers(node):
             continue
         for value in dict.fromkeys(node.inputs):
-            if roots.get(value) in old and value.block is node.block:
+            is_late = roots.get(value) in old and value.block is node.block
+            if is_late and not _only_casts_back(node, value, roots[value]):
                 late[roots[value]].append((node, value))
         if (
             len(sources) == 1
@@ -54,6 +55,18 @@ def _is_cheap(program: Program, node: Node) -> bool:
         return node.name != "custom_call" and not repeats(node)
     is_pointwise = node.role in ELEMENTWISE or node.role is Role.COMPARE
     return is_pointwise and not magnifies_errors(program, node)
+
+
+def _only_casts_back(node: Node, value: Value, root: Value) -> bool:
+    """Whether `root` was widened only to be narrowed again, as on its way into a loop's stack.
+
+    XLA drops such casts, and a barrier would keep it from pipelining a sum of `root`.
+    """
+    while node.role is Role.LAYOUT and len(node.output.users) == 1:
+        (node,) = node.output.users
+    views = (Role.LAYOUT, Role.CAST)
+    is_narrowed = node.role is Role.CAST and node.output.dtype == root.dtype
+    return is_narrowed and origin(value, views) is origin(root, views)
 
 
 def _is_small(value: Value) -> bool:
