@@ -86,6 +86,8 @@ class Propagation:
         self._functions: dict[Block, ir.Operation] = {}
         self._known: dict[Value, Sharding] = {}
         nodes = self._tag()
+        _bypass_invariants(self._copy)
+        _order_as_hlo(self._copy)
         try:
             PassManager.parse(_PIPELINE).run(self._copy.operation)
         except ir.MLIRError:
@@ -100,6 +102,8 @@ class Propagation:
                 self._match(nodes[int(location.name_str.removeprefix(_TAG))], op)
 
     def of(self, value: Value) -> Sharding:
+        while value.producer.name == "while" and value.producer.is_invariant:
+            value = value.producer.inputs[0]
         if value not in self._known:
             attribute = self._attribute(value)
             if attribute is None:
@@ -160,6 +164,42 @@ class Propagation:
         if "arg_attrs" in attributes and "sdy.sharding" in attributes["arg_attrs"][index]:
             return attributes["arg_attrs"][index]["sdy.sharding"]
         return None
+
+
+def _bypass_invariants(module: ir.Module) -> None:
+    """XLA's loops read what they never change from outside, where a sharding arrives sooner."""
+    for loop in nested_ops(module.operation):
+        if loop.name == "stablehlo.while":
+            condition, body = (region.blocks[0] for region in loop.regions)
+            yielded = list(body.operations[len(body.operations) - 1].operands)
+            for index, initial in enumerate(loop.operands):
+                if yielded[index] == body.arguments[index]:
+                    for values in (condition.arguments, body.arguments, loop.results):
+                        values[index].replace_all_uses_with(initial)
+
+
+def _order_as_hlo(module: ir.Module) -> None:
+    """XLA's Shardy gets its ops back from HLO, depth first from each block's results. Where two
+    shardings conflict, the op that comes first wins."""
+    for owner in nested_ops(module.operation)[1:]:
+        for block in (block for region in owner.regions for block in region.blocks):
+            *ops, terminator = (op.operation for op in block.operations)
+            unplaced = {identity(op) for op in ops}
+            pending = [(op, False) for op in reversed([*_producers(terminator), *ops])]
+            while pending:
+                op, is_ready = pending.pop()
+                if is_ready:
+                    op.move_before(terminator)
+                elif identity(op) in unplaced:
+                    unplaced.remove(identity(op))
+                    pending += [(op, True), *((each, False) for each in _producers(op)[::-1])]
+
+
+def _producers(op: ir.Operation) -> list[ir.Operation]:
+    """The ops whose results `op` or its regions read."""
+    readers = nested_ops(op) if len(op.regions) else [op]
+    owners = (value.owner for reader in readers for value in reader.operands)
+    return [owner.operation for owner in owners if not isinstance(owner, ir.Block)]
 
 
 def _lower_broadcast(broadcast: Node, twin: ir.Operation) -> None:
