@@ -71,14 +71,14 @@ def test_a_gpu_stores_a_gradient_in_bf16_only_if_it_is_just_a_step():
 
 
 @pytest.mark.parametrize("collectives", [True, False])
-def test_devices_never_add_their_parts_in_bf16(collectives):
+def test_only_the_wire_adds_the_devices_parts_in_bf16(collectives):
     mesh = jax.make_mesh((8,), ("model",), (jax.sharding.AxisType.Auto,))
     split = jax.device_put(W[0], NamedSharding(mesh, P("model")))
     x = jax.device_put(X, NamedSharding(mesh, P(None, "model")))
     policy = Policy(matmul="all", collectives=collectives)
     gradient = jax.grad(lambda w, x, v: jnp.square(jnp.tanh(x @ v) @ w).sum())
     text = gpu_text(gradient, W[1], x, split, policy=policy)
-    assert ("all_to_all" in text) == ("bf16" in result_types(text)) == collectives
+    assert ("bf16lower.wire" in text) == ("bf16" in result_types(text)) == collectives
 
 
 def test_a_transformer_step_needs_less_memory_than_bf16_by_hand():

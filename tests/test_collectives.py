@@ -1,6 +1,8 @@
 """Collectives that a program spells out, executed on 8 devices against float64."""
 
+import functools
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -123,7 +125,8 @@ def test_groups_given_by_index():
 
 @pytest.mark.parametrize(("target", "limit", "ratio"), [("gpu", 2, 0.68), ("tpu", 4, 0.76)])
 def test_a_large_group_joins_runs_of_neighbours_by_an_f32_ring(monkeypatch, target, limit, ratio):
-    monkeypatch.setitem(HARDWARE, target, replace(HARDWARE[target], node_size=limit))
+    smaller = {"node_size": limit, "largest_native_sum": 0}
+    monkeypatch.setitem(HARDWARE, target, replace(HARDWARE[target], **smaller))
     x = normal(8, 8, N)
     run = Run(on_devices(lambda x: lax.psum(x, "a")), x, target=target)
     assert error(run.result[5], x.sum(0)) < 3e-3
@@ -132,6 +135,27 @@ def test_a_large_group_joins_runs_of_neighbours_by_an_f32_ring(monkeypatch, targ
     scattered = Run(on_devices(lambda x: lax.psum_scatter(x, "a")), x, target=target)
     assert error(scattered.result, x.sum(0)) < 3e-3
     assert scattered.decisions[0].action == ("kept" if target == "tpu" else "compressed")
+
+
+@pytest.mark.parametrize("axes", ["a", ("b", "a")])
+def test_a_few_gpus_use_their_own_bf16_sums(axes):
+    fun = on_devices(every_kind(axes), grid(4, 2, order=[3, 1, 4, 0, 5, 7, 2, 6]))
+    x = normal(8, 512, 40)
+    run = Run(fun, x, policy=Policy(matmul="off"), target="gpu")
+    for actual, expected in zip(run.result, plain(fun, x), strict=True):
+        assert 1e-4 < error(actual, expected) < 5e-3
+    text = run.step.lower(x).as_text()
+    assert [text.count(op) for op in ("all_reduce", "reduce_scatter", "all_to_all")] == [1, 2, 1]
+    assert all(each.bytes_after == each.bytes_before // 2 for each in run.decisions)
+
+
+def test_the_reported_bound_holds_for_a_ring_that_rounds_at_each_hop():
+    x = np.random.default_rng(0).uniform(1, 2, (8, N)).astype(np.float32)
+    run = Run(on_devices(lambda x: lax.psum(x, "a")), x, target="gpu")
+    bound = float(re.search(r"at most ([\d.]+)%", run.decisions[0].reason)[1]) / 100
+    ring = functools.reduce(np.add, x.astype(jnp.bfloat16))  # A CPU's own would add in f32.
+    for total in (ring, run.result[0]):
+        assert 1e-3 < np.abs(np.asarray(total, np.float64) / x.sum(0) - 1).max() < bound
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

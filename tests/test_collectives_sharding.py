@@ -116,6 +116,14 @@ def test_a_sum_that_is_scattered_along_one_axis_and_replicated_along_another():
     assert run.sent == {"u16": pytest.approx(2 * (7 + 3) * 202 * 101 / 8, rel=1e-3)}
 
 
+@pytest.mark.parametrize("spec", [(), ("b",), ("b", "a"), (None, BOTH)])
+def test_gpus_scatter_a_sum_with_their_own_collectives(spec):
+    x = put(normal(8, 256, 128), BOTH)
+    options = {"out_shardings": put(normal(256, 128), *spec).sharding}
+    run = Run(lambda x: x.sum(0), x, target="gpu", **options)
+    assert 1e-4 < error(run.result, np.asarray(x).sum(0)) < 5e-3 and "all-to-all" not in run.hlo
+
+
 def test_a_small_batch_travels_in_place_of_large_weights():
     w, x = put(normal(512, 512), BOTH), put(normal(8, 512), BOTH)
     run = Comparison(jnp.matmul, x, w, out_shardings=x.sharding, policy=Policy(matmul="off"))

@@ -1,4 +1,4 @@
-// RUN: bf16-opt %s --bf16-collectives | FileCheck %s
+// RUN: bf16-opt %s --bf16-collectives='target=gpu-old' | FileCheck %s
 
 // CHECK-LABEL: @a_sum_is_an_exchange_with_an_f32_addition
 // CHECK: "stablehlo.all_to_all"{{.*}} -> tensor<4x16384xui16>

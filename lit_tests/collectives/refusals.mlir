@@ -1,4 +1,4 @@
-// RUN: bf16-opt %s --bf16-collectives --split-input-file --report=json | FileCheck %s
+// RUN: bf16-opt %s --bf16-collectives='target=gpu-old' --split-input-file --report=json | FileCheck %s
 
 // CHECK-LABEL: "decisions"
 // CHECK: "code": "too-small"

@@ -153,7 +153,10 @@ class Attention(Pass):
 
 @dataclass(frozen=True)
 class Collectives(Pass):
-    """Put large float collectives on a 16-bit wire, and add in f32."""
+    """Put large float collectives on a 16-bit wire.
+
+    Sums are added in f32, except among up to 8 GPUs, which use their own bf16 collectives.
+    """
 
     stem = "collectives"
 

@@ -43,6 +43,8 @@ class Hardware:
     drops_cast_pairs: bool = False  # It deletes f32 → bf16 → f32, and so stores the f32.
     rematerializes_operands: bool = False  # An extra pass over memory costs less than saving one.
     is_torus: bool = False  # An all-to-all crowds its middle links, where a ring uses them all.
+    # Up to so many devices add in bf16, by the collective that it overlaps with other work.
+    largest_native_sum: int = 0
     node_size: int | None = None  # Devices with fast links between them, and slow ones to others.
     smallest_message: int | None = None  # In bytes, if latency and not topology limits fan-out.
     largest_bucketed: int | None = None  # In bytes, if flattening an array into a bucket copies it.
@@ -82,7 +84,7 @@ _GPU = replace(
 HARDWARE: dict[Target, Hardware] = {
     "cpu": _CPU,
     "cpu-bf16": replace(_CPU, has_bf16_dots=True),
-    "gpu": _GPU,
+    "gpu": replace(_GPU, largest_native_sum=8),
     "gpu-old": replace(_GPU, has_bf16_dots=False, rounds_f32_operands=False),
     "tpu": replace(
         _ACCELERATOR, holds_gradients="if sharded", is_torus=True, largest_bucketed=2**18

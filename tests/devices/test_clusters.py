@@ -1,5 +1,6 @@
 """What the wire does on meshes larger than one node, lowered for abstract devices."""
 
+import functools
 import re
 
 import jax
@@ -18,6 +19,7 @@ from bf16lower_passes import targets
 from support import error, normal
 
 ALL = Policy(matmul="all")
+ROWS = ("data", "fsdp")
 
 
 def mesh_of(**sizes):
@@ -49,12 +51,12 @@ def test_a_bf16_sum_never_sends_more_than_as_written(add, devices, platform):
         platform, fun, split(mesh, (devices * 1024, 512), "x", dtype="bfloat16")
     )
     assert sent.bytes_after <= sent.bytes_before
-    assert (sent.code == "summed-in-f32") == (devices == 8)
+    assert (sent.code == "summed-in-f32") == (devices == 8 and platform == "tpu")
 
 
 @pytest.mark.parametrize(
     ("sizes", "run"),
-    [({"data": 8, "model": 8}, 0), ({"model": 8, "data": 8}, 8), ({"data": 16, "model": 4}, 2)],
+    [({"data": 16, "model": 8}, 0), ({"model": 8, "data": 16}, 8), ({"data": 16, "model": 4}, 2)],
 )
 def test_an_all_to_all_stays_inside_a_node(sizes, run):
     mesh = mesh_of(**sizes)
@@ -77,6 +79,49 @@ def test_only_an_all_reduce_leaves_the_loop_that_accumulates_it(axes, code):
     placed = split(mesh, (512, 512), *axes)
     _, sent = lowered_for("cuda", accumulate, placed, split(mesh, (4, 8192, 512), None, "x"))
     assert [each.code for each in sent if "reduce" in each.op] == [code]
+
+
+def test_no_barrier_keeps_a_layers_sum_from_being_pipelined():
+    mesh = mesh_of(x=8)
+
+    def step(weights, x):
+        def layer(x, w):
+            return functools.reduce(lambda x, w: jnp.tanh(x @ w), w, x), None
+
+        gradients = jax.grad(lambda weights: lax.scan(layer, x, weights)[0].sum())(weights)
+        return [w - 1e-3 * g for w, g in zip(weights, gradients, strict=True)]
+
+    weights = [split(mesh, (4, 512, 512))] * 3
+    text, sent = lowered_for("cuda", step, weights, split(mesh, (8192, 512), "x"))
+    assert [each.code for each in sent] == ["sent-narrow"] * 3
+    assert not re.search(r"optimization_barrier.*tensor<512x512xbf16>", text)
+
+
+@pytest.mark.parametrize(
+    ("activation", "unroll", "up", "down", "x", "policy"),
+    [
+        (jax.nn.gelu, 1, ("fsdp", "model"), ("model", "fsdp"), (ROWS, None, "model"), Policy()),
+        (jnp.tanh, 2, ("model", "fsdp"), ("fsdp", "model"), ("data", "model", "fsdp"), ALL),
+        (jnp.tanh, 1, (ROWS, "model"), ("model",), ("data", "fsdp", "model"), ALL),
+    ],
+)
+def test_a_scans_gradient_is_sharded_as_under_jit(
+    activation, unroll, up, down, x, policy, quick_compiles
+):
+    mesh = jax.make_mesh((2, 2, 2), (*ROWS, "model"), (AxisType.Auto,) * 3)
+
+    def loss(weights, x):
+        def layer(x, w):
+            return x + activation(x @ w[0]) @ w[1], None
+
+        return jnp.square(lax.scan(layer, x, weights, unroll=unroll)[0]).mean()
+
+    weights = split(mesh, (4, 256, 1024), None, *up), split(mesh, (4, 1024, 256), None, *down)
+    ours, theirs = (
+        step.lower(weights, split(mesh, (16, 64, 256), *x)).compile()
+        for step in (precision_lower(jax.grad(loss), policy), jax.jit(jax.grad(loss)))
+    )
+    assert ours.output_shardings == theirs.output_shardings and "u16" in ours.as_text()
 
 
 def test_gspmd_shardings_get_an_f32_sum_and_a_line_in_the_report():

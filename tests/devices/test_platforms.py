@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 import pytest
 from jax import lax
+from jax.experimental import compute_on
+from jax.experimental.scheduling_groups import scheduling_group
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding, PartitionSpec
 
@@ -168,3 +170,25 @@ def test_metadata_is_carried_over_to_new_ops(target):
     text = precision_lower(step, ALL, target=target).lower(*args).as_text()
     ops = lines(text.partition("func.func private")[0], r"dot_general|convert.*64x64|call ")
     assert len(ops) > 3 and all('_scheduling_group_id = "1"' in op for op in ops[1:])
+
+
+def computed_on(place):
+    decorator = getattr(compute_on, "compute_on2", compute_on.compute_on)
+    return decorator(compute_type=place, out_memory_spaces=jax.memory.Space.Device)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "attribute", "is_on_each_op"),
+    [
+        (computed_on("gpu_stream:1"), '_xla_stream_annotation = "1"', True),
+        (computed_on("device_host"), '_xla_compute_type = "host"', True),
+        (scheduling_group("first"), 'scheduling_group = "first"', False),
+    ],
+)
+def test_a_function_keeps_its_place_and_its_group(wrap, attribute, is_on_each_op):
+    step = precision_lower(lambda x: wrap(lambda x: (x * 2) @ (x * 3))(x) @ x, ALL)
+    main, _, callee = text_for("cuda", step, spec(256, 256)).partition("func.func private")
+    (call,), (outside,) = lines(main, " call @"), lines(main, "dot_general.*bf16")
+    assert attribute in call and attribute not in outside
+    inside = lines(callee, "(convert|dot_general).*bf16")
+    assert [attribute in op for op in inside] == [is_on_each_op] * 3

@@ -1,4 +1,7 @@
-"""--bf16-collectives: put large float collectives on a 16-bit wire, and add in f32."""
+"""--bf16-collectives: put large float collectives on a 16-bit wire."""
+
+from collections.abc import Callable
+from functools import partial
 
 from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
 from bf16lower_passes.analysis.program import Program
@@ -15,9 +18,14 @@ from bf16lower_passes.transforms.collectives.eligibility import HIDDEN, Eligibil
 from bf16lower_passes.transforms.collectives.explicit import ExplicitCollectives, split_operands
 from bf16lower_passes.transforms.collectives.ledger import Ledger
 from bf16lower_passes.transforms.collectives.sharded_ops import spell_out
-from bf16lower_passes.transforms.collectives.sums import Sum, merge_added, replace_by_exchange
+from bf16lower_passes.transforms.collectives.sums import (
+    Sum,
+    merge_added,
+    replace_by_exchange,
+    replace_by_native,
+)
 from bf16lower_passes.transforms.collectives.wire import move_encoded
-from bf16lower_passes.transforms.collectives.wire_cost import fan_out
+from bf16lower_passes.transforms.collectives.wire_cost import fan_out, is_native
 
 _GSPMD = Reason(
     "gspmd-sharding",
@@ -45,7 +53,7 @@ def run(program: Program, options: Collectives) -> None:
         automatic = ImpliedCollectives(program, options, eligibility, ledger, propagation)
         sums += spell_out(program, automatic.ops)
         left_to_xla = automatic.left_to_xla
-    _exchange(program, merge_added(sums), options, ledger)
+    _send(program, merge_added(sums), options, ledger)
     for node in explicit.moves:
         move_encoded(program, node)
     for node in left_to_xla:
@@ -69,13 +77,20 @@ def _propagate(program: Program) -> Propagation | None:
     return propagation if propagation.succeeded else None
 
 
-def _exchange(program: Program, sums: list[Sum], options: Collectives, ledger: Ledger) -> None:
-    exchanges = []
-    for bucket in form_buckets(program, sums, HARDWARE[options.target]):
+def _send(program: Program, sums: list[Sum], options: Collectives, ledger: Ledger) -> None:
+    hardware = HARDWARE[options.target]
+    native = [total for total in sums if is_native(total.groups, hardware)]
+    exchanged = [total for total in sums if not is_native(total.groups, hardware)]
+    rewrites: dict[Node, Callable[[], None]] = {}
+    for total in native:
+        ledger.summed_natively(total)
+        rewrites[total.node] = partial(replace_by_native, program, total)
+    for bucket in form_buckets(program, exchanged, hardware):
         elements = sum(total.size.elements for total in bucket)
-        neighbours = fan_out(elements, bucket[0].groups, HARDWARE[options.target])
-        exchanges.append((bucket, neighbours))
+        neighbours = fan_out(elements, bucket[0].groups, hardware)
+        rewrites[bucket[0].node] = partial(replace_by_exchange, program, bucket, neighbours)
         for total in bucket:
             ledger.summed(total, neighbours, is_shared=len(bucket) > 1)
-    for bucket, neighbours in reversed(exchanges):  # A sum's operand may be an earlier total.
-        replace_by_exchange(program, bucket, neighbours)
+    # A sum's operand may be an earlier total.
+    for node in [node for node in reversed(program.in_order()) if node in rewrites]:
+        rewrites[node]()

@@ -4,6 +4,7 @@ import re
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import SENT_NARROW, Action, Reason
+from bf16lower_passes.formats import BF16
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import COLLECTIVES, FLOAT_BYTES, HALF
@@ -47,10 +48,21 @@ class Ledger:
             reason += ", in a bucket with other sums"
         before, after = size.ring_bytes(FLOAT_BYTES[dtype]), size.exchange_bytes(neighbours)
         code = "summed-in-f32" if dtype in HALF else SENT_NARROW
+        self._record_terms(total, Reason(code, reason), before, after)
+
+    def summed_natively(self, total: Sum) -> None:
+        size = total.size
+        bound = size.devices * 2.0 ** -(BF16.mantissa_bits + 1)
+        text = (
+            f"{size.devices} devices add it in bf16, which errs by at most {bound:.1%} of the "
+            "sum of its terms' magnitudes"
+        )
+        self._record_terms(total, Reason(SENT_NARROW, text), size.ring_bytes(4), size.ring_bytes(2))
+
+    def _record_terms(self, total: Sum, reason: Reason, before: int, after: int) -> None:
         for term in total.terms:
-            why = Reason(code, reason)
-            self._record("compressed", term.source, name_of_sum(size), why, before, after)
-            reason, after = "it is added to another sum before it is sent", 0
+            self._record("compressed", term.source, name_of_sum(total.size), reason, before, after)
+            reason, after = Reason(reason.code, "it is added to another sum before it is sent"), 0
 
     def _record(
         self,

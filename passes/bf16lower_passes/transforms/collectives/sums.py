@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bf16lower_passes.analysis.program import Program
@@ -10,7 +10,7 @@ from bf16lower_passes.ir import shardings
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.replica_groups import Groups
 from bf16lower_passes.ir.shardings import Dims, Mesh, Shape
-from bf16lower_passes.transforms.collectives.wire import Cuts, Exchange
+from bf16lower_passes.transforms.collectives.wire import Cuts, Exchange, native_sum
 from bf16lower_passes.transforms.collectives.wire_cost import SumSize
 
 
@@ -100,6 +100,30 @@ def _layout(total: Sum) -> tuple[object, ...]:
 
 def replace_by_exchange(program: Program, bucket: Sequence[Sum], neighbours: int) -> None:
     """The operands of the whole bucket must be ready before the op of its first sum."""
+    groups, dtype = bucket[0].groups, bucket[0].node.output.dtype
+
+    def send(place: Place, arrays: list[tuple[Value, Cuts]]) -> list[Value]:
+        return Exchange(program, place, groups, neighbours, dtype).totals(arrays)
+
+    _replace(program, bucket, send)
+
+
+def replace_by_native(program: Program, total: Sum) -> None:
+    """It needs no bucket: the compiler combines collectives of its own kind."""
+
+    def send(place: Place, arrays: list[tuple[Value, Cuts]]) -> list[Value]:
+        ((array, cuts),) = arrays
+        narrow = native_sum(program, place, array, total.groups, cuts)
+        return [program.convert(place, narrow, total.node.output.dtype)]
+
+    _replace(program, [total], send)
+
+
+def _replace(
+    program: Program,
+    bucket: Sequence[Sum],
+    send: Callable[[Place, list[tuple[Value, Cuts]]], list[Value]],
+) -> None:
     first = bucket[0]
     terms = [term for total in bucket for term in total.terms]
 
@@ -109,8 +133,7 @@ def replace_by_exchange(program: Program, bucket: Sequence[Sum], neighbours: int
             (_add_terms(program, place, [(t, next(remaining)) for t in total.terms]), total.cuts)
             for total in bucket
         ]
-        dtype = first.node.output.dtype
-        return Exchange(program, place, first.groups, neighbours, dtype).totals(arrays)
+        return send(place, arrays)
 
     place = Place.before(first.node)
     if first.mesh is None:

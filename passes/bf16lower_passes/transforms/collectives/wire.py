@@ -1,4 +1,4 @@
-"""The ops that put values on a 16-bit wire, and add them up in f32."""
+"""The ops that put values on a 16-bit wire, and add them up."""
 
 import math
 from collections.abc import Sequence
@@ -67,6 +67,22 @@ def sum_over(editor: Editor, place: Place, value: Value, axis: int) -> Value:
     inputs = [value, editor.zeros(place, (), value.dtype)]
     shape = value.shape[:axis] + value.shape[axis + 1 :]
     return create_adding(editor, place, "reduce", inputs, shape, {"dimensions": _array([axis])})
+
+
+def native_sum(editor: Editor, place: Place, value: Value, groups: Groups, cuts: Cuts) -> Value:
+    """The total in bf16: a reduce-scatter for each cut, and an all-reduce among the copies."""
+    value = editor.convert(place, value, "bf16")
+    for axis, count in cuts:
+        copies = groups.size // count
+        shape = [size // count if n == axis else size for n, size in enumerate(value.shape)]
+        among = groups.across(copies)
+        value = _collective(
+            editor, place, "reduce_scatter", value, shape, among, scatter_dimension=axis
+        )
+        groups = groups.neighbours(copies)
+    if groups.size > 1:
+        value = _collective(editor, place, "all_reduce", value, value.shape, groups)
+    return value
 
 
 class Exchange:
@@ -172,12 +188,25 @@ class Exchange:
     def _collective(
         self, name: str, value: Value, shape: Sequence[int], groups: Groups, **integers: int
     ) -> Value:
-        attributes = groups.attributes(name) | {Mark.WIRE.value: ir.BoolAttr.get(True)}
-        attributes |= {key: _integer(number) for key, number in integers.items()}
-        if name == "reduce_scatter":
-            return create_adding(self._editor, self._place, name, [value], shape, attributes)
-        types = [tensor(list(shape), value.dtype)]
-        return self._editor.create(self._place, name, [value], types, attributes).output
+        return _collective(self._editor, self._place, name, value, shape, groups, **integers)
+
+
+def _collective(
+    editor: Editor,
+    place: Place,
+    name: str,
+    value: Value,
+    shape: Sequence[int],
+    groups: Groups,
+    **integers: int,
+) -> Value:
+    attributes = groups.attributes(name) | {Mark.WIRE.value: ir.BoolAttr.get(True)}
+    attributes |= {key: _integer(number) for key, number in integers.items()}
+    if name in ("all_reduce", "reduce_scatter"):
+        return create_adding(editor, place, name, [value], shape, attributes)
+    return editor.create(
+        place, name, [value], [tensor(list(shape), value.dtype)], attributes
+    ).output
 
 
 def _array(numbers: Sequence[int]) -> ir.Attribute:

@@ -13,6 +13,11 @@ BUCKET_BYTES = 16 * 2**20  # On the wire, so twice that in f32.
 _FEWEST_NEIGHBOURS = 8  # Among CPUs, so many exchange shares however small they are.
 
 
+def is_native(groups: Groups, hardware: Hardware) -> bool:
+    """Whether the target's own bf16 collective adds up a sum. Its error grows with the group."""
+    return groups.size <= hardware.largest_native_sum
+
+
 def fan_out(elements: int, groups: Groups, hardware: Hardware) -> int:
     """How many neighbours exchange 16-bit shares of a sum directly. An f32 ring does the rest."""
     devices = groups.size
@@ -54,6 +59,9 @@ def reason_not_to_exchange(
     size: SumSize, groups: Groups, dtype: str, hardware: Hardware
 ) -> Reason | None:
     """`dtype` is what the program sends, as written."""
+    if is_native(groups, hardware):
+        text = f"it is 16 bits wide as written, and {size.devices} devices add little error"
+        return Reason("already-narrow", text) if dtype in HALF else None
     neighbours = fan_out(size.elements, groups, hardware)
     if dtype in HALF:
         # The f32 addition is free where all are neighbours, or the wire would be f32.
