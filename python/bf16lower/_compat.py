@@ -36,6 +36,7 @@ def require_private_names() -> None:
     for module, names in _PRIVATE_NAMES.items():
         operator.attrgetter(*names)(_private(module))
     unwrap_jit(jax.jit(abs))
+    operator.attrgetter("_clear_cache")(_jit_type())
 
 
 def is_tracing() -> bool:
@@ -152,6 +153,11 @@ def unwrap_jit(fun: Any) -> tuple[Any, dict[str, Any]]:
             tree = getattr(info, f"{name}_shardings_treedef")
             options[f"{name}_shardings"] = tree.unflatten(leaves)
     return fun._fun, {name: value for name, value in options.items() if value or "shard" in name}
+
+
+def forget_dispatches(jitted: Any) -> None:
+    """Empty a jit's dispatch cache, and keep what it has traced and compiled."""
+    jitted._clear_cache()
 
 
 @functools.cache

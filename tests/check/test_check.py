@@ -311,6 +311,33 @@ def test_each_static_argument_gets_its_own_check_and_repair():
             assert error(step(*args, is_deep), model(*args, is_deep)) < 0.05
 
 
+def shifted(w, x, shift):
+    return (x + 150 * shift) @ w
+
+
+def test_each_wrong_variant_warns_once_and_has_its_own_report():
+    step = precision_lower(lambda *args: shifted(*args), ALL, static_argnums=2)
+    assert hash(-1) == hash(-2)
+    for shift in (-1, -2):
+        with pytest.warns(PrecisionWarning, match="away from f32's") as caught:
+            step(CENTRED, X, shift), step(CENTRED, X[:32], shift)
+        assert len(caught) == 1
+    step(CENTRED, X, 0)
+    wrong, right, unseen = (step.report(CENTRED, X, shift) for shift in (-2, 0, 3))
+    assert "wrong" in wrong.check and len(decisions(wrong, "warning")) == 1
+    assert "of the allowed error" in right.check and not decisions(right, "warning")
+    assert unseen.check.startswith("not checked")
+
+
+def test_a_right_variant_does_not_excuse_one_that_raised():
+    step = precision_lower(lambda *args: shifted(*args), RAISE, static_argnums=2)
+    with pytest.raises(PrecisionWarning):
+        step(CENTRED, X, 2)
+    step(CENTRED, X, 0)
+    with pytest.raises(PrecisionWarning):
+        step(CENTRED, X, 2)
+
+
 def test_state_that_a_loop_loses_gets_the_remedy_that_works():
     def decay(w, g):
         def step(_, w):

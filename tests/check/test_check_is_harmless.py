@@ -14,6 +14,7 @@ from jax.experimental import io_callback
 
 from bf16lower import Policy, PrecisionWarning, precision_lower, to_bf16
 from bf16lower._check import checker, devices
+from bf16lower._driver import route
 from support import ALL, error, normal, same_bits
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -84,6 +85,19 @@ def test_the_bits_and_the_donation_are_those_of_check_off(compiles):
         counts.append(len(compiles))
         assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
     assert same_bits(*results) and counts == [1, 2] and is_checked(lowered, results[0], X)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_later_calls_take_jaxs_fast_path(dtype, monkeypatch):
+    lowered = precision_lower(lambda w, x: w - 1e-3 * (x.T @ x), ALL)
+    calls = [(W.astype(dtype), X[:rows].astype(dtype)) for rows in (64, 48)]
+    for args in calls * 2:
+        lowered(*args)
+    misses = []
+    monkeypatch.setattr(route.Route, "stops_lowering", lambda *_: misses.append(1))
+    for args in calls:
+        lowered(*args)
+    assert not misses and is_checked(lowered, *calls[0])
 
 
 def test_what_rounds_nothing_is_not_checked(compiles):

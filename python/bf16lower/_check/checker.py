@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,9 +13,9 @@ from bf16lower._check.devices import Devices
 from bf16lower._check.diagnosis import Diagnosis, diagnose
 from bf16lower._check.judging import Judge
 from bf16lower._check.trials import Run, Trials
+from bf16lower._check.variants import variant_of
 from bf16lower._check.watching import Watch, state_numbers
 from bf16lower._jitting.forms import Forms
-from bf16lower._jitting.jit_options import by_name
 from bf16lower._lowering.fallback import STAGE
 from bf16lower._lowering.listeners import announce
 from bf16lower._warnings import PrecisionWarning, warn
@@ -36,14 +37,23 @@ class _CannotCheck(Exception):
     """Its message completes "not checked: "."""
 
 
+@dataclass(frozen=True)
+class _Outcome:
+    """How the check of one variant went, for the report."""
+
+    line: str = ""
+    findings: tuple[Decision, ...] = ()
+    is_final: bool = True  # Not after it has raised: then the next call must raise too.
+
+    @property
+    def is_wrong(self) -> bool:
+        return any(each.code == "check" for each in self.findings)
+
+
 class Checker:
     """What is known of one function under one policy, whoever has decorated it.
 
     Attributes:
-        is_done: the first call that rounds anything has been made.
-        checked: the `variant` of each call that has been.
-        line: for the report: whether it was checked, and how that went.
-        findings: for the report too.
         repaired: the policy that replaces this one, once a repair has found one.
         state: the same for `state=`.
         repairs: how many there have been.
@@ -51,36 +61,33 @@ class Checker:
     """
 
     def __init__(self) -> None:
-        self.is_done = False
-        self.checked: set[int] = set()
-        self.line = ""
-        self.findings: tuple[Decision, ...] = ()
+        self._outcomes: dict[Hashable, _Outcome] = {}  # By variant.
         self.repaired: Policy | None = None
         self.state: tuple[int, ...] | None = None
         self.repairs = 0
         self.watch: Watch | None = None
         self._lock = threading.RLock()
 
-    def variant(self, forms: Forms, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
-        """Calls that differ in this run different programs, and each gets a check.
+    @property
+    def has_begun(self) -> bool:
+        """Whether a call that rounds anything has been made."""
+        return bool(self._outcomes)
 
-        Shapes count only after a repair, whose op numbers may not hold for them.
-        """
-        dynamic = forms.arguments.dynamic(args, kwargs)
-        static = [item for item in by_name(args, kwargs).items() if item[0] not in dynamic]
-        leaves, tree = jax.tree.flatten(list(dynamic.values()))
-        shapes = [getattr(leaf, "shape", ()) for leaf in leaves] if self.repaired else []
-        return hash((*static, *shapes, str(tree)))
+    def has_checked(self, forms: Forms, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        outcome = self._outcomes.get(self._variant(forms, args, kwargs))
+        return outcome is not None and outcome.is_final
 
     def checked_call(self, trials: Trials, call: Call) -> Any:
         """Return what `call(args, kwargs)` returns, or what the repaired function does."""
         with self._lock:
-            if not self.is_done and not (watch := Watch(trials)).is_over:
+            if not self.has_begun and not (watch := Watch(trials)).is_over:
                 self.watch = watch
             try:
                 _prepare(trials)
             except _CannotCheck as obstacle:
-                self._conclude(trials, f"not checked: {obstacle}")
+                self._conclude(
+                    trials, _Outcome(f"not checked: {obstacle}", self._outcome(trials).findings)
+                )
                 return call(trials.args, trials.kwargs)
             run = trials.run(call)
             return trials.commit(self._act_on(trials, run))
@@ -102,8 +109,9 @@ class Checker:
         if settings.is_unedited:
             remedy = 'keep it in f32, or use Policy(check="repair")'
         finding = {"source": first.source, "path": first.path, "code": "watched-state"}
-        self.findings += (Decision(STAGE, "warning", "", fault, remedy, **finding),)  # type: ignore[arg-type]
-        self._conclude(trials, self.line)
+        warning = Decision(STAGE, "warning", "", fault, remedy, **finding)  # type: ignore[arg-type]
+        known = self._outcome(trials)
+        self._conclude(trials, dataclasses.replace(known, findings=(*known.findings, warning)))
         if settings.policy.check == "repair":
             self.state, self.repairs = numbers, self.repairs + 1
         _tell(fault, remedy, settings.policy, is_repaired=settings.policy.check == "repair")
@@ -117,16 +125,17 @@ class Checker:
             except _CannotCheck as obstacle:
                 name = trials.forms.settings.name
                 raise ValueError(f"{name} cannot be checked: {obstacle}; use compare.") from None
-            self.findings = ()
             self._act_on(trials, trials.lowered().run(), is_asked=True)
 
-    def completed(self, report: Report) -> Report:
-        """`report`, with what the check found."""
-        if not self.line:
+    def completed(
+        self, report: Report, forms: Forms, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Report:
+        """`report`, with what the check found for such a call."""
+        outcome = self._outcomes.get(self._variant(forms, args, kwargs))
+        if outcome is None:
             return report
-        return dataclasses.replace(
-            report, check=self.line, decisions=report.decisions + self.findings
-        )
+        decisions = report.decisions + outcome.findings
+        return dataclasses.replace(report, check=outcome.line or report.check, decisions=decisions)
 
     def _act_on(
         self,
@@ -135,6 +144,7 @@ class Checker:
         is_asked: bool = False,
     ) -> Run:
         policy, devices = trials.forms.settings.policy, trials.devices
+        known = _Outcome() if is_asked else self._outcome(trials)
         try:
             if not is_asked and devices.any(run.seconds > LONGEST_CALL_SECONDS):
                 raise _CannotCheck(f"one call takes more than {LONGEST_CALL_SECONDS:.0f} s")
@@ -144,19 +154,17 @@ class Checker:
                 judge.ignore_chaos(trials.reference(perturb=True).run(), run)
                 worst = judge.worst(run)
         except Exception as error:  # The caller has a result, whatever becomes of the check.
-            self._conclude(trials, f"not checked: {_explain(error)}")
+            self._conclude(trials, _Outcome(f"not checked: {_explain(error)}", known.findings))
             return run
         if worst is None or not worst.is_wrong:
-            self._conclude(
-                trials, self.line if self._has_found_fault else _all_is_well(judge, worst)
-            )
+            line = known.line if known.is_wrong else _all_is_well(judge, worst)
+            self._conclude(trials, _Outcome(line, known.findings))
             return run
-        if self._has_found_fault and policy.check == "warn":  # It has been said once.
-            self._conclude(trials, self.line)
+        if known.is_wrong and policy.check == "warn":  # It has been said once.
             return run
         is_quick = not devices.any(run.seconds > LONGEST_SEARCHED_CALL_SECONDS)
         found = _diagnosis(trials, judge, worst, is_quick or is_asked or policy.check == "repair")
-        self.findings = (
+        findings = (
             Decision(
                 STAGE, "warning", "", found.fault, found.remedy, source=found.source, code="check"
             ),
@@ -164,24 +172,27 @@ class Checker:
         if policy.check == "repair" and found.policy is not None:
             run = trials.under(policy=found.policy).lowered().run()
             self.repaired, self.repairs = found.policy, self.repairs + 1
-            self._conclude(trials, "checked against f32: it was wrong, and is repaired")
+            line = "checked against f32: it was wrong, and is repaired"
+            self._conclude(trials, _Outcome(line, findings))
             _tell(found.fault, found.remedy, policy, is_repaired=True)
             return run
-        self._conclude(trials, "checked against f32, and wrong")
-        if policy.check == "raise":
-            self.is_done = False
-            self.checked.discard(self.variant(trials.forms, trials.args, trials.kwargs))
+        is_final = policy.check != "raise"
+        self._conclude(trials, _Outcome("checked against f32, and wrong", findings, is_final))
         _tell(found.fault, found.remedy, policy, is_repaired=False)
         return run
 
-    @property
-    def _has_found_fault(self) -> bool:
-        return any(each.code == "check" for each in self.findings)
+    def _variant(self, forms: Forms, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
+        """Shapes count only after a repair, whose op numbers may not hold for them."""
+        return variant_of(forms.arguments, args, kwargs, with_shapes=self.repaired is not None)
 
-    def _conclude(self, trials: Trials, line: str) -> None:
-        self.is_done, self.line = True, line
-        self.checked.add(self.variant(trials.forms, trials.args, trials.kwargs))
-        announce(self.completed(trials.report), replaces=trials.report)
+    def _outcome(self, trials: Trials) -> _Outcome:
+        variant = self._variant(trials.forms, trials.args, trials.kwargs)
+        return self._outcomes.get(variant, _Outcome())
+
+    def _conclude(self, trials: Trials, outcome: _Outcome) -> None:
+        call = trials.forms, trials.args, trials.kwargs
+        self._outcomes[self._variant(*call)] = outcome
+        announce(self.completed(trials.report, *call), replaces=trials.report)
 
 
 def _tell(fault: str, remedy: str, policy: Policy, is_repaired: bool) -> None:

@@ -94,7 +94,9 @@ class LoweredFunction:
             rewriting = rewriting_of(traced.lower())
         if not (rewriting.rounds or self._checker.repairs):
             return rewriting.report
-        return self._checker.completed(rewriting.report)
+        return self._checker.completed(
+            rewriting.report, function._forms(), boxed.args, boxed.kwargs
+        )
 
     def check(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Comparison:
         """Run the check now, and return what `compare` does. No argument is consumed or changed."""

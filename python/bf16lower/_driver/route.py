@@ -4,12 +4,14 @@ They start as `jax.jit`'s would. Only a signature that JAX has not seen gets a l
 that hits JAX's dispatch cache pays for none of this.
 """
 
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from bf16lower import _compat
 from bf16lower._check.checker import Checker
 from bf16lower._check.trials import Trials
 from bf16lower._check.watching import Watch
@@ -29,6 +31,10 @@ class NeedsBox(Exception):
     """The arguments hold a Flax NNX object, which is to be updated in place."""
 
 
+class _Thread(threading.local):
+    call: tuple[Args, Kwargs] = ((), {})  # The arguments that are at the gate.
+
+
 class Route:
     def __init__(self, forms: Forms, checker: Checker, may_box: bool) -> None:
         self._forms, self._checker, self._may_box = forms, checker, may_box
@@ -36,6 +42,7 @@ class Route:
         self._placement: Placement = None
         self._has_met_nnx = False
         self._met: weakref.WeakSet[Rewriting] = weakref.WeakSet()
+        self._thread = _Thread()
         self._repairs = checker.repairs
         policy = forms.settings.policy
         self._checks = policy.check != "off"
@@ -70,22 +77,28 @@ class Route:
 
     def _call_gated(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
         is_due = self._period is not None and self._count_call()
-        outer = gate.watcher
+        outer = gate.watcher, self._thread.call
         try:
             if not is_due:
-                gate.watcher = self
+                gate.watcher, self._thread.call = self, (args, kwargs)
                 try:
                     return self._dispatch(key, args, kwargs)
                 except NewSignature:
-                    pass
+                    # Once a signature has raised, JAX would always take the slow way for it.
+                    _compat.forget_dispatches(self._forms.jitted(self._form, len(args)))
             gate.watcher = None
-            return self._call_carefully(key, args, kwargs, is_due)
+            try:
+                return self._call_carefully(key, args, kwargs, is_due)
+            except BaseException:  # A check that raised, or was cut short, is to be made again.
+                _compat.forget_dispatches(self._forms.jitted(self._form, len(args)))
+                self._met.clear()
+                raise
         except ValueError as error:
             if self._form is Form.KEYED and "incompatible devices" in str(error):
                 self._forms.plain.lower(*args, **kwargs)  # So that JAX names the user's argument.
             raise
         finally:
-            gate.watcher = outer
+            gate.watcher, self._thread.call = outer
 
     def stops_tracing(self, mark: Mark, args: Args, kwargs: Kwargs) -> bool:
         form = self._marks.get(mark)
@@ -96,22 +109,22 @@ class Route:
 
     def stops_lowering(self, mark: Mark, jaxpr: Any) -> bool:
         form = self._marks.get(mark)
-        # A key may belong on other devices now.
-        return form is Form.KEYED or (form is not None and may_round(jaxpr, self._forms.settings))
+        if form is Form.KEYED:  # The key may belong on other devices now.
+            return self._forms.placement(*self._thread.call) != self._placement
+        return form is not None and may_round(jaxpr, self._forms.settings)
 
     def stops_running(self, mark: Mark, rewriting: Rewriting) -> bool:
         if not (mark in self._marks and self._checks and rewriting.rounds):
             return False
         is_new = rewriting not in self._met  # A function with effects comes here in each call.
         self._met.add(rewriting)
-        return is_new or not self._checker.is_done
+        return is_new and self._is_unchecked(*self._thread.call)
 
     def _is_unchecked(self, args: Args, kwargs: Kwargs) -> bool:
-        checker = self._checker
-        return self._checks and checker.variant(self._forms, args, kwargs) not in checker.checked
+        return self._checks and not self._checker.has_checked(self._forms, args, kwargs)
 
     def _count_call(self) -> bool:
-        self._calls_since_check += self._checker.is_done
+        self._calls_since_check += self._checker.has_begun
         return self._period is not None and self._calls_since_check >= self._period
 
     def _needs_box(self, args: Args, kwargs: Kwargs) -> bool:
