@@ -65,3 +65,19 @@ func.func @a_16_bit_program(%x: !h, %y: !h) -> !h {
   %1 = stablehlo.sine %0 : !h
   return %1 : !h
 }
+
+// -----
+
+!m = tensor<256x256xf32>
+!c = tensor<256x256xcomplex<f32>>
+
+// CHECK-LABEL: "decisions"
+// CHECK: "code": "angle"
+func.func @a_complex_exponential(%x: !m, %w: !m) -> !c {
+  %0 = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (!m, !m) -> !m
+  %1 = stablehlo.convert %0 : (!m) -> !c
+  %i = stablehlo.constant dense<(0.0, 1.0)> : !c
+  %2 = stablehlo.multiply %i, %1 : !c
+  %3 = stablehlo.exponential %2 : !c
+  return %3 : !c
+}

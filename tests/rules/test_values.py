@@ -224,3 +224,36 @@ def test_a_scaled_gradient_overflows_float16(loss):
 def test_a_mask_saturates_float16(masked):
     product = lowered(lambda x, keep, w: masked(x, keep) @ w, compute="float16")
     assert np.isfinite(f64(product(X, uniform(64, 64) < 0.9, W))).all()
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize(
+    "turn",
+    [
+        lambda angle: jnp.exp(1j * angle),
+        lambda angle: jnp.exp(-0.5 - 2j * np.pi * angle.T / 5),
+        lambda angle: jnp.expm1(lax.complex(jnp.zeros_like(angle, F32), angle.astype(F32))),
+        lambda angle: 1j**angle,
+    ],
+)
+def test_the_argument_of_a_complex_exponential_is_an_angle(turn, dtype):
+    args = (8 * X).astype(dtype), W.astype(dtype)
+    assert worst(*both(lambda x, w: turn(x @ w).imag, *args)) < 0.002
+
+
+def test_a_complex_product_with_no_exponential_has_no_angle():
+    def spectrum(x, w, phases):
+        return jnp.fft.fft(x @ w) * jnp.exp(1j * phases) * (x @ w.T)
+
+    assert lowered(spectrum).report(X, W, X).narrowed_share == 1
+
+
+@pytest.mark.parametrize(
+    "square",
+    [lambda x: abs(x) ** 2, lambda x: abs(x) * abs(x), lambda x: jnp.power(jnp.fabs(x), 2.0)],
+)
+def test_the_square_of_a_magnitude_cancels_as_any_square_does(square):
+    def distances(x, y):
+        return square(x).sum(1)[:, None] - 2 * x @ y.T + square(y).sum(1)
+
+    assert error(*both(distances, X + 30, W + 30)) < 0.001

@@ -1,17 +1,20 @@
 """Arithmetic in a normal form, so that no decision depends on how a program spells it.
 
-`a - b`, `a + (-b)`, `a + -1 * b` and `-(b - a)` are one difference of two terms. `x * x`, `x ** 2`
-and `jnp.square(x)` are one product of two factors.
+`a - b`, `a + (-b)`, `a + -1 * b` and `-(b - a)` are one difference of two terms. `x * x`, `x ** 2`,
+`jnp.square(x)` and `abs(x) ** 2` are one product of two factors. `exp(1j * x)` is a sine and a
+cosine of `x`.
 """
 
 from typing import NamedTuple
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node, Value
-from bf16lower_passes.ir.op_table import COLLECTIVES, MOVEMENT, PLAIN, SUMS_OF_TWO, Role
-from bf16lower_passes.ir.walks import downstream, origin, repeats
+from bf16lower_passes.ir.op_table import COLLECTIVES, MOVEMENT, PLAIN, SUMS_OF_TWO, VIEWS, Role
+from bf16lower_passes.ir.walks import downstream, origin, repeats, walk
 
-_VIEWS = frozenset({Role.LAYOUT, Role.CAST, Role.EXTRACT, Role.COLLECTIVE_MOVE})
+_COPIES = VIEWS | {Role.EXTRACT, Role.COLLECTIVE_MOVE}
+_TURNS = frozenset({"exponential", "exponential_minus_one", "power"})  # With a complex argument.
+_PARTS = frozenset({"complex", "real", "imag"})  # JAX may do complex arithmetic on the parts.
 
 
 class Term(NamedTuple):
@@ -36,7 +39,7 @@ class Arithmetic:
             core, sign, is_known, is_repeated = value, 1, True, False
             while True:
                 node = core.producer
-                if node.role in _VIEWS or node.is_invariant:
+                if node.role in _COPIES or node.is_invariant:
                     core, is_repeated = node.inputs[0], is_repeated or repeats(node)
                 elif node.role is Role.ARITHMETIC and (inner := self._unscaled(node)):
                     core, sign, is_known = inner[0], sign * inner[1], is_known and inner[2]
@@ -73,7 +76,7 @@ class Arithmetic:
     def is_subtracted_from_source(self, cast: Node) -> bool:
         """Whether the program takes what `cast` rounds away, as in `x - x.astype(bf16)`."""
         source = self.term(cast.inputs[0]).core
-        views = downstream([cast.output], lambda n, _: n.role in _VIEWS or self.is_negation(n))
+        views = downstream([cast.output], lambda n, _: n.role in _COPIES or self.is_negation(n))
         return any(
             self.is_difference(user) and all(term.core is source for term in self.terms(user))
             for view in views
@@ -87,7 +90,7 @@ class Arithmetic:
             return (node.inputs[-1], -1, True) if self.is_negation(node) else None
         pair = factors(node)
         if pair and pair[0] is pair[1]:
-            root = origin(pair[0], _VIEWS).producer
+            root = origin(pair[0], _COPIES).producer
             return (root.inputs[0], 1, True) if root.name == "sqrt" else None
         if node.name not in ("multiply", "divide"):
             return None
@@ -96,14 +99,44 @@ class Arithmetic:
                 return scaled, -1 if number < 0 else 1, True
             is_count = node.name == "divide"
             if factor in self._uniform and (is_count or scaled not in self._uniform):
-                is_negated = self.is_negation(origin(factor, _VIEWS).producer)
+                is_negated = self.is_negation(origin(factor, _COPIES).producer)
                 return scaled, -1 if is_negated else 1, is_count
         return None
 
 
 def factors(node: Node) -> list[Value]:
     """The two values that a product, a square or a contraction multiplies; or else none."""
-    if node.name == "multiply" or node.role is Role.CONTRACTION:
+    if node.role is Role.CONTRACTION:
         return node.inputs[:2]
-    is_square = node.role is Role.ARITHMETIC and node.name in ("chlo.square", "power")
-    return node.inputs[:1] * 2 if is_square else []
+    if node.name == "multiply":
+        left, right = node.inputs
+    elif node.role is Role.ARITHMETIC and node.name in ("chlo.square", "power"):
+        left = right = node.inputs[0]
+    else:
+        return []
+    signed = _under_abs(left)
+    return [signed, signed] if signed and signed is _under_abs(right) else [left, right]
+
+
+def _under_abs(value: Value) -> Value | None:
+    node = origin(value, (Role.CAST,)).producer
+    return node.inputs[0] if node.name == "abs" and node.inputs[0].is_float else None
+
+
+def periodic_ops(program: Program) -> list[Node]:
+    """The ops that read angles: sines and their kin, and the ops at which real numbers become the
+    argument of a complex exponential, sine or power."""
+    periodic = program.with_role(Role.PERIODIC)
+    powers = program.with_role(Role.EXPONENTIAL, Role.FUNCTION)
+    turning = periodic + [node for node in powers if node.name in _TURNS]
+
+    def plain_producers(node: Node) -> list[Node]:
+        producers = (value.producer for value in node.inputs)
+        return [each for each in producers if each.role in PLAIN or each.name in _PARTS]
+
+    behind = walk((node for node in turning if _is_complex(node.output)), plain_producers)
+    return periodic + [node for node in behind if node.data and _is_complex(node.output)]
+
+
+def _is_complex(value: Value) -> bool:
+    return value.dtype.startswith("complex")

@@ -2,10 +2,8 @@
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node, Value
-from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.op_table import VIEWS, Role
 from bf16lower_passes.ir.walks import downstream, origin, results_of, with_roles
-
-_VIEWS = (Role.LAYOUT, Role.CAST)
 
 
 def magnifies_errors(program: Program, node: Node) -> bool:
@@ -19,19 +17,19 @@ def softmax_inputs(program: Program) -> set[Value]:
     for node in program.with_role(Role.EXPONENTIAL):
         if node.name != "exponential":
             continue
-        shifted = origin(node.inputs[0], _VIEWS)
+        shifted = origin(node.inputs[0], VIEWS)
         sides = shifted.producer.data
-        powers = downstream([node.output], with_roles(_VIEWS))
+        powers = downstream([node.output], with_roles(VIEWS))
         users = [user for power in powers for user in power.users]
         if shifted.producer.name in ("add", "subtract") and not maxima.isdisjoint(sides):
-            found.update(origin(side, _VIEWS) for side in (shifted, *sides))
+            found.update(origin(side, VIEWS) for side in (shifted, *sides))
         elif any(u.role is Role.SUM for u in users) and any(u.name == "divide" for u in users):
             found.add(shifted)
     return found
 
 
 def _keeps_maximum(node: Node, _: Value) -> bool:
-    return node.role in (*_VIEWS, Role.SELECT) or node.name in ("maximum", "negate")
+    return node.role in (*VIEWS, Role.SELECT) or node.name in ("maximum", "negate")
 
 
 def _is_in_sigmoid(program: Program, exponential: Node) -> bool:

@@ -14,7 +14,7 @@ from bf16lower_passes.analysis.gradients import (
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir import locations
 from bf16lower_passes.ir.nodes import Node, Value
-from bf16lower_passes.ir.op_table import COLLECTIVES, MOVEMENT, Role
+from bf16lower_passes.ir.op_table import COLLECTIVES, MOVEMENT, VIEWS, Role
 from bf16lower_passes.ir.walks import (
     downstream,
     is_light,
@@ -72,7 +72,7 @@ class Feedback:
     def _probabilities(self) -> set[Value]:
         powers = results_of(n for n in self._program.in_order() if n.name == "exponential")
         totals = (u for v in downstream(powers, _only_views) for u in v.users if u.role is Role.SUM)
-        normalized = {origin(total.inputs[0], (Role.LAYOUT, Role.CAST)) for total in totals}
+        normalized = {origin(total.inputs[0], VIEWS) for total in totals}
         return downstream(normalized & self._derived, lambda n, _: is_light(n) and not n.is_carry)
 
     def _in_cycles(self) -> list[Node]:
@@ -141,4 +141,4 @@ class Feedback:
 
 
 def _only_views(node: Node, _: Value) -> bool:
-    return node.role in (Role.LAYOUT, Role.CAST)
+    return node.role in VIEWS

@@ -11,10 +11,8 @@ from jaxlib.mlir.dialects import stablehlo
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir import contraction, locations
 from bf16lower_passes.ir.nodes import Node, Value
-from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.op_table import VIEWS, Role
 from bf16lower_passes.ir.walks import downstream, is_light, origin, results_of, solve, walk
-
-_VIEWS = (Role.LAYOUT, Role.CAST)
 
 
 class Gradients:
@@ -26,13 +24,13 @@ class Gradients:
 
     def __init__(self, program: Program) -> None:
         contractions = program.with_role(Role.CONTRACTION)
-        transposed = {origin(value, _VIEWS) for value in _cotangents(program, contractions)}
+        transposed = {origin(value, VIEWS) for value in _cotangents(program, contractions)}
         # The weights' and the inputs' gradients share a cotangent, so either vouches for both.
         reads = [
             (node, value)
             for node in contractions
             for value in node.inputs[:2]
-            if origin(value, _VIEWS) in transposed
+            if origin(value, VIEWS) in transposed
         ]
         self.cotangents = [value for _, value in reads]
         backward = [node for node, _ in reads]
@@ -115,11 +113,11 @@ def saved_array(operand: Value) -> Value:
     def source(value: Value) -> list[Value]:
         node = value.producer
         if node.name == "dynamic_slice" and node.inputs[0].producer.role is Role.LINK:
-            return [origin(node.inputs[0], _VIEWS)]
+            return [origin(node.inputs[0], VIEWS)]
         if node.is_carry and value is node.outputs[2]:
             writer = node.inputs[1].producer
             if writer.name == "dynamic_update_slice":
-                return [origin(writer.inputs[1], _VIEWS)]
+                return [origin(writer.inputs[1], VIEWS)]
         return []
 
-    return walk([origin(operand, _VIEWS)], source)[-1]
+    return walk([origin(operand, VIEWS)], source)[-1]

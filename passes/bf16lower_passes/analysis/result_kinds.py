@@ -14,7 +14,7 @@ from bf16lower_passes.analysis.program import Entry, Program
 from bf16lower_passes.analysis.state import State
 from bf16lower_passes.ir.locations import name_of
 from bf16lower_passes.ir.nodes import Node, Value
-from bf16lower_passes.ir.op_table import HALF, MOVEMENT, Role
+from bf16lower_passes.ir.op_table import HALF, MOVEMENT, VIEWS, Role
 from bf16lower_passes.ir.walks import downstream, origin, other_input, results_of, walk
 
 _EXACT = MOVEMENT | {Role.CONSTANT, Role.ARGUMENT, Role.SELECT, Role.BUFFER, Role.COLLECTIVE_MOVE}
@@ -145,7 +145,7 @@ class _Flow:
 
     def _counts_trips(self, value: Value) -> bool:
         """Whether it is an integer that a loop carries, whose trips rounding can change."""
-        link = origin(value, (Role.LAYOUT, Role.CAST)).producer
+        link = origin(value, VIEWS).producer
         if _is_inexact(value) or not link.is_carry:
             return False
         loop = link.wire(0)[0]
@@ -163,7 +163,7 @@ class _Flow:
             elif node.name == "multiply" and (factors := [v for v in node.inputs if v in known]):
                 bound, tally = bound * abs(known[factors[0]]), other_input(node, factors[0])
                 continue
-            elif node.role not in (Role.LAYOUT, Role.CAST):
+            elif node.role not in VIEWS:
                 return math.inf
             tally = node.inputs[0]
         return bound
@@ -206,4 +206,4 @@ def _is_quantized(value: Value) -> bool:
 
 
 def _is_histogram(value: Value) -> bool:
-    return origin(value, (Role.LAYOUT, Role.CAST)).producer.role in (Role.SUM, Role.SCATTER_ADD)
+    return origin(value, VIEWS).producer.role in (Role.SUM, Role.SCATTER_ADD)

@@ -219,7 +219,7 @@ class Graph:
 
 
 def _is_two(value: Value) -> bool:
-    while value.producer.role in (Role.LAYOUT, Role.CAST):
+    while value.producer.role in op_table.VIEWS:
         value = value.producer.inputs[0]
     return value.producer.role is Role.CONSTANT and splat_value(value.producer) == 2
 

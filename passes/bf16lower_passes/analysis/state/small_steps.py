@@ -3,13 +3,12 @@
 from bf16lower_passes.analysis.arithmetic import Arithmetic
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node, Value
-from bf16lower_passes.ir.op_table import COLLECTIVES, PLAIN, SUMS_OF_TWO, Role
+from bf16lower_passes.ir.op_table import COLLECTIVES, PLAIN, SUMS_OF_TWO, VIEWS, Role
 from bf16lower_passes.ir.walks import origin, other_input
 
 LARGEST_STEP = 0.25
 # A larger constant that is added is a shift, as in a normalization.
 LARGEST_CONSTANT_STEP = 1 / 16
-SCALAR_VIEWS = (Role.LAYOUT, Role.CAST)
 _TOTALS = (Role.SUM, Role.COLLECTIVE_SUM)
 _CHOICES = frozenset({"select", "maximum", "minimum", "clamp", "concatenate"})
 
@@ -50,14 +49,14 @@ class SmallSteps:
 
     def rescales(self, node: Node, value: Value) -> bool:
         """Whether `node` puts `value` on another scale, which state that is updated keeps."""
-        around = (origin(value, SCALAR_VIEWS).producer, *node.output.users)
+        around = (origin(value, VIEWS).producer, *node.output.users)
         if node.name not in ("multiply", "divide") or any(n.role in _TOTALS for n in around):
             return False  # Beside a sum, it takes the mean of copies.
         factor = other_input(node, value)
         if (known := self._scalars.known.get(factor)) is not None:
             return not 1 - LARGEST_STEP <= abs(known) <= 1 / (1 - LARGEST_STEP)
-        source = origin(factor, SCALAR_VIEWS)
-        table = origin(source, (*SCALAR_VIEWS, Role.EXTRACT)).producer
+        source = origin(factor, VIEWS)
+        table = origin(source, (*VIEWS, Role.EXTRACT)).producer
         is_table = table.role in (Role.CONSTANT, Role.ARGUMENT) and source.size > 1
         return node.name == "divide" and is_table and source.size < value.size
 
@@ -71,7 +70,7 @@ class SmallSteps:
         if node.name in ("minimum", "clamp"):
             limits = [known[v] for v in node.inputs if known.get(v, 0) > 0]
             self._gains[output] = max(limits, default=1)
-        elif (node.name in ("multiply", "maximum") or node.role in SCALAR_VIEWS) and (
+        elif (node.name in ("multiply", "maximum") or node.role in VIEWS) and (
             gains := [self._gains[value] for value in node.inputs if value in self._gains]
         ):
             self._gains[output] = max(gains)
@@ -95,7 +94,7 @@ class SmallSteps:
         known = self._scalars.known.get(factor)
         if known is not None:
             return 1 - LARGEST_STEP <= known <= 1
-        node = origin(factor, SCALAR_VIEWS).producer
+        node = origin(factor, VIEWS).producer
         if not self._arithmetic.is_difference(node):
             return False
         pairs = (node.inputs, node.inputs[::-1])[: 1 + (node.name == "add")]
@@ -114,7 +113,7 @@ class SmallSteps:
             numerator, divisor = node.inputs
             if numerator in self._scaled or self._is_small(numerator):
                 return True
-            is_mean = origin(numerator, SCALAR_VIEWS).producer.role is Role.SUM
+            is_mean = origin(numerator, VIEWS).producer.role is Role.SUM
             known = self._scalars.known.get(divisor)
             is_large = self._is_small(divisor) if known is None else abs(known) * largest >= 1
             return is_large and not is_mean

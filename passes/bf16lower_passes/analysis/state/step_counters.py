@@ -38,19 +38,16 @@ def _is_integer(value: Value) -> bool:
 
 def _counted_from(value: Value) -> list[Value]:
     node = value.producer
-    if node.role is Role.SELECT and _is_about_floats(node.inputs[0]):
+    tested = _sources(node.inputs[0]) if node.role is Role.SELECT else []
+    if any(source.is_float for source in tested):
         # A step that is skipped on an overflow still counts. A count of overflows may never move.
-        return node.inputs[1:2] if _says_all_is_finite(node.inputs[0]) else []
+        return node.inputs[1:2] if _says_all_is_finite(tested) else []
     goes_on = node.role in MOVEMENT or node.role in (Role.SELECT, Role.CAST)
     return list(filter(_is_integer, node.inputs)) if goes_on or node.name in _KEEPS_COUNTING else []
 
 
-def _is_about_floats(predicate: Value) -> bool:
-    return any(value.is_float for value in _sources(predicate))
-
-
-def _says_all_is_finite(predicate: Value) -> bool:
-    tests = {value.producer.name for value in _sources(predicate) if not value.is_float}
+def _says_all_is_finite(sources: list[Value]) -> bool:
+    tests = {value.producer.name for value in sources if not value.is_float}
     return tests.isdisjoint({"not", "compare", "xor"})
 
 

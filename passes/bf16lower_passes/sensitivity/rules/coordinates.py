@@ -10,6 +10,7 @@ from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import (
     STEPWISE,
     SUMS_OF_TWO,
+    VIEWS,
     Role,
 )
 from bf16lower_passes.ir.walks import (
@@ -73,9 +74,7 @@ def _shifts_of(iota: Node, facts: Facts) -> Iterator[tuple[Node, float]]:
         return results_of(
             user
             for user in value.users
-            if user.role in (Role.LAYOUT, Role.CAST)
-            or user.is_invariant
-            or facts.arithmetic.is_negation(user)
+            if user.role in VIEWS or user.is_invariant or facts.arithmetic.is_negation(user)
         )
 
     for view in walk(iota.outputs, views):

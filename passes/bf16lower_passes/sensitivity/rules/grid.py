@@ -6,7 +6,7 @@ import numpy as np
 
 from bf16lower_passes.ir.constants import f32_table, has_fractions
 from bf16lower_passes.ir.nodes import Node, Value
-from bf16lower_passes.ir.op_table import PLAIN, Role
+from bf16lower_passes.ir.op_table import PLAIN, VIEWS, Role
 from bf16lower_passes.ir.walks import origin, solve
 from bf16lower_passes.sensitivity.rule import Facts, Need, Rule
 
@@ -43,7 +43,7 @@ def grids(facts: Facts) -> list[Node]:
 
 
 def _source(node: Node) -> Node:
-    return origin(node.output, (Role.LAYOUT, Role.CAST)).producer
+    return origin(node.output, VIEWS).producer
 
 
 def _is_spaced(constant: Node, facts: Facts) -> bool:

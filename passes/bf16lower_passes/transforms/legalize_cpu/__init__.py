@@ -9,7 +9,7 @@ from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import LegalizeCpu
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Place, Value, is_edge, with_dtype
-from bf16lower_passes.ir.op_table import HALF, Role
+from bf16lower_passes.ir.op_table import HALF, VIEWS, Role
 from bf16lower_passes.ir.walks import downstream, origin, with_roles
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.rewrites.retype import retype
@@ -99,7 +99,7 @@ def _hide_in_a_power(program: Program, barrier: Node) -> None:
 
 def _compute_table_once(program: Program, table: Value, is_fenced: bool) -> None:
     """XLA would fuse rotary positions' sines into a cast, and take them again for each head."""
-    views = downstream([table], with_roles({Role.LAYOUT, Role.CAST}))
+    views = downstream([table], with_roles(VIEWS))
     if (
         table.is_float
         and table.is_static

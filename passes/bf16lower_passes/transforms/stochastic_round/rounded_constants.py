@@ -5,9 +5,9 @@ It stays as written: `a·old + b·new` may be an average, or a weight decay besi
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.state import State
-from bf16lower_passes.analysis.state.small_steps import LARGEST_STEP, SCALAR_VIEWS
+from bf16lower_passes.analysis.state.small_steps import LARGEST_STEP
 from bf16lower_passes.decisions import Reason
-from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.op_table import VIEWS, Role
 from bf16lower_passes.ir.walks import origin, other_input
 
 _REMEDY = "if it is a decay rate, write it as a Python float or in f32, and use precision_lower"
@@ -23,7 +23,7 @@ def warn_of_rounded_rates(program: Program, state: State) -> None:
             a = known.get(rate, 0)
             if not 1 - LARGEST_STEP <= a <= 1 or other_input(product, rate) not in state.path:
                 continue
-            source = origin(rate, SCALAR_VIEWS)
+            source = origin(rate, VIEWS)
             is_literal = source.producer.role is Role.CONSTANT and source.dtype == "bf16"
             if a == 1 and source.dtype == "bf16":
                 code = "decay-of-one"

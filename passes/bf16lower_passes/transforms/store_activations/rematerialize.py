@@ -8,7 +8,7 @@ from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir.nodes import Node, Place, Value
-from bf16lower_passes.ir.op_table import ELEMENTWISE, FLOAT_BYTES, Role
+from bf16lower_passes.ir.op_table import ELEMENTWISE, FLOAT_BYTES, VIEWS, Role
 from bf16lower_passes.ir.walks import origin, repeats, walk
 from bf16lower_passes.transforms.store_activations.selection import FEWEST_ELEMENTS
 
@@ -70,7 +70,7 @@ def _only_casts_back(node: Node, value: Value, root: Value) -> bool:
 
 
 def _is_small(value: Value) -> bool:
-    return 16 * origin(value, (Role.LAYOUT, Role.CAST)).size <= value.size or not value.shape
+    return 16 * origin(value, VIEWS).size <= value.size or not value.shape
 
 
 def _rebuild(
