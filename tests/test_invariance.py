@@ -12,6 +12,7 @@ from support import ALL, BF16, normal, same_bits
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 SEEDS = 24
+SHARES_A_CONSTANT = 68  # The seed of a program in which a fragile op and another read one `-1`.
 ARGS = [normal(256, 256, seed=seed) / (16 if seed == 0 else 1) for seed in range(4)]
 
 SUBTRACTIONS = [
@@ -82,7 +83,7 @@ def test_respelling_the_arithmetic_changes_no_decision(kind, has_gradient):
     dtype = BF16 if kind == "bf16" else jnp.float32
     args = [jax.ShapeDtypeStruct((n, 256), dtype) for n in (256, rows, rows)]
     wrap = data_parallel if kind == "sharded" else lambda fun: fun
-    for seed in range(SEEDS):
+    for seed in [*range(SEEDS), SHARES_A_CONSTANT]:
         first, *others = (
             rounding_decisions(wrap(program(seed, spelling, has_gradient)), args)
             for spelling in range(3)

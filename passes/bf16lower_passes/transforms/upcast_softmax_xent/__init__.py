@@ -71,7 +71,7 @@ def _upcast(program: Program, format: Format, options: UpcastSoftmaxXent) -> Non
     trim_movement(growth.nodes, keep=feeding.__contains__)
     widened: set[Node] = set()
     for region in _connected(program, growth.nodes, dtype):
-        # A region that read a constant may have taken in its other broadcasts too.
+        # The op that read these constants may have been left out again.
         is_stray = all(n.output in program.scalars.known and n not in reasons for n in region)
         if _gains(region, dtype, feeding) and not is_stray:
             first = min(region, key=lambda n: (n not in sensitive, n not in reasons, n.order))

@@ -31,7 +31,7 @@ class Growth:
         self.nodes: set[Node] = set()
         self._dtype = dtype
         self._is_free = is_free
-        self._uniform = program.scalars.uniform
+        self._uniform, self._constants = program.scalars.uniform, program.scalars.known
         self._arithmetic = program.analysis(Arithmetic)
         products = [node.output for node in program.with_role(Role.CONTRACTION)]
         self._streams = downstream(products, self._only_adds)
@@ -121,6 +121,8 @@ class Growth:
     def _forward(self, seeds: list[Node], crosses_loops: bool) -> list[Node]:
         def join_readers(node: Node) -> Iterator[Node]:
             for value in node.outputs:
+                if value in self._constants:  # JAX shares one between ops that are unrelated.
+                    continue
                 for user in self._followers(value):
                     if user in self.nodes or not self._may_join(user):
                         continue
