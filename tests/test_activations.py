@@ -58,6 +58,20 @@ def test_inference_keeps_its_results_in_f32():
     assert "bf16" in result_types(gpu_text(jax.grad(unrolled), W, X, policy=ALL))
 
 
+@pytest.mark.parametrize("activation", [jax.nn.relu, jnp.tanh])
+def test_a_gpu_fuses_a_convolutions_bias_and_keeps_its_gradient(activation, quick_compiles):
+    def loss(layers, x):
+        for kernel, bias in layers:
+            x = activation(lax.conv(x, kernel, (1, 1), "SAME") + bias[:, None, None])
+        return jnp.square(lax.conv(x, kernel, (1, 1), "SAME") - 1).mean()
+
+    layers = [(normal(16, 16, 3, 3, seed=n) / 12, normal(16, seed=n)) for n in (1, 2)]
+    args, step = (layers, normal(16, 16, 16, 16)), jax.value_and_grad(loss)
+    assert len(re.findall(r"add .*16x16x16x16xbf16", gpu_text(step, *args, policy=ALL))) == 2
+    ours, theirs = precision_lower(step, ALL, target="gpu")(*args), jax.jit(step)(*args)
+    assert max(jax.tree.leaves(jax.tree.map(error, ours, theirs))) < 0.05
+
+
 def test_float16_results_stay_f32():
     policy = Policy(compute="float16", matmul="all")
     assert set(result_types(gpu_text(jax.grad(unrolled), W, X, policy=policy))) == {"f32"}

@@ -27,7 +27,7 @@ def run(program: Program, options: StoreActivations) -> None:
         if not is_unseen and (options.collectives or not is_sharded):
             chosen = select(program, narrowed, options)
             store_stacks(program, chosen.stacks)
-            stored += store_results(program, chosen.results, narrowed, hardware)
+            stored += store_results(program, chosen, narrowed, hardware)
             for node in narrowed.intersection(chosen.results) if is_sharded else ():
                 program.mark(node, Mark.STORED)
     for node in narrowed:

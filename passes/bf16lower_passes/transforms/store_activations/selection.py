@@ -22,6 +22,7 @@ from bf16lower_passes.ir.walks import (
 )
 from bf16lower_passes.sensitivity import Sensitivity
 from bf16lower_passes.targets import HARDWARE
+from bf16lower_passes.transforms.store_activations.epilogues import epilogue_of
 
 FEWEST_ELEMENTS = 2**16  # Anything smaller stays in a cache, whatever its type.
 
@@ -35,6 +36,7 @@ class Selection:
 
     results: dict[Node, Reason]  # Contractions.
     stacks: list[Node]  # The ops that write one loop's activations into a stack for another.
+    epilogues: dict[Node, list[Node]]  # The ops that are fused into a convolution of `results`.
 
 
 def select(program: Program, narrowed: set[Node], options: StoreActivations) -> Selection:
@@ -56,7 +58,7 @@ def select(program: Program, narrowed: set[Node], options: StoreActivations) -> 
             program.record("kept", node, Reason(reason.code, text, reason.remedy))
         return reason is None
 
-    results = {}
+    results, epilogues = {}, {}
     for node in program.with_role(Role.CONTRACTION):
         # Where the compiler drops cast pairs, any matmul's result would be stored in f32.
         is_ours = node in narrowed or hardware.drops_cast_pairs
@@ -69,6 +71,9 @@ def select(program: Program, narrowed: set[Node], options: StoreActivations) -> 
             continue
         if may_round(node):
             results[node] = reason
+            ops = epilogue_of(program, node, sensitivity) if is_due and node in narrowed else []
+            if ops and ops[-1].output in rounded_anyway:
+                epilogues[node] = ops
 
     writes = [
         node
@@ -81,7 +86,7 @@ def select(program: Program, narrowed: set[Node], options: StoreActivations) -> 
         for node in writes
         if node.inputs[1] in computed and is_worth(node, node.inputs[1].size) and may_round(node)
     ]
-    return Selection(results, stacks)
+    return Selection(results, stacks, epilogues)
 
 
 def _rounded_anyway(

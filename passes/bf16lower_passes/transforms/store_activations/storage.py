@@ -9,20 +9,22 @@ from bf16lower_passes.ir.op_table import MOVEMENT, Role
 from bf16lower_passes.ir.walks import carries_errors, downstream, readers, upstream
 from bf16lower_passes.rewrites.retype import can_retype, marked_cast, retype
 from bf16lower_passes.targets import Hardware
+from bf16lower_passes.transforms.store_activations.epilogues import narrow_epilogue
+from bf16lower_passes.transforms.store_activations.selection import Selection
 
 _STACKED = Reason(STORED_STACK, "these activations are stacked in bf16")
 
 
 def store_results(
-    program: Program, chosen: dict[Node, Reason], narrowed: set[Node], hardware: Hardware
+    program: Program, chosen: Selection, narrowed: set[Node], hardware: Hardware
 ) -> list[Value]:
     """Returns the bf16 values that now stand for the results of the `chosen` contractions."""
     stored = []
-    for node, reason in chosen.items():
-        result = node.output
-        users, place = list(result.users), Place.after(result)
+    for node, reason in chosen.results.items():
         if node in narrowed:
-            program.set_dtype(result, "bf16")
+            program.set_dtype(node.output, "bf16")
+        result = narrow_epilogue(program, node.output, chosen.epilogues.get(node, []))
+        users, place = list(result.users), Place.after(result)
         half = program.convert(place, result, "bf16")
         if hardware.drops_cast_pairs and any(user.role is Role.ARITHMETIC for user in users):
             half = program.barrier(place, half)
@@ -36,15 +38,29 @@ def store_results(
 
 def _sum_narrow_copies(program: Program, values: set[Value], narrowed: set[Node]) -> None:
     """A bias's gradient sums an operand. A GPU would store that in f32 too, for the sum."""
-    for cast in program.with_role(Role.CAST):
+    for cast in list(program.with_role(Role.CAST)):
         (value,) = cast.inputs
         if value not in values or narrowed.isdisjoint(readers(cast)):
             continue
         others = [user for user in value.users if user is not cast]
         if others and all(u.role is Role.SUM and u.order > cast.order for u in others):
             place = Place.after(cast.output)
-            wide = marked_cast(program, place, program.barrier(place, cast.output), "f32")
+            wide = marked_cast(program, place, _lasting_copy(program, place, cast), "f32")
             program.replace(value, wide, others)
+            program.erase_unused([cast.output])
+
+
+def _lasting_copy(program: Program, place: Place, cast: Node) -> Value:
+    """The result of `cast`, in a form that XLA cannot cancel against a widening cast."""
+    source = cast.inputs[0].producer
+    if source.role is not Role.SELECT:
+        return program.barrier(place, cast.output)
+    # A ReLU's gradient can choose in bf16. With no barrier, the same kernel then takes the sum.
+    users = list(cast.output.users)
+    choices = [program.convert(place, value, "bf16") for value in source.inputs[1:]]
+    chosen = program.clone(place, source, [source.inputs[0], *choices], [cast.output.handle.type])
+    program.replace(cast.output, chosen.output, users)
+    return chosen.output
 
 
 def store_stacks(program: Program, writes: Iterable[Node]) -> None:
