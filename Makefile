@@ -64,6 +64,8 @@ check-accelerators: check-tpu check-gpu
 
 check-gpu: .venv-gpu/installed
 	$(OFFLINE) .venv-gpu/bin/python benchmarks/accelerators.py gpu --gpu-spec '$(GPU_SPEC)'
+	$(OFFLINE) .venv-gpu/bin/python benchmarks/accelerator_fusions.py --gpu-spec '$(GPU_SPEC)'
+	$(OFFLINE) .venv-gpu/bin/python benchmarks/accelerator_collectives.py --gpu-spec '$(GPU_SPEC)'
 
 check-tpu: .venv-tpu/installed
 	$(OFFLINE) .venv-tpu/bin/python benchmarks/accelerators.py tpu

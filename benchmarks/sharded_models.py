@@ -13,6 +13,8 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from compiled_hlo import group_size
+
 Params = dict[str, Any]
 LAYOUTS = ("shard_map data", "automatic data", "FSDP", "data × tensor", "FSDP × tensor")
 
@@ -28,7 +30,7 @@ def wire_bytes(hlo: str) -> Counter[str]:
     """
     sent: Counter[str] = Counter()
     for result, op, rest in _COLLECTIVE.findall(hlo):
-        devices = 1 if op == "collective-permute" else _group_size(rest)
+        devices = 1 if op == "collective-permute" else group_size(rest)
         share = {
             "all-reduce": 2 * (devices - 1) / devices,
             "reduce-scatter": devices - 1,
@@ -38,19 +40,6 @@ def wire_bytes(hlo: str) -> Counter[str]:
             elements = math.prod(int(size) for size in shape.split(",") if size)
             sent[dtype] += round(elements * int(bits or 8) / 8 * share)
     return sent
-
-
-def _group_size(attributes: str) -> int:
-    if listed := re.search(r"replica_groups=\{\{([\d,]+)\}", attributes):
-        return listed[1].count(",") + 1
-    if iota := re.search(r"replica_groups=\[\d+,(\d+)\]", attributes):
-        return int(iota[1])
-    by_axes = re.search(r"replica_groups=mesh\[(.*?)\].*?\{(.*?)\}", attributes)
-    if by_axes is None:
-        raise ValueError(f"These replica groups are in an unknown form: {attributes}")
-    sizes = dict(re.findall(r"'(\w+)'=(\d+)", by_axes[1]))
-    axes = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", by_axes[2])
-    return math.prod(int(part or sizes[name]) for name, part in axes)
 
 
 def initial_params(layers: int, width: int, vocabulary: int, length: int) -> Params:
