@@ -117,3 +117,11 @@ def scanned(attend):
         return jax.lax.scan(layer, q, jnp.array([1, 0.5], q.dtype))[0]
 
     return layers
+
+
+def with_gradient(attend):
+    def both(q, k, v):
+        out, pull_back = jax.vjp(attend, q, k, v)
+        return out, *pull_back(jnp.tanh(out) + 0.5)
+
+    return both

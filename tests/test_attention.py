@@ -10,7 +10,16 @@ from jax.interpreters.mlir import make_ir_context
 from jaxlib.mlir import ir
 
 import attention_variants as variants
-from attention_variants import causal, distance, masked, mix, scanned, scores_of, unrolled
+from attention_variants import (
+    causal,
+    distance,
+    masked,
+    mix,
+    scanned,
+    scores_of,
+    unrolled,
+    with_gradient,
+)
 from bf16lower import Policy, precision_lower, to_bf16, tune
 from bf16lower_passes.declarations import Pipeline
 from bf16lower_passes.pipeline import run_passes
@@ -30,14 +39,6 @@ def small_tiles(monkeypatch):
 
 def arguments(batch=2, length=48, heads=4):
     return [normal(batch, length, heads, 8, seed=seed) for seed in range(3)]
-
-
-def with_gradient(attend):
-    def both(q, k, v):
-        out, pull_back = jax.vjp(attend, q, k, v)
-        return out, *pull_back(jnp.cos(out))
-
-    return both
 
 
 def lines(lowered, *args):

@@ -25,7 +25,10 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
         Policy.memory,
         "store activations in bf16, rebuild them, and tile logits and attention",
     ),
-    "attention": (Policy.attention, "compute long attention in tiles, unless off"),
+    "attention": (
+        Policy.attention,
+        "compute long attention in tiles, or if fused, in the kernel of a GPU or TPU",
+    ),
     "narrow": (
         Policy.narrow,
         "scope patterns and op identifiers to narrow although a rule objects",
@@ -143,12 +146,18 @@ class TileLogits(Pass):
 class Attention(Pass):
     """Compute long attention and its gradient a tile at a time, and never store the scores.
 
-    Tiles that a mask empties are skipped, where that changes no result.
+    Tiles that a mask empties are skipped, where that changes no result. With `attention=fused`,
+    a region in bf16 that is what cuDNN's or the TPU's kernel computes becomes a call of that
+    kernel. Such a module runs only on that kind of device.
     """
 
     stem = "attention"
 
     target: Target = _option("target")
+    attention: AttentionMode = _option("attention")
+    keep: tuple[str, ...] = _option("keep")
+    state: tuple[int, ...] | None = _option("state")
+    narrow: tuple[str, ...] = _option("narrow")
 
 
 @dataclass(frozen=True)

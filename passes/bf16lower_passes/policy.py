@@ -17,7 +17,7 @@ Compute = Literal["bfloat16", "float16", "float32"]
 Matmul = Literal["auto", "all", "off"]
 Rounding = Literal["auto", "stochastic", "nearest"]
 Check = Literal["warn", "repair", "raise", "off"]
-AttentionMode = Literal["auto", "tiled", "off"]
+AttentionMode = Literal["auto", "fused", "tiled", "off"]
 
 FORMAT = "bf16lower-policy"
 FORMAT_VERSION = 2
@@ -54,7 +54,8 @@ class Policy:
         check: what to do if the first call's result is wrong, against the same program in f32.
         tolerance: the relative error of a forward result that the check accepts.
         check_every: check again after this many calls.
-        attention: compute long attention in tiles, without storing its scores, unless "off".
+        attention: how long attention avoids storing its scores. "auto" calls a fused kernel where
+            one fits, except in an export; "fused" does so there too; "tiled" never does.
     """
 
     compute: Compute = "bfloat16"

@@ -23,6 +23,19 @@ class AttentionTiles:
 
 
 @dataclass(frozen=True)
+class FusedAttention:
+    """A vendor's attention kernel, and the shapes that it takes."""
+
+    kernel: str  # Its name in `bf16lower_kernels.attention`.
+    title: str
+    platform: str  # The one that JAX lowers it for.
+    length_step: int  # The numbers of queries and of keys are multiples of this.
+    has_windows: bool
+    head_sizes: range = range(8, 129, 8)
+    shortest: int = 512  # The fewest queries, and keys, that repay it.
+
+
+@dataclass(frozen=True)
 class Hardware:
     """What a target and its compiler do. A pass reads these fields, never a target's name."""
 
@@ -38,6 +51,7 @@ class Hardware:
     hoists_accumulated_sums: bool  # It sends what a loop only accumulates once, after the loop.
     # When it holds enough gradients at a time to gain from storing them in bf16.
     holds_gradients: Literal["always", "if sharded", "never"]
+    fused_attention: FusedAttention | None = None
     # A convolution with an f32 result runs wholly in f32, as cuDNN's do.
     lacks_mixed_convolutions: bool = False
     drops_cast_pairs: bool = False  # It deletes f32 → bf16 → f32, and so stores the f32.
@@ -81,13 +95,21 @@ _ACCELERATOR = Hardware(
 _GPU = replace(
     _ACCELERATOR, lacks_mixed_convolutions=True, drops_cast_pairs=True, rematerializes_operands=True
 )
+_CUDNN = FusedAttention("cudnn", "cuDNN's fused kernel", "cuda", length_step=2, has_windows=True)
+_PALLAS = FusedAttention(
+    "pallas", "JAX's flash attention kernel", "tpu", length_step=128, has_windows=False
+)
 HARDWARE: dict[Target, Hardware] = {
     "cpu": _CPU,
     "cpu-bf16": replace(_CPU, has_bf16_dots=True),
-    "gpu": replace(_GPU, largest_native_sum=8),
+    "gpu": replace(_GPU, largest_native_sum=8, fused_attention=_CUDNN),
     "gpu-old": replace(_GPU, has_bf16_dots=False, rounds_f32_operands=False),
     "tpu": replace(
-        _ACCELERATOR, holds_gradients="if sharded", is_torus=True, largest_bucketed=2**18
+        _ACCELERATOR,
+        fused_attention=_PALLAS,
+        holds_gradients="if sharded",
+        is_torus=True,
+        largest_bucketed=2**18,
     ),
     "unknown": replace(
         _ACCELERATOR,

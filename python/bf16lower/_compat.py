@@ -183,6 +183,11 @@ def is_export(lower_options: dict[str, Any]) -> bool:
     return bool(getattr(lower_options.get("_private_parameters"), "for_export", False))
 
 
+def runs_vendor_kernels(platform: str, lowering_parameters: Any) -> bool:
+    """An export must stay portable, and ROCm shares the target "gpu" but has no cuDNN."""
+    return platform != "rocm" and not getattr(lowering_parameters, "for_export", True)
+
+
 def varying_axes(aval: Any) -> frozenset[str]:
     """The axes of an enclosing `shard_map` along which a value is known to differ."""
     return frozenset(getattr(getattr(aval, "mat", None), "varying", ()))

@@ -35,6 +35,7 @@ class Caller:
     varying: tuple[frozenset[str], ...] = ()  # For each argument, the axes along which it differs.
     id_prefix: str = ""
     hides_shardings: bool = False  # An enclosing trace will decide how some argument is sharded.
+    runs_here: bool = False  # It is no export, so it may call kernels that are not portable.
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from bf16lower_passes.ir.nodes import Place, Value
 
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64", "i1": "bool"}
 _Signature = tuple[tuple[tuple[int, ...], str], ...]
-_Key = tuple[Callable[..., Any], _Signature, tuple[Any, ...]]
+_Key = tuple[Callable[..., Any], _Signature, tuple[Any, ...], str | None]
 
 
 def call_kernel(
@@ -43,8 +43,34 @@ def call_shared_kernel(
     return program.create(place, "func.call", inputs, types, {"callee": symbol}).outputs
 
 
+class VendorKernel:
+    """A kernel for one platform. It is lowered at once, so that JAX refuses it before any edit."""
+
+    def __init__(
+        self,
+        program: Program,
+        kernel: Callable[..., Any],
+        signature: Sequence[tuple[tuple[int, ...], str]],
+        platform: str,
+        **static: Any,
+    ) -> None:
+        self._program = program
+        self._function = _function(
+            program, (kernel, tuple(signature), tuple(static.items()), platform)
+        )
+        self.results = [program.describe(type_) for type_ in self._function.opview.type.results]
+
+    def insert(self, place: Place, inputs: Sequence[Value]) -> list[Value]:
+        return self._program.splice(place, self._function, inputs)
+
+
 def _key(kernel: Callable[..., Any], inputs: Sequence[Value], static: dict[str, Any]) -> _Key:
-    return kernel, tuple((value.shape, value.dtype) for value in inputs), tuple(static.items())
+    return (
+        kernel,
+        tuple((value.shape, value.dtype) for value in inputs),
+        tuple(static.items()),
+        None,
+    )
 
 
 def _function(program: Program, key: _Key) -> ir.Operation:
@@ -64,13 +90,18 @@ def _drop_shape_assertions(module: ir.Module) -> None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _lowered(kernel: Callable[..., Any], signature: _Signature, static: tuple[Any, ...]) -> str:
+def _lowered(
+    kernel: Callable[..., Any], signature: _Signature, static: tuple[Any, ...], platform: str | None
+) -> str:
     # A thread of its own is free of the mesh, the flags and the trace that the user is in.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_lower, functools.partial(kernel, **dict(static)), signature).result()
+        return thread.submit(
+            _lower, functools.partial(kernel, **dict(static)), signature, platform
+        ).result()
 
 
-def _lower(kernel: Callable[..., Any], signature: _Signature) -> str:
+def _lower(kernel: Callable[..., Any], signature: _Signature, platform: str | None) -> str:
+    """With no `platform`, it is portable."""
     import jax  # Only now: the tool starts faster without it.
 
     scope = jax.export.SymbolicScope()
@@ -82,8 +113,10 @@ def _lower(kernel: Callable[..., Any], signature: _Signature) -> str:
 
     specs = [spec(index, *described) for index, described in enumerate(signature)]
     jitted = jax.jit(kernel, keep_unused=True)
-    with jax.enable_x64(True):
+    with jax.enable_x64(platform is None):  # Pallas takes no 64-bit indices.
         if all(n >= 0 for shape, _ in signature for n in shape):
-            return str(jitted.trace(*specs).lower(lowering_platforms=("cuda",)).as_text())
+            return str(
+                jitted.trace(*specs).lower(lowering_platforms=(platform or "cuda",)).as_text()
+            )
         exported = jax.export.export(jitted, platforms=("cuda",))(*specs)
         return str(exported.mlir_module())

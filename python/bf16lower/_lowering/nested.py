@@ -80,6 +80,7 @@ def _lower_for(
             manual_axes=_manual_axes(outer),
             varying=_varying(entry, params["jaxpr"]),
             hides_shardings=hides_shardings,
+            runs_here=_compat.runs_vendor_kernels(platform, parameters),
         )
         if not params["name"].settings.is_nested:  # Or the enclosing function's report has it.
             publish(params["name"], rewritten.report, is_whole=False)

@@ -30,7 +30,8 @@ class Rewritten:
 
 def rewrite(entry: Entry, settings: Settings, target: Target, **surroundings: Any) -> Rewritten:
     """`surroundings` are the fields of `Caller` that depend on an enclosing program."""
-    target = settings.target or target
+    if settings.target not in (None, target):  # Its kernels would not run on this platform.
+        target, surroundings = settings.target, surroundings | {"runs_here": False}
     state = _state_arguments(entry, settings)
     # Results have their types by now, so none can be widened.
     pipeline = Pipeline.of(settings.policy, target=target, state=state, widen_results=False)

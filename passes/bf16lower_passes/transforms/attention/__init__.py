@@ -1,9 +1,10 @@
 """--bf16-attention: compute attention a tile at a time, so that its scores are never stored.
 
 The program's own ops run on each tile, and the backward pass runs them again. So any mask, bias,
-cap or dropout gives what it gave.
+cap or dropout gives what it gave. Where a vendor's fused kernel computes the same, that is called.
 """
 
+import dataclasses
 from dataclasses import dataclass
 
 from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
@@ -12,16 +13,19 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.sharding_propagation import Propagation, Sharding
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import Attention
+from bf16lower_passes.formats import BF16
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import results_of
+from bf16lower_passes.sensitivity import Sensitivity
 from bf16lower_passes.targets import HARDWARE, AttentionTiles
 from bf16lower_passes.transforms.attention import steps
+from bf16lower_passes.transforms.attention.fused import Fuser
 from bf16lower_passes.transforms.attention.loop import TileLoop
 from bf16lower_passes.transforms.attention.operand_order import order_operands
-from bf16lower_passes.transforms.attention.phases import phases
+from bf16lower_passes.transforms.attention.phases import phases, replace_results
 from bf16lower_passes.transforms.attention.recipe import Part, Recipe, member_part, plan
 from bf16lower_passes.transforms.attention.region import Cut, Region, makes_scores
 from bf16lower_passes.transforms.attention.skipping import find_skipping
@@ -38,34 +42,71 @@ class _Layout:
 
 
 def run(program: Program, options: Attention) -> None:
+    if options.attention == "off":
+        return
     keep, tiles = Keep(program, ()), HARDWARE[options.target].attention_tiles
     pending = [node for node in program.with_role(Role.CONTRACTION) if _may_be_scores(node, tiles)]
-    pending = [node for node in pending if Region.around(node.output).is_attention()]
+    regions = {node: Region.around(node.output) for node in pending}
+    pending = [node for node in pending if regions[node].is_attention()]
     shardings = _shardings(program, pending)
+    fuser = _fuser(program, options, [regions[node] for node in pending])
     seen: set[Node] = set()
     for head in pending:  # It grows by the scores that a backward loop now computes.
         if head in seen or not head.outputs or keep.is_settled(head):
             continue
         region = Region.around(head.output)
         seen |= region.roots
-        stacks = stacks_of(program, head.block)
-        sharding = shardings[head]
-        layout = _obstacle(region, stacks) or _lay_out(program, region, sharding, tiles)
-        if isinstance(layout, Reason):
-            program.record("kept", head, layout)
-            continue
-        if stacks:
-            copies = _unstack(program, region, layout, stacks)
-            pending += copies
-            shardings |= dict.fromkeys(copies, sharding)
-        _remove_barriers(program, region)
-        order_operands(program, Region.around(head.output))
-        region = Region.around(head.output)
-        layout = _lay_out(program, region, sharding, tiles)
-        if isinstance(layout, Reason):
-            program.record("kept", head, layout)
-        else:
-            _tile(program, region, layout)
+        copies = _rewrite(program, region, shardings[head], tiles, fuser)
+        pending += copies
+        shardings |= dict.fromkeys(copies, shardings[head])
+
+
+def _fuser(program: Program, options: Attention, regions: list[Region]) -> Fuser | None:
+    fused = HARDWARE[options.target].fused_attention
+    runs_here = program.caller is not None and program.caller.runs_here
+    is_allowed = options.attention == "fused" or (options.attention == "auto" and runs_here)
+    if fused is None or not is_allowed or not regions:
+        return None
+    sensitivity = Sensitivity(program, options.keep, options.state, options.narrow)
+    results = (
+        node.output
+        for region in regions
+        for node in region.members - region.roots
+        if node.role is Role.CONTRACTION and node.output.dtype == "f32"
+    )
+    return Fuser(program, fused, {v for v in results if sensitivity.reason_to_keep(v, BF16)})
+
+
+def _rewrite(
+    program: Program,
+    region: Region,
+    sharding: Sharding | None,
+    tiles: AttentionTiles,
+    fuser: Fuser | None,
+) -> list[Node]:
+    """Returns the products that now make these scores again, in a backward loop."""
+    scores, head = region.scores, region.scores.producer
+    stacks = stacks_of(program, head.block)
+    layout = _obstacle(region, stacks) or _lay_out(program, region, sharding, tiles, fuser)
+    if isinstance(layout, Reason):
+        program.record("kept", head, layout)
+        return []
+    assert sharding is not None
+    copies = _unstack(program, region, layout, stacks) if stacks else []
+    _remove_barriers(program, region)
+    unfused = ""
+    if fuser and fuser.is_worthwhile(layout.grid):
+        if (why := fuser.fuse(Region.around(scores), layout.grid, sharding)) is None:
+            return copies
+        unfused = f"; no fused kernel is called, since {why}"
+    order_operands(program, Region.around(scores))
+    region = Region.around(scores)
+    layout = _lay_out(program, region, sharding, tiles, None)
+    if isinstance(layout, Reason):
+        program.record("kept", head, layout)
+    else:
+        _tile(program, region, layout, unfused)
+    return copies
 
 
 def _may_be_scores(node: Node, tiles: AttentionTiles) -> bool:
@@ -102,7 +143,11 @@ def _obstacle(region: Region, stacks: list[Stack]) -> Reason | None:
 
 
 def _lay_out(
-    program: Program, region: Region, sharding: Sharding | None, tiles: AttentionTiles
+    program: Program,
+    region: Region,
+    sharding: Sharding | None,
+    tiles: AttentionTiles,
+    fuser: Fuser | None,
 ) -> _Layout | Reason:
     shape = region.scores.shape
     if sharding is None:
@@ -113,8 +158,10 @@ def _lay_out(
     middle = len(axes.batch[0]) + len(axes.free[0])
     sides = range(len(axes.batch[0]), middle), range(middle, len(shape))
     left, right = (max(side, key=shape.__getitem__) for side in sides)
-    if not is_worth_tiling(local, (shape[left], shape[right]), tiles):
-        return _whole("attention-short", "there are too few of them for tiles to pay")
+    short = _whole("attention-short", "there are too few of them for tiles to pay")
+    is_long = is_worth_tiling(local, (shape[left], shape[right]), tiles)
+    if not is_long and not (fuser and fuser.is_worthwhile(Grid(local, left, right, {}))):
+        return short
     if sharding.dims[left] or sharding.dims[right]:
         remedy = "shard by batch or by head, or use shard_map"
         return _whole("attention-sharded", "the compiler shards the sequence", remedy)
@@ -125,6 +172,8 @@ def _lay_out(
         return _whole("attention-whole", "an op needs all their rows at once")
     queries, keys = (left, right) if left in cuts else (right, left)
     grid = choose_grid(local, queries, keys, [a for a in cuts if a not in (left, right)], tiles)
+    if not is_long and fuser and (why := fuser.obstacle(region, grid, sharding)):
+        return dataclasses.replace(short, text=f"{short.text}, and {why}")
     cuts = {axis: cuts[axis] for axis in grid.sizes}
     if along_keys := region.cut(program, keys, may_combine=True):
         cuts[keys] = along_keys
@@ -158,21 +207,18 @@ def _remove_barriers(program: Program, region: Region) -> None:
             steps.retire(program, link)
 
 
-def _tile(program: Program, region: Region, layout: _Layout) -> None:
+def _tile(program: Program, region: Region, layout: _Layout, note: str) -> None:
     grid, shares, replaced = layout.grid, [], results_of(region.in_order(program))
     for phase in phases(program, region):
         recipe, parts = _recipe(program, region, layout, phase.results)
         skipping = find_skipping(recipe, parts, grid) if grid.keys in layout.cuts else None
         last = phase.results[-1].producer
         totals = TileLoop(program, recipe, parts, grid).build(Place.before(last), skipping)
-        for value, total in zip(phase.results, totals, strict=True):
-            program.replace(value, total, region.outside_users(value))
-        for node in phase.followers:
-            program.move_before(node, last)
+        replace_results(program, region, phase, totals)
         widths = skipping.widths if skipping else [grid.shape[grid.keys]]
         shares.append(1 - sum(widths) / len(widths) / grid.shape[grid.keys])
     text = f"its attention is computed {grid.rows:,} queries at a time, and no scores are stored"
     if max(shares):
         text += f"; {sum(shares) / len(shares):.0%} of them are masked, and skipped"
-    program.record("rewritten", region.scores.producer, Reason("attention-tiled", text))
+    program.record("rewritten", region.scores.producer, Reason("attention-tiled", text + note))
     steps.erase_dead(program, replaced)

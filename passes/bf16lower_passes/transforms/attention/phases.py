@@ -43,6 +43,15 @@ def phases(program: Program, region: Region) -> Iterator[Phase]:
         yield Phase(results, passed[:count])
 
 
+def replace_results(program: Program, region: Region, phase: Phase, made: list[Value]) -> None:
+    """Use what was `made`, just before the phase's last result, in place of its results."""
+    last = phase.results[-1].producer
+    for value, new in zip(phase.results, made, strict=True):
+        program.replace(value, new, region.outside_users(value))
+    for node in phase.followers:
+        program.move_before(node, last)
+
+
 def _readers(program: Program, node: Node) -> Iterable[Node]:
     """`Graph.ops_reading`, but from the index where that is enough, which is much faster."""
     users = [user for value in node.outputs for user in value.users]

@@ -78,7 +78,7 @@ def plan(
             chosen = {axis: cut[node] for axis, cut in cuts.items() if node in cut}
             found[part] = _instruction(steps.Step(node, tuple(node.inputs)), chosen)
         elif value in region.derived or is_wanted(part) or _is_constant(program, value):
-            found[part] = _source_instruction(program, part, value in region.derived)
+            found[part] = source_instruction(program, part, value in region.derived)
         else:
             found[part] = None
         return _inputs(found[part])
@@ -157,7 +157,8 @@ def _instruction(step: steps.Step, chosen: Mapping[int, steps.Split]) -> Instruc
     return Instruction(step.node, tuple(parts), combined)
 
 
-def _source_instruction(program: Program, part: Part, is_derived: bool) -> Instruction | None:
+def source_instruction(program: Program, part: Part, is_derived: bool) -> Instruction | None:
+    """How to compute `part` from tiles of its inputs. None if it can only be read."""
     node = part.value.producer
     if node.role is Role.CONSTANT and splat_value(node) is not None:
         return Instruction(node, (), frozenset())

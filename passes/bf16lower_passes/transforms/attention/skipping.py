@@ -125,7 +125,7 @@ class _Proof:
             if (number := splat_value(value.producer)) is not None:
                 number = float(bool(number)) if value.dtype == "i1" else number
                 return intervals.in_format(between(number, number), value.dtype)
-            if (table := _elements(value)) is not None:
+            if (table := constant_elements(value)) is not None:
                 return between(*(self._per_tile(part, table, f) for f in (np.minimum, np.maximum)))
         if not value.is_float:
             return intervals.anything(value.dtype)
@@ -148,7 +148,7 @@ def _are_weights(terms: Value) -> bool:
     return any(value.producer.name == "exponential" for value in behind)
 
 
-def _elements(constant: Value) -> np.ndarray | None:
+def constant_elements(constant: Value) -> np.ndarray | None:
     attribute = constant.producer.attribute("value")
     is_readable = constant.dtype in ("i1", "i32", "f32")
     return (

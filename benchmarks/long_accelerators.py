@@ -1,0 +1,88 @@
+"""Compile GPT-2 small's step for one H100 or one TPU v5e chip, beside the expert's, and check it.
+
+Run it through `make check-accelerators`, which takes the network away first.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import long_models
+import transformer
+from accelerators import GPU_SPEC, Figures, absent_devices, check_offline
+from bf16lower import Policy, precision_lower
+from timing import markdown
+
+# The most of the expert's temporary memory, and of the bytes that the expert accesses.
+LIMITS = {"gpu": (0.8, 1.1), "tpu": (1.0, None)}
+DEVICELESS_CUDNN = "--xla_gpu_cudnn_deviceless_compilation_mode=CUDNN_DEVICELESS_COMPILATION_ALWAYS"
+WAYS = ("f32", "by-hand", "expert", "tiled", "lowered")
+
+
+def step_of(way: str, target: str) -> Any:
+    losses = {
+        "by-hand": transformer.by_hand(long_models.loss),
+        "expert": long_models.expert_loss(target),
+    }
+    step = transformer.train_step(losses.get(way, long_models.loss))
+    if way in ("tiled", "lowered"):
+        policy = Policy(attention="tiled") if way == "tiled" else None
+        return precision_lower(step, policy, donate_argnums=(0, 1))
+    return jax.jit(step, donate_argnums=(0, 1))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=LIMITS)
+    parser.add_argument("--gpu-spec", type=Path, default=GPU_SPEC, help="XLA's H100 description")
+    parser.add_argument("--also", nargs="+", choices=["f32", "by-hand", "tiled"], default=[])
+    parser.add_argument("--dump", type=Path, help="a folder for the optimized HLO")
+    options = parser.parse_args(arguments)
+    check_offline(parser, options)
+    if options.target == "gpu":
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {DEVICELESS_CUDNN}"
+    jax.config.update("jax_platforms", "cpu")
+    device = absent_devices(options.target, options.gpu_spec)[0]
+
+    config = long_models.GPT2_SMALL
+    params = jax.eval_shape(lambda: long_models.init(config))
+    shapes = params, jax.eval_shape(transformer.OPTIMIZER.init, params), transformer.tokens(config)
+    sharding = NamedSharding(Mesh(np.array([device]), ("data",)), PartitionSpec())
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
+    steps = {w: step_of(w, options.target) for w in WAYS if w in (*options.also, "expert", "lowered")}
+    figures = {
+        way: Figures.of(step.lower(*args), options.dump and options.dump / f"gpt2-{way}.hlo")
+        for way, step in steps.items()
+    }
+
+    expert, ours = figures["expert"], figures["lowered"]
+    rows = [["GPT-2 small, 8 × 1,024", "temporary MiB", "bytes accessed, MiB"]]
+    for way, each in figures.items():
+        pairs = [(each.temporary_bytes, expert.temporary_bytes), (each.accessed_bytes, expert.accessed_bytes)]
+        rows.append([way, *(f"{a / 2**20:,.0f} ({a / b:.2f}×)" for a, b in pairs)])
+    print(f"\nOne {device.device_kind}, jax {jax.__version__}: compiled, not run.\n")
+    print(markdown(rows), end="\n\n")
+
+    codes = [decision.code for decision in steps["lowered"].report(*args).decisions]
+    memory, accessed = LIMITS[options.target]
+    checks = {
+        "all attention is fused": codes.count("attention-fused") == config.layers,
+        f"temporary memory is at most {memory}× the expert's": ours.temporary_bytes <= memory * expert.temporary_bytes,
+    }
+    if accessed:
+        claim = f"bytes accessed are at most {accessed}× the expert's"
+        checks[claim] = ours.accessed_bytes <= accessed * expert.accessed_bytes
+    for claim, holds in checks.items():
+        print(f"{'Holds' if holds else 'FAILED'}: {claim}")
+    return 0 if all(checks.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,216 @@
+"""The match is run on a CPU, with the kernels' plain form in their place."""
+
+import dataclasses
+import functools
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.experimental.pallas import tpu as pallas_tpu
+
+import attention_variants as variants
+from attention_variants import causal, distance, masked, mix, scanned, scores_of, with_gradient
+from bf16lower import Policy, precision_lower, to_bf16
+from bf16lower_kernels import attention as kernels
+from bf16lower_passes.targets import HARDWARE, AttentionTiles, FusedAttention
+from support import error, normal
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+ALL = Policy(matmul="all", check="off")
+
+
+def plain_form(q, k, v, scale, window):
+    apart = distance(q, k)
+    mask = (apart >= 0) & (apart < window) if window else None
+    wide = (x.astype(jnp.float32) for x in (q, k, v))
+    return jax.nn.dot_product_attention(*wide, mask=mask, scale=scale).astype(q.dtype)
+
+
+def give_the_cpu(monkeypatch, kernel, **limits):
+    fused = FusedAttention(kernel.__name__, "a kernel", "cpu", 1, True, shortest=32)
+    tiles = AttentionTiles(shortest=40, fewest_scores=1, rows=24, elements=3072)
+    changes = {"fused_attention": dataclasses.replace(fused, **limits), "attention_tiles": tiles}
+    monkeypatch.setitem(kernels.KERNELS, kernel.__name__, kernel)
+    for name in ("cpu", "cpu-bf16"):
+        monkeypatch.setitem(HARDWARE, name, dataclasses.replace(HARDWARE[name], **changes))
+
+
+@pytest.fixture
+def plain_kernel(monkeypatch):
+    give_the_cpu(monkeypatch, plain_form)
+
+
+def arguments(batch=2, length=48, heads=4, size=8):
+    return [normal(batch, length, heads, size, seed=seed) for seed in range(3)]
+
+
+def lines(lowered, *args):
+    return [d for d in lowered.report(*args).decisions if d.stage == "bf16-attention"]
+
+
+def assert_fused_and_close(fun, *args, given=None):
+    lowered, given = precision_lower(fun, ALL, state=()), given or args
+    found = lines(lowered, *given)
+    assert {line.code for line in found} == {"attention-fused"}, [line.reason for line in found]
+    for got, want in zip(
+        *map(jax.tree.leaves, (lowered(*given), jax.jit(fun)(*args))), strict=True
+    ):
+        assert error(got, want) < 0.02
+    return lowered
+
+
+def heads_first(q, k, v):
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    scores = (q * 0.3) @ k.mT - 1e4 * (distance(q.swapaxes(1, 2), k.swapaxes(1, 2)) < 0)
+    terms = jnp.exp(scores - scores.max(-1, keepdims=True))
+    return ((terms / terms.sum(-1, keepdims=True)) @ v).swapaxes(1, 2)
+
+
+def keys_first(q, k, v):
+    scores = jnp.einsum("bkhd,bqhd->hbkq", k, q) * 0.2
+    scores = jnp.where(jnp.triu(jnp.ones(scores.shape[2:], bool)), scores, -1e9)
+    return jnp.einsum("hbkq,bkhd->bqhd", jnp.exp(jax.nn.log_softmax(scores, -2)), v)
+
+
+def named(names):
+    return {name: getattr(variants, name) for name in names.split()}
+
+
+FUSED = {
+    **named("grouped windowed added_mask cross"),
+    "heads first": heads_first,
+    "keys first": keys_first,
+    "one array for all": lambda q, k, v: causal(q, q, q) + k * v,
+    "scan": scanned(causal),
+    "remat": jax.checkpoint(variants.library),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_what_a_kernel_computes_is_given_to_it(name, plain_kernel):
+    assert_fused_and_close(with_gradient(FUSED[name]), *arguments())
+
+
+def test_bf16_as_written_and_a_forward_pass_alone(plain_kernel):
+    args = arguments(batch=1)
+    assert_fused_and_close(with_gradient(variants.library), *args, given=to_bf16(args))
+    assert_fused_and_close(causal, *args)
+
+
+def test_the_attention_of_flax_and_equinox(plain_kernel):
+    linen, equinox = map(pytest.importorskip, ("flax.linen", "equinox"))
+    layer = equinox.nn.MultiheadAttention(2, 16, key=jax.random.key(0))
+
+    def loss(x):
+        heads, mask = x.reshape(2, 48, 2, 8), linen.make_causal_mask(x[..., 0])
+        x = linen.dot_product_attention(heads, heads / 2, jnp.tanh(heads), mask=mask)
+        x = jax.vmap(lambda x: layer(x, x, x, jnp.tri(48, dtype=bool)))(x.reshape(2, 48, 16))
+        return jnp.square(x).sum()
+
+    assert_fused_and_close(jax.grad(loss), normal(2, 48, 16))
+
+
+@pytest.mark.parametrize("spec", [P("x"), P(None, None, "x")])
+def test_each_device_calls_the_kernel_on_its_share(spec, plain_kernel):
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    args = jax.device_put(arguments(), jax.NamedSharding(mesh, spec))
+    lowered = assert_fused_and_close(with_gradient(variants.grouped if spec[0] else causal), *args)
+    assert "all-gather" not in lowered.lower(*args).compile().as_text()
+
+
+def where(mask_of, fill=-jnp.inf):
+    return lambda q, k, v: masked(q, k, v, mask_of(distance(q, k)), fill)
+
+
+def with_scores(change):
+    return lambda q, k, v: mix(jax.nn.softmax(change(scores_of(q, k))), v)
+
+
+@jax.custom_jvp
+def with_half_the_gradient(x):
+    return x
+
+
+with_half_the_gradient.defjvp(lambda x, dx: (x[0], dx[0] / 2))
+AT = np.arange(48)
+LOOKALIKES = {
+    **named("over_the_queries alibi capped dropout padded with_a_sink divided_last"),
+    "one key too many": where(lambda apart: apart >= -1),
+    "one key too few": where(lambda apart: apart > 0, -1e9),
+    "the future": where(lambda apart: apart <= 0),
+    "one element differs": where(lambda d: (d >= 0) ^ ((AT == 30)[:, None] & (AT == 17))),
+    "a mask that only lowers": where(lambda apart: apart >= 0, -1e3),
+    "a cap that is seldom reached": with_scores(lambda scores: jnp.minimum(scores, 1e3)),
+    "a scale for each head": with_scores(lambda s: s * jnp.array([1, 1, 1, 2.0])[:, None, None]),
+    "a scale that grows": with_scores(lambda s: s * jnp.where(AT < 40, 1, 1.1)[:, None]),
+    "a slight bend": with_scores(lambda scores: scores + 1e-6 * scores * scores),
+    "another gradient": with_scores(with_half_the_gradient),
+    "other weights": lambda q, k, v: mix(1.001 * jax.nn.softmax(scores_of(q, k)), v),
+    "a learned scale": lambda q, k, v: with_scores(lambda s: s * v[0, 0, 0, 0])(q, k, v),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_what_only_looks_like_it_is_tiled(name, plain_kernel):
+    (line,) = lines(precision_lower(with_gradient(LOOKALIKES[name]), ALL), *arguments())
+    assert line.code == "attention-tiled"
+    assert "no fused kernel is called, since" in line.reason
+    assert "bf16" not in line.reason
+
+
+def test_what_the_policy_or_the_kernel_rules_out(monkeypatch):
+    give_the_cpu(monkeypatch, plain_form, has_windows=False, length_step=16)
+
+    def reason(attend, policy=ALL, **sizes):
+        (line,) = lines(precision_lower(attend, policy), *arguments(**sizes))
+        assert line.code != "attention-fused"
+        return line.reason
+
+    assert "sliding window" in reason(variants.windowed)
+    assert "16 divides" in reason(causal, length=56)
+    assert "heads of this size" in reason(causal, size=12)
+    assert "not all in bf16" in reason(causal, Policy(matmul="all", keep=["matmul#0"]))
+    assert "kernel" not in reason(causal, Policy(matmul="all", attention="tiled"))
+    assert "too few of them for tiles to pay, and" in reason(variants.alibi, length=32)
+    assert_fused_and_close(with_gradient(scanned(causal)), *arguments(length=32))
+
+
+def test_the_kernel_of_the_tpu_in_the_interpreter(monkeypatch):
+    give_the_cpu(monkeypatch, kernels.pallas, length_step=128)
+    pallas_tpu.set_tpu_interpret_mode(True)  # For every thread, since kernels have their own.
+    try:
+        assert_fused_and_close(with_gradient(variants.grouped), *arguments(batch=1, length=384))
+    finally:
+        pallas_tpu.set_tpu_interpret_mode(None)
+
+
+@pytest.mark.parametrize(
+    ("platform", "call"), [("cuda", "fmhaSoftmax"), ("tpu", "tpu_custom_call")]
+)
+def test_an_export_calls_a_kernel_only_when_asked(platform, call, monkeypatch):
+    installed = types.SimpleNamespace(cudnn_get_version=lambda: 91900)
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.cuda_versions", installed)
+    shapes = [jax.ShapeDtypeStruct((2, 1024, 4, 64), "float32")] * 3
+    lower = functools.partial(precision_lower, with_gradient(causal))
+    text = lower(ALL).trace(*shapes).lower(lowering_platforms=(platform,)).as_text()
+    assert text.count(call) >= 2
+    assert "1024x1024" not in text
+    unchecked = [
+        jax.export.DisabledSafetyCheck.custom_call(f"__cudnn$fmhaSoftmax{kind}")
+        for kind in ("", "Backward")
+    ]
+    for mode in ("auto", "fused"):
+        step = lower(Policy(attention=mode))
+        exported = jax.export.export(step, platforms=[platform], disabled_checks=unchecked)(*shapes)
+        assert (call in exported.mlir_module()) == (mode == "fused")
+
+
+def test_without_cudnn_the_report_says_so(monkeypatch):
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.cuda_versions", None)
+    shapes = [jax.ShapeDtypeStruct((8, 1024, 8, 32), "float32")] * 3
+    (line,) = lines(precision_lower(causal, Policy(attention="fused"), target="gpu"), *shapes)
+    assert line.code == "attention-tiled"
+    assert "cuDNN is not detected" in line.reason
