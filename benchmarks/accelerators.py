@@ -168,13 +168,8 @@ def check(target: str, name: str, mesh: Mesh, dump: Path | None) -> list[str]:
     return [f"{name}: {claim}" for claim, holds in results if not holds]
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("target", choices=["gpu", "tpu"])
-    parser.add_argument("--gpu-spec", type=Path, default=GPU_SPEC, help="XLA's H100 description")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--dump", type=Path, help="a folder for the optimized HLO")
-    options = parser.parse_args(arguments)
+def check_offline(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    """Stop with a message unless a compile with no device can go ahead."""
     if options.target == "gpu" and not options.gpu_spec.is_file():
         parser.error(
             f"there is no H100 description at {options.gpu_spec}; pass XLA's h100_sxm.txtpb as "
@@ -187,6 +182,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
     if options.dump:
         options.dump.mkdir(parents=True, exist_ok=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=["gpu", "tpu"])
+    parser.add_argument("--gpu-spec", type=Path, default=GPU_SPEC, help="XLA's H100 description")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--dump", type=Path, help="a folder for the optimized HLO")
+    options = parser.parse_args(arguments)
+    check_offline(parser, options)
 
     jax.config.update("jax_platforms", "cpu")
     devices = absent_devices(options.target, options.gpu_spec)

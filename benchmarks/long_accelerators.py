@@ -56,7 +56,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     shapes = params, jax.eval_shape(transformer.OPTIMIZER.init, params), transformer.tokens(config)
     sharding = NamedSharding(Mesh(np.array([device]), ("data",)), PartitionSpec())
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
-    steps = {w: step_of(w, options.target) for w in WAYS if w in (*options.also, "expert", "lowered")}
+    steps = {
+        w: step_of(w, options.target) for w in WAYS if w in (*options.also, "expert", "lowered")
+    }
     figures = {
         way: Figures.of(step.lower(*args), options.dump and options.dump / f"gpt2-{way}.hlo")
         for way, step in steps.items()
@@ -65,7 +67,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     expert, ours = figures["expert"], figures["lowered"]
     rows = [["GPT-2 small, 8 × 1,024", "temporary MiB", "bytes accessed, MiB"]]
     for way, each in figures.items():
-        pairs = [(each.temporary_bytes, expert.temporary_bytes), (each.accessed_bytes, expert.accessed_bytes)]
+        pairs = [
+            (each.temporary_bytes, expert.temporary_bytes),
+            (each.accessed_bytes, expert.accessed_bytes),
+        ]
         rows.append([way, *(f"{a / 2**20:,.0f} ({a / b:.2f}×)" for a, b in pairs)])
     print(f"\nOne {device.device_kind}, jax {jax.__version__}: compiled, not run.\n")
     print(markdown(rows), end="\n\n")
@@ -74,7 +79,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     memory, accessed = LIMITS[options.target]
     checks = {
         "all attention is fused": codes.count("attention-fused") == config.layers,
-        f"temporary memory is at most {memory}× the expert's": ours.temporary_bytes <= memory * expert.temporary_bytes,
+        f"temporary memory is at most {memory}× the expert's": ours.temporary_bytes
+        <= memory * expert.temporary_bytes,
     }
     if accessed:
         claim = f"bytes accessed are at most {accessed}× the expert's"

@@ -77,6 +77,12 @@ def is_tiled(lowered, *args):
     return any("rows at a time" in d.reason for d in decisions(lowered.report(*args), "rewritten"))
 
 
+def test_the_gradient_of_a_label_needs_no_scatter_in_a_tile(small_tiles):
+    fun, args = gradient_of(by_hand), arguments()
+    assert "stablehlo.scatter" in jax.jit(fun).lower(*args).as_text()
+    assert "stablehlo.scatter" not in precision_lower(fun, F32).lower(*args).as_text()
+
+
 def assert_tiled_and_equal(fun, *args):
     lowered = precision_lower(fun, F32)
     assert is_tiled(lowered, *args)

@@ -18,7 +18,7 @@ from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.ir.walks import results_of
+from bf16lower_passes.ir.walks import downstream, results_of, with_roles
 from bf16lower_passes.sensitivity import Sensitivity
 from bf16lower_passes.targets import HARDWARE, AttentionTiles
 from bf16lower_passes.transforms.attention import steps
@@ -72,9 +72,18 @@ def _fuser(program: Program, options: Attention, regions: list[Region]) -> Fuser
         node.output
         for region in regions
         for node in region.members - region.roots
-        if node.role is Role.CONTRACTION and node.output.dtype == "f32"
+        if node.role is Role.CONTRACTION and not _is_rounded(node.output)
     )
     return Fuser(program, fused, {v for v in results if sensitivity.reason_to_keep(v, BF16)})
+
+
+def _is_rounded(result: Value) -> bool:
+    """Whether the program uses `result` only in bf16, as it stands."""
+    views = downstream([result], with_roles({Role.LAYOUT}))
+    readers = (user for view in views for user in view.users if user.role is not Role.LAYOUT)
+    return result.dtype == "bf16" or all(
+        reader.role is Role.CAST and reader.output.dtype == "bf16" for reader in readers
+    )
 
 
 def _rewrite(

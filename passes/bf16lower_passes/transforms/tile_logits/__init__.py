@@ -20,6 +20,7 @@ from bf16lower_passes.rewrites.splitting import splits
 from bf16lower_passes.rewrites.tiling import Tiling
 from bf16lower_passes.targets import HARDWARE, Hardware
 from bf16lower_passes.transforms.tile_logits.on_devices import run_on_each_device
+from bf16lower_passes.transforms.tile_logits.one_hot import scatter_as_one_hot
 from bf16lower_passes.transforms.tile_logits.row_lookups import batch_by_rows
 
 FEWEST_LOGITS = 2**24
@@ -33,6 +34,10 @@ def run(program: Program, options: TileLogits) -> None:
             region = large_region(program, head.output)
             if any(map(_is_softmax, region)) and not any(map(keep.covers, region)):
                 _tile(program, head, hardware)
+    tiled = {node.block for node in program.with_role(Role.CONTRACTION) if node.has(Mark.TILED)}
+    for node in program.with_role(Role.SCATTER_ADD) if tiled else ():
+        if node.block in tiled and node.block.owner is not None:
+            scatter_as_one_hot(program, node)
 
 
 def _is_large_head(node: Node, hardware: Hardware, devices: int = 1) -> bool:

@@ -50,7 +50,9 @@ class KernelCalls:
         """The results of one phase."""
         program, kinds = self._program, [self._match.results[part] for part in results]
         q, k, v = self._qkv
-        inputs = [(program.convert(place, part.value, "bf16"), self._dims(part)) for part in self._qkv]
+        inputs = [
+            (program.convert(place, part.value, "bf16"), self._dims(part)) for part in self._qkv
+        ]
         if not self._made:
             self._made = self._call(place, self._forward, inputs, [q])
         found = self._made[:1]
