@@ -16,7 +16,13 @@ import jax
 from jaxlib.mlir import ir
 
 _PRIVATE_NAMES = {
-    "core": ("trace_state_clean", "unsafe_am_i_under_a_jit", "positional_effects", "AbstractToken"),
+    "core": (
+        "trace_state_clean",
+        "trace_ctx.is_top_level",
+        "unsafe_am_i_under_a_jit",
+        "positional_effects",
+        "AbstractToken",
+    ),
     "pjit": ("jit_p", "make_jit", "_resolve_and_lower"),
     "interpreters.batching": ("bdim_at_front", "fancy_primitive_batchers"),
     "interpreters.mlir": ("_lowerings", "lower_per_platform", "ModuleContext.replace"),
@@ -41,6 +47,11 @@ def require_private_names() -> None:
 
 def is_tracing() -> bool:
     return not _private("core").trace_state_clean()
+
+
+def top_level_test() -> Callable[[], bool]:
+    """A test that implies `not is_tracing()`, at half its cost."""
+    return _private("core").trace_ctx.is_top_level  # type: ignore[no-any-return]
 
 
 def is_staging() -> bool:

@@ -1,6 +1,6 @@
 """Round values stochastically, each with the noise of its own site, iteration and shard."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 from jaxlib.mlir import ir
@@ -13,6 +13,8 @@ from bf16lower_passes.ir.op_table import BRANCHES, ISOLATED
 from bf16lower_passes.ir.shardings import enclosing_mesh, manual_axes, manual_computations
 from bf16lower_passes.rewrites.kernel_calls import call_kernel, call_shared_kernel
 from bf16lower_passes.rewrites.region_operands import RegionOperands, pass_sharded
+
+_TINY = 1024  # Elements. To start a kernel for the key alone would cost more than to round these.
 
 
 def entry_of(program: Program, block: Block) -> Entry | None:
@@ -40,12 +42,13 @@ class Noise:
     none to give, the program's step counters stand in.
     """
 
-    def __init__(self, program: Program, seed: int | None) -> None:
+    def __init__(self, program: Program, seed: int | None, casts: Collection[Node]) -> None:
         from bf16lower_kernels import rounding
 
         self._kernels = rounding
         self._program = program
         self._seed = seed
+        self._is_tiny = len(casts) <= 2 and sum(cast.output.size for cast in casts) <= _TINY
         self._reach = RegionOperands(program)
         self._has_key = program.caller is None or program.caller.key == "given"
         self._counters = [] if self._has_key else step_counters(program, program.entries[0])
@@ -77,6 +80,8 @@ class Noise:
 
         As operands, they let leaves of one shape share a kernel.
         """
+        if self._is_tiny:
+            return words
         hidden = [self._program.barrier(Place.after(word), word) for word in words]
         for word in hidden:
             self._program.mark(word.producer, Mark.NOISE)

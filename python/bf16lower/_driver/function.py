@@ -14,7 +14,7 @@ from bf16lower._check.checker import Checker
 from bf16lower._check.comparison import Comparison, comparison_of
 from bf16lower._check.trials import Trials
 from bf16lower._driver import pickling
-from bf16lower._driver.route import Args, Kwargs, NeedsBox, Route
+from bf16lower._driver.route import UNUSUAL, Args, Kwargs, NeedsBox, Route
 from bf16lower._driver.stages import Traced
 from bf16lower._jitting import bodies, frameworks, jit_options
 from bf16lower._jitting.counter import Counter, Placement, abstract_key, traced_key
@@ -71,6 +71,11 @@ class LoweredFunction:
         return self._checker.repaired or self._policy or get_policy()
 
     def __call__(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Any:
+        policy, route = self._latest
+        if rounding_key is None and policy is (self._policy or get_policy()):
+            returned = route.call_if_usual(self._counter, args, kwargs)
+            if returned is not UNUSUAL:
+                return returned
         return self._call(rounding_key, args, kwargs)
 
     def trace(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Traced:
@@ -262,6 +267,11 @@ class UneditedFunction(LoweredFunction):
     """One that a program made with `jax.jit`. Every keyword is the program's own."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        policy, route = self._latest
+        if policy is (self._policy or get_policy()):
+            returned = route.call_if_usual(self._counter, args, kwargs)
+            if returned is not UNUSUAL:
+                return returned
         return self._call(None, args, kwargs)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Traced:

@@ -16,7 +16,7 @@ from bf16lower._check.checker import Checker
 from bf16lower._check.trials import Trials
 from bf16lower._check.watching import Watch
 from bf16lower._jitting import bodies, frameworks
-from bf16lower._jitting.counter import Placement, key_of
+from bf16lower._jitting.counter import Counter, Placement, key_of, key_of_step
 from bf16lower._jitting.forms import Form, Forms
 from bf16lower._jitting.tagging import may_round
 from bf16lower._lowering.listeners import quietly
@@ -25,6 +25,8 @@ from bf16lower._lowering.outermost import NewSignature, Rewriting, gate, rewriti
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
+UNUSUAL = object()
+_NO_CALL = (-1, None, False)
 
 
 class NeedsBox(Exception):
@@ -48,6 +50,9 @@ class Route:
         self._checks = policy.check != "off"
         self._period = policy.check_every if self._checks else None
         self._calls_since_check = 0
+        self._is_top_level = _compat.top_level_test()
+        # Of the last call: how many arguments it had, its jit, and whether that takes a key.
+        self._usual: tuple[int, Any, bool] = _NO_CALL
         kinds = {bodies.Bare: Form.BARE, bodies.Keyless: Form.KEYLESS, bodies.Keyed: Form.KEYED}
         self._marks = {forms.body(kind).__name__: form for kind, form in kinds.items()}
 
@@ -55,6 +60,32 @@ class Route:
     def is_outdated(self) -> bool:
         """Whether a repair has changed its settings."""
         return self._checker.repairs != self._repairs
+
+    def call_if_usual(self, counter: Counter, args: Args, kwargs: Kwargs) -> Any:
+        """`call` in one frame, for a call like the last. Otherwise `UNUSUAL`, with nothing run."""
+        checker, (count, jitted, is_keyed) = self._checker, self._usual
+        if (
+            count != len(args)
+            or checker.watch is not None
+            or checker.repairs != self._repairs
+            or not self._is_top_level()
+            or jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        ):
+            return UNUSUAL
+        outer, gate.watcher, step = gate.watcher, self, counter.take()
+        try:
+            if is_keyed:
+                return jitted(key_of_step(step, self._placement), *args, **kwargs)
+            return jitted(*args, **kwargs)
+        except BaseException as error:
+            counter.give_back(step)
+            if isinstance(error, NewSignature):
+                return UNUSUAL
+            gate.watcher = None
+            self._name_any_device_conflict(error, args, kwargs)
+            raise
+        finally:
+            gate.watcher = outer
 
     def call(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
         if self._has_met_nnx and self._needs_box(args, kwargs):
@@ -94,11 +125,16 @@ class Route:
                 self._met.clear()
                 raise
         except ValueError as error:
-            if self._form is Form.KEYED and "incompatible devices" in str(error):
-                self._forms.plain.lower(*args, **kwargs)  # So that JAX names the user's argument.
+            self._name_any_device_conflict(error, args, kwargs)
             raise
         finally:
             gate.watcher, self._thread.call = outer
+
+    def _name_any_device_conflict(self, error: BaseException, args: Args, kwargs: Kwargs) -> None:
+        """Let JAX raise it again without the key, so that it names the user's argument."""
+        is_conflict = isinstance(error, ValueError) and "incompatible devices" in str(error)
+        if is_conflict and self._form is Form.KEYED:
+            self._forms.plain.lower(*args, **kwargs)
 
     def stops_tracing(self, mark: Mark, args: Args, kwargs: Kwargs) -> bool:
         form = self._marks.get(mark)
@@ -132,14 +168,16 @@ class Route:
         return self._may_box and frameworks.has_nnx_object(list(dynamic.values()))
 
     def _dispatch(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
-        if self._form is Form.KEYED:
-            return self._forms.keyed(len(args))(key_of(key, self._placement), *args, **kwargs)
-        jitted = self._forms.bare if self._form is Form.BARE else self._forms.keyless
+        jitted, is_keyed = self._forms.jitted(self._form, len(args)), self._form is Form.KEYED
+        if self._period is None and not self._has_met_nnx:
+            self._usual = len(args), jitted, is_keyed
+        if is_keyed:
+            return jitted(key_of(key, self._placement), *args, **kwargs)
         return jitted(*args, **kwargs)
 
     def _call_carefully(self, key: Any, args: Args, kwargs: Kwargs, is_due: bool) -> Any:
         if self._needs_box(args, kwargs):
-            self._has_met_nnx = True
+            self._has_met_nnx, self._usual = True, _NO_CALL
             raise NeedsBox
         if self._form is not Form.KEYED:
             self._form = max(self._form, self._forms.form_for(args, kwargs))

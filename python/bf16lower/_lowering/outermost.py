@@ -22,7 +22,10 @@ from bf16lower_passes.report import Report
 
 
 class NewSignature(Exception):
-    """Stops a call before it has run anything, so that the decorator can look at its arguments."""
+    """Stops a call before it has run anything, so that the decorator can look at its arguments.
+
+    It holds the `Rewriting`, if the call got as far as that.
+    """
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +85,7 @@ def lower_outermost(jax_function: Callable[..., Any], *arguments: Any, **params:
             _rewritings[computation] = Rewriting(original, report, rounds, len(reports) > 1)
     rewriting = _rewritings[computation]
     if gate.watcher is not None and gate.watcher.stops_running(mark, rewriting):
-        raise NewSignature
+        raise NewSignature(rewriting)
     if mark.settings.inspect is None:
         # A derivative has lost its arguments' names.
         is_whole = params["jaxpr"].jaxpr.debug_info.arg_names is not None

@@ -41,7 +41,7 @@ def run(program: Program, options: StochasticRound) -> None:
     if sites:
         variation = VaryingAxes(program)
         axes = {cast: variation.axes(cast.output) for cast in sites}
-        noise = Noise(program, options.seed)
+        noise = Noise(program, options.seed, sites)
         for cast, site in sites.items():
             noise.replace(cast, site, axes[cast])
 

@@ -17,7 +17,7 @@ def run(program: Program, options: StoreState) -> None:
     for entry, pairs in found:
         casts |= _store(program, entry, pairs)
     if casts:
-        noise = Noise(program, options.seed)
+        noise = Noise(program, options.seed, casts)
         for number, (cast, name) in enumerate(casts.items()):
             noise.replace(cast, ("stored", name, number), ())
     elif not any(pairs for _, pairs in found):

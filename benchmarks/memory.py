@@ -1,0 +1,71 @@
+"""Temporary memory of each workload, as compiled for one target: lowered, beside f32.
+
+Exits with 1 if a workload needs more than f32 does. A GPU or TPU need not be present: run it
+through `make check-accelerators`, which takes the network away first.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from accelerators import GPU_SPEC, absent_devices, check_offline
+from bf16lower import precision_lower, to_bf16
+from timing import markdown
+from transformer import OPTIMIZER, train_step
+from workloads import WORKLOADS, Workload
+
+
+def temporary_bytes(workload: Workload, jit: Callable[..., Any], in_bf16: bool, device: Any) -> int:
+    def arguments() -> Any:
+        stored, params = to_bf16 if in_bf16 else lambda tree: tree, workload.params
+        first = (params, OPTIMIZER.init(params)) if workload.cache is None else (workload.cache, params)
+        return *stored(first), *workload.batch
+
+    if workload.cache is None:
+        step = jit(train_step(workload.model), donate_argnums=(0, 1))
+    else:
+        step = jit(workload.model, donate_argnums=0)
+    sharding = NamedSharding(Mesh(np.array([device]), ("data",)), PartitionSpec())
+    shapes = jax.tree.map(lambda x: x.update(sharding=sharding), jax.eval_shape(arguments))
+    return int(step.lower(*shapes).compile().memory_analysis().temp_size_in_bytes)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=["cpu", "cpu-bf16", "gpu", "tpu"])
+    parser.add_argument("--gpu-spec", type=Path, default=GPU_SPEC, help="XLA's H100 description")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.set_defaults(dump=None)
+    options = parser.parse_args(arguments)
+    jax.config.update("jax_platforms", "cpu")
+    if options.target in ("gpu", "tpu"):
+        check_offline(parser, options)
+        device = absent_devices(options.target, options.gpu_spec)[0]
+    else:
+        device = jax.devices()[0]
+
+    def lowered(fun: Callable[..., Any], **jit_options: Any) -> Any:
+        return precision_lower(fun, target=options.target, **jit_options)
+
+    rows, larger = [["workload", "f32, MiB", "lowered, MiB", "ratio"]], []
+    for name in options.only:
+        workload = WORKLOADS[name]()
+        plain = temporary_bytes(workload, jax.jit, False, device)
+        ours = temporary_bytes(workload, lowered, workload.in_bf16, device)
+        sizes = (f"{size / 2**20:,.2f}" for size in (plain, ours))
+        rows.append([name, *sizes, f"{ours / plain:.2f}×" if plain else "–"])
+        print(*rows[-1], file=sys.stderr)
+        larger += [name] * (ours > plain)
+    print(f"\nCompiled for {options.target}, jax {jax.__version__}.\n\n{markdown(rows)}\n")
+    print(f"FAILED: more than f32's in {', '.join(larger)}" if larger else "None needs more than f32.")
+    return 1 if larger else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
