@@ -46,7 +46,8 @@ bench: .venv-bench/installed
 .venv-newest/installed: PACKAGES = '.[test]'
 .venv-demo/installed: PACKAGES = '.[demo]'
 .venv-bench/installed: PACKAGES = '.[bench]'
-.venv-gpu/installed: PACKAGES = '.[examples]' 'jax[cuda13]'
+# Later versions of cuDNN reject XLA's description of a device that is not there.
+.venv-gpu/installed: PACKAGES = '.[examples]' 'jax[cuda13]' 'nvidia-cudnn-cu13==9.19.1.2'
 .venv-tpu/installed: PACKAGES = '.[examples]' 'jax[tpu]'
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
@@ -55,9 +56,11 @@ bench: .venv-bench/installed
 
 # Compile for four H100s and four TPU v5e chips, with no device present: see docs/accelerators.md.
 GPU_SPEC ?= ../shared/corpus/gpu-specs/h100_sxm.txtpb
+CUDA_DRIVER ?= build/cuda-compat/cuda-compat
 # libtpu would ask a cloud metadata server about its machine, so neither compiler gets a network.
 # Only root may make a network namespace without a user namespace round it.
 OFFLINE = unshare -n $(if $(filter 0,$(shell id -u)),,-r) env PYTHONPATH=examples
+WITH_CUDNN = $(OFFLINE) LD_LIBRARY_PATH='$(CUDA_DRIVER):$(LD_LIBRARY_PATH)'
 
 .PHONY: check-accelerators check-gpu check-tpu
 check-accelerators: check-tpu check-gpu
@@ -66,6 +69,10 @@ check-gpu: .venv-gpu/installed
 	$(OFFLINE) .venv-gpu/bin/python benchmarks/accelerators.py gpu --gpu-spec '$(GPU_SPEC)'
 	$(OFFLINE) .venv-gpu/bin/python benchmarks/accelerator_fusions.py --gpu-spec '$(GPU_SPEC)'
 	$(OFFLINE) .venv-gpu/bin/python benchmarks/accelerator_collectives.py --gpu-spec '$(GPU_SPEC)'
+	$(WITH_CUDNN) .venv-gpu/bin/python benchmarks/accelerator_gpt2.py gpu --gpu-spec '$(GPU_SPEC)'
+	$(WITH_CUDNN) .venv-gpu/bin/python benchmarks/memory.py gpu --gpu-spec '$(GPU_SPEC)'
 
 check-tpu: .venv-tpu/installed
 	$(OFFLINE) .venv-tpu/bin/python benchmarks/accelerators.py tpu
+	$(OFFLINE) .venv-tpu/bin/python benchmarks/accelerator_gpt2.py tpu
+	$(OFFLINE) .venv-tpu/bin/python benchmarks/memory.py tpu

@@ -4,7 +4,6 @@ Run it through `make check-accelerators`, which takes the network away first.
 """
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,13 +15,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import long_models
 import transformer
-from accelerators import GPU_SPEC, Figures, absent_devices, check_offline
+from accelerators import GPU_SPEC, Figures, absent_devices, allow_cudnn_attention, check_offline
 from bf16lower import Policy, precision_lower
 from timing import markdown
 
 # The most of the expert's temporary memory, and of the bytes that the expert accesses.
 LIMITS = {"gpu": (0.8, 1.1), "tpu": (1.0, None)}
-DEVICELESS_CUDNN = "--xla_gpu_cudnn_deviceless_compilation_mode=CUDNN_DEVICELESS_COMPILATION_ALWAYS"
 WAYS = ("f32", "by-hand", "expert", "tiled", "lowered")
 
 
@@ -47,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     check_offline(parser, options)
     if options.target == "gpu":
-        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {DEVICELESS_CUDNN}"
+        allow_cudnn_attention(parser)
     jax.config.update("jax_platforms", "cpu")
     device = absent_devices(options.target, options.gpu_spec)[0]
 

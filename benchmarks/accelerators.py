@@ -4,6 +4,7 @@ Run it through `make check-accelerators`, which takes the network away first.
 """
 
 import argparse
+import ctypes
 import os
 import socket
 import sys
@@ -25,6 +26,7 @@ from compiled_hlo import CompiledModule
 POLICY = Policy(matmul="all")
 LARGE_OPERAND = 4096  # Elements. A matmul is large if both operands are.
 MOST_OF_BY_HAND = 1.1
+DEVICELESS_CUDNN = "--xla_gpu_cudnn_deviceless_compilation_mode=CUDNN_DEVICELESS_COMPILATION_ALWAYS"
 GPU_SPEC = Path("../shared/corpus/gpu-specs/h100_sxm.txtpb")
 
 
@@ -182,6 +184,18 @@ def check_offline(parser: argparse.ArgumentParser, options: argparse.Namespace) 
         )
     if options.dump:
         options.dump.mkdir(parents=True, exist_ok=True)
+
+
+def allow_cudnn_attention(parser: argparse.ArgumentParser) -> None:
+    """With no device, cuDNN still needs a flag and the driver's library."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        parser.error(
+            "cuDNN needs libcuda.so.1; install conda-forge's cuda-compat, and pass its folder "
+            "cuda-compat in LD_LIBRARY_PATH, or to make as CUDA_DRIVER."
+        )
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {DEVICELESS_CUDNN}"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

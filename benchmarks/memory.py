@@ -1,7 +1,8 @@
 """Temporary memory of each workload, as compiled for one target: lowered, beside f32.
 
 Exits with 1 if a workload needs more than f32 does. A GPU or TPU need not be present: run it
-through `make check-accelerators`, which takes the network away first.
+through `make check-accelerators`, which takes the network away first. For a CPU, put `examples`
+on PYTHONPATH.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from accelerators import GPU_SPEC, absent_devices, check_offline
+from accelerators import GPU_SPEC, absent_devices, allow_cudnn_attention, check_offline
 from bf16lower import precision_lower, to_bf16
 from timing import markdown
 from transformer import OPTIMIZER, train_step
@@ -24,7 +25,9 @@ from workloads import WORKLOADS, Workload
 def temporary_bytes(workload: Workload, jit: Callable[..., Any], in_bf16: bool, device: Any) -> int:
     def arguments() -> Any:
         stored, params = to_bf16 if in_bf16 else lambda tree: tree, workload.params
-        first = (params, OPTIMIZER.init(params)) if workload.cache is None else (workload.cache, params)
+        first = (
+            (params, OPTIMIZER.init(params)) if workload.cache is None else (workload.cache, params)
+        )
         return *stored(first), *workload.batch
 
     if workload.cache is None:
@@ -44,6 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.set_defaults(dump=None)
     options = parser.parse_args(arguments)
     jax.config.update("jax_platforms", "cpu")
+    if options.target == "gpu":
+        allow_cudnn_attention(parser)
     if options.target in ("gpu", "tpu"):
         check_offline(parser, options)
         device = absent_devices(options.target, options.gpu_spec)[0]
@@ -63,7 +68,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(*rows[-1], file=sys.stderr)
         larger += [name] * (ours > plain)
     print(f"\nCompiled for {options.target}, jax {jax.__version__}.\n\n{markdown(rows)}\n")
-    print(f"FAILED: more than f32's in {', '.join(larger)}" if larger else "None needs more than f32.")
+    print(
+        f"FAILED: more than f32's in {', '.join(larger)}" if larger else "None needs more than f32."
+    )
     return 1 if larger else 0
 
 

@@ -60,6 +60,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "transformer": lambda: _language(Config()),
     "transformer-bf16": lambda: _language(Config(), in_bf16=True),
     "large-vocabulary": lambda: _language(Config(2, 256, 32768, batch=32)),
+    "length-1024": lambda: _language(Config(2, 256, batch=4, length=1024)),
+    "length-4096": lambda: _language(Config(2, 256, batch=1, length=4096)),
     "llama": _llama,
     "mlp": lambda: _mlp(1024, 1024, 2048, 2048, 1024, 10),
     "resnet": _resnet,

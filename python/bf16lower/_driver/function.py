@@ -73,7 +73,7 @@ class LoweredFunction:
     def __call__(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Any:
         policy, route = self._latest
         if rounding_key is None and policy is (self._policy or get_policy()):
-            returned = route.call_if_usual(self._counter, args, kwargs)
+            returned = route.call_if_usual(self._counter, args, kwargs, self._call_directly)
             if returned is not UNUSUAL:
                 return returned
         return self._call(rounding_key, args, kwargs)
@@ -269,7 +269,7 @@ class UneditedFunction(LoweredFunction):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         policy, route = self._latest
         if policy is (self._policy or get_policy()):
-            returned = route.call_if_usual(self._counter, args, kwargs)
+            returned = route.call_if_usual(self._counter, args, kwargs, self._call_directly)
             if returned is not UNUSUAL:
                 return returned
         return self._call(None, args, kwargs)

@@ -6,7 +6,7 @@ that hits JAX's dispatch cache pays for none of this.
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -61,8 +61,13 @@ class Route:
         """Whether a repair has changed its settings."""
         return self._checker.repairs != self._repairs
 
-    def call_if_usual(self, counter: Counter, args: Args, kwargs: Kwargs) -> Any:
-        """`call` in one frame, for a call like the last. Otherwise `UNUSUAL`, with nothing run."""
+    def call_if_usual(
+        self, counter: Counter, args: Args, kwargs: Kwargs, otherwise: Callable[..., Any]
+    ) -> Any:
+        """`call` in one frame, for a call like the last. For another, `UNUSUAL`, with nothing run.
+
+        `otherwise(step, args, kwargs)` takes over if the signature turns out to be new.
+        """
         checker, (count, jitted, is_keyed) = self._checker, self._usual
         if (
             count != len(args)
@@ -72,20 +77,28 @@ class Route:
             or jax.config.jax_disable_jit  # type: ignore[attr-defined]
         ):
             return UNUSUAL
-        outer, gate.watcher, step = gate.watcher, self, counter.take()
+        thread, step = self._thread, counter.take()
+        outer = gate.watcher, thread.call
+        gate.watcher, thread.call = self, (args, kwargs)
         try:
-            if is_keyed:
-                return jitted(key_of_step(step, self._placement), *args, **kwargs)
-            return jitted(*args, **kwargs)
+            try:
+                if is_keyed:
+                    return jitted(key_of_step(step, self._placement), *args, **kwargs)
+                return jitted(*args, **kwargs)
+            except NewSignature as stop:
+                _compat.forget_dispatches(jitted)
+                self._met.difference_update(
+                    stop.args
+                )  # The call starts again, and is to stop again.
+            gate.watcher = None
+            return otherwise(step, args, kwargs)
         except BaseException as error:
             counter.give_back(step)
-            if isinstance(error, NewSignature):
-                return UNUSUAL
             gate.watcher = None
             self._name_any_device_conflict(error, args, kwargs)
             raise
         finally:
-            gate.watcher = outer
+            gate.watcher, thread.call = outer
 
     def call(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
         if self._has_met_nnx and self._needs_box(args, kwargs):
