@@ -30,10 +30,10 @@ def contestants(workload: Workload, policy: Policy, with_torch: bool) -> dict[st
 
     entered = {"f32": _in_jax(workload, model, jax.jit, in_bf16=False)}
     if workload.in_bf16:
-        entered["bf16 as written"] = _in_jax(workload, model, jax.jit, in_bf16=True)
+        entered["by hand"] = _in_jax(workload, model, jax.jit, in_bf16=True)
     else:
         # By hand, a cache is stored in bf16 too: casting it in each step would be unfair.
-        entered["bf16 by hand"] = _in_jax(workload, by_hand(model), jax.jit, cache_in_bf16=True)
+        entered["by hand"] = _in_jax(workload, by_hand(model), jax.jit, cache_in_bf16=True)
         entered["jmp"] = _in_jax(workload, _with_jmp(model), jax.jit, cache_in_bf16=True)
     if with_torch and importlib.util.find_spec("torch"):
         entered["torch autocast"] = _in_torch(workload, compiles=False)

@@ -10,34 +10,29 @@ import jax
 
 from bf16lower import Policy
 from contestants import Contestant, contestants
-from timing import describe_machine, markdown, race, relative_error, total_bytes
+from timing import describe_machine, markdown, race, relative_error
 from workloads import WORKLOADS
 
 SHORTEST_TURN = 0.1  # Seconds.
 
 
-def rows_of(name: str, entered: dict[str, Contestant], rounds: int) -> list[list[str]]:
+def row_of(name: str, entered: dict[str, Contestant], rounds: int) -> dict[str, str]:
     baseline = entered["f32"]
     jax.block_until_ready(baseline.call())
     start = time.perf_counter()
     jax.block_until_ready(baseline.call())
     calls = max(1, round(SHORTEST_TURN / (time.perf_counter() - start)))
     timings = race({label: c.call for label, c in entered.items()}, rounds=rounds, calls=calls)
-    rows = []
-    for label, contestant in entered.items():
-        memory, timing = contestant.memory, timings[label]
-        sizes = [memory.temp_size_in_bytes, total_bytes(memory)] if memory else []
-        rows.append(
-            [
-                name if contestant is baseline else "",
-                label,
-                str(timing),
-                f"{timing.speedup_over(timings['f32']):.2f}×",
-                *([f"{size / 2**20:.1f}" for size in sizes] or ["", ""]),
-                f"{relative_error(contestant.answer, baseline.answer):.2%}",
-            ]
-        )
-    return rows
+    row = {"workload": name, "f32": str(timings["f32"])}
+    for label, timing in timings.items():
+        if label != "f32":
+            row[label] = f"{timing.speedup_over(timings['f32']):.2f}×"
+    compared = [entered[label] for label in ("f32", "by hand", "bf16lower")]
+    sizes = (contestant.memory.temp_size_in_bytes / 2**20 for contestant in compared)
+    errors = (relative_error(contestant.answer, baseline.answer) for contestant in compared[1:])
+    row["temporary MiB"] = " / ".join(f"{size:,.1f}" for size in sizes)
+    row["error"] = " / ".join(f"{error:.2%}" for error in errors)
+    return row
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -50,16 +45,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name in set(options.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {name!r}; choose from {', '.join(WORKLOADS)}")
 
-    rows = [["workload", "contestant", "time", "speed", "temporary MiB", "total MiB", "error"]]
+    rows = []
     for name in options.workloads or WORKLOADS:
-        print(f"Running {name}", file=sys.stderr)
         entered = contestants(
             WORKLOADS[name](), Policy(matmul=options.matmul), not options.no_torch
         )
-        rows += rows_of(name, entered, options.rounds)
+        rows.append(row_of(name, entered, options.rounds))
+        print(*rows[-1].values(), sep=" | ", file=sys.stderr)
+    columns = list(max(rows, key=len))
+    table = [columns, *([row.get(column, "–") for column in columns] for row in rows)]
     peers = [name for name in ("jmp", "torch") if name in sys.modules]
     versions = "".join(f", {name} {importlib.metadata.version(name)}" for name in peers)
-    print(f"{describe_machine()}{versions}\n\n{markdown(rows)}")
+    print(
+        f"{describe_machine()}{versions}\nMemory is f32 / by hand / bf16lower, and error the last two."
+    )
+    print(f"\n{markdown(table)}")
 
 
 if __name__ == "__main__":
