@@ -56,10 +56,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     table = [columns, *([row.get(column, "–") for column in columns] for row in rows)]
     peers = [name for name in ("jmp", "torch") if name in sys.modules]
     versions = "".join(f", {name} {importlib.metadata.version(name)}" for name in peers)
-    print(
-        f"{describe_machine()}{versions}\nMemory is f32 / by hand / bf16lower, and error the last two."
-    )
-    print(f"\n{markdown(table)}")
+    print(f"{describe_machine()}{versions}\n\n{markdown(table)}\n")
+    print("Memory is f32 / by hand / bf16lower, and error by hand / bf16lower.")
 
 
 if __name__ == "__main__":
