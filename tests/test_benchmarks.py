@@ -1,4 +1,8 @@
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import attention
 import speed
@@ -20,3 +24,19 @@ def test_the_attention_table_has_a_row_for_a_spelling(monkeypatch, capsys, quick
     attention.main(["scan", "--length=16", "--rounds=1", "--no-torch"])
     (error,) = re.findall(r"\| scan .* MiB .* (\S+) +\|", capsys.readouterr().out)
     assert float(error) < 0.05
+
+
+def test_on_device_needs_only_jax_and_optax_and_outlasts_a_crash(tmp_path):
+    for absent in ("psutil", "tqdm", "flatbuffers", "pytest"):
+        (tmp_path / f"{absent}.py").write_text("raise ImportError")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, numpy\nnumpy.corrcoef = lambda *_: os._exit(1)"
+    )
+    environment = {"PYTHONPATH": str(tmp_path), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    script = Path(speed.__file__).with_name("on_device.py")
+    options = ["--small", "--sections", "rounding", "attention", "--only", "bias", "independence", "cross"]
+    command = [sys.executable, script, *options]
+    assert subprocess.run(command, cwd=tmp_path, env=os.environ | environment).returncode == 1
+    table = (tmp_path / "on_device.md").read_text("utf-8")
+    verdicts = re.findall(r"^\| \w+ +\| (\w+).*\| (holds|FAILS) +\|$", table, re.M)
+    assert verdicts == [("bias", "holds"), ("independence", "FAILS"), ("cross", "holds")]

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -51,6 +50,8 @@ class Devices:
 
 
 def free_host_bytes() -> float:
+    import psutil  # Only here, so that a bare checkout runs on an accelerator with jax alone.
+
     free = float(psutil.virtual_memory().available)
     with contextlib.suppress(OSError, ValueError):  # A container may have a limit of its own.
         limit = int((_CGROUP / "memory.max").read_text())
