@@ -1,6 +1,7 @@
 """Put our lowering into JAX, once. A jit with no mark goes through it untouched."""
 
 import functools
+import threading
 from typing import Any
 
 import jax
@@ -15,10 +16,17 @@ enclosing_policy = jax.make_user_context(None)
 # By id. Later transforms trace a body again, outside that context, with these very objects.
 _exact_constants: dict[int, Any] = {}
 
+_installing = threading.Lock()  # A second thread would find JAX's functions half wrapped.
 
-@functools.cache
+
 def install() -> Exception | None:
     """Returns what went wrong, if this JAX is not one that we can follow."""
+    with _installing:
+        return _install()
+
+
+@functools.cache
+def _install() -> Exception | None:
     try:
         from bf16lower._lowering import nested, outermost, tags
 
