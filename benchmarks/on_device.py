@@ -12,6 +12,7 @@ import multiprocessing
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -35,6 +36,7 @@ SECTIONS = {
 
 def work(section: str, options: argparse.Namespace, seconds: float, parent: Connection) -> None:
     """Send the machine and the cases' names, and then each case's figure and verdict."""
+    warnings.filterwarnings("error", "bf16lower cannot lower")  # Or f32 would pass for ours.
     run = on_device_cases.Run(options.small, time.monotonic() + seconds, options.only)
     cases = run.wanted(SECTIONS[section][0](run))
     parent.send((describe_machine(), list(cases)))

@@ -219,7 +219,7 @@ def _adam() -> Outcome:
 
 def rounding(_: Run) -> dict[str, Case]:
     return {
-        "bias": _bias,
+        "no bias": _bias,
         "independence of keys and neighbours": _independence,
         "NaN, infinities and exact values": _special_values,
         "1,000 decays": lambda: _after_1000_steps(lambda w: 0.999 * w, jnp.ones((64, 64)), 0.368),

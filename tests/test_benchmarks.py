@@ -34,9 +34,9 @@ def test_on_device_needs_only_jax_and_optax_and_outlasts_a_crash(tmp_path):
     )
     environment = {"PYTHONPATH": str(tmp_path), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     script = Path(speed.__file__).with_name("on_device.py")
-    options = ["--small", "--sections", "rounding", "attention", "--only", "bias", "independence", "cross"]
-    command = [sys.executable, script, *options]
+    sections, cases = ["rounding", "attention"], ["no bias", "independence", "cross", "sink"]
+    command = [sys.executable, script, "--small", "--sections", *sections, "--only", *cases]
     assert subprocess.run(command, cwd=tmp_path, env=os.environ | environment).returncode == 1
     table = (tmp_path / "on_device.md").read_text("utf-8")
-    verdicts = re.findall(r"^\| \w+ +\| (\w+).*\| (holds|FAILS) +\|$", table, re.M)
-    assert verdicts == [("bias", "holds"), ("independence", "FAILS"), ("cross", "holds")]
+    assert re.findall(r"\| (holds|FAILS) +\|$", table, re.M) == ["holds", "FAILS", "holds", "holds"]
+    assert table.count("(tiled)") == 4
