@@ -5,7 +5,7 @@
 cosine of `x`.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node, Value
@@ -17,7 +17,8 @@ _TURNS = frozenset({"exponential", "exponential_minus_one", "power"})  # With a 
 _PARTS = frozenset({"complex", "real", "imag"})  # JAX may do complex arithmetic on the parts.
 
 
-class Term(NamedTuple):
+@dataclass(slots=True)
+class Term:
     """A value as a scalar times a view of `core`."""
 
     core: Value
@@ -35,23 +36,25 @@ class Arithmetic:
 
     def term(self, value: Value) -> Term:
         """`value` without its layout, casts, negations and scalar factors."""
-        if value not in self._terms:
+        if (term := self._terms.get(value)) is None:
             core, sign, is_known, is_repeated = value, 1, True, False
             while True:
                 node = core.producer
-                if node.role in _COPIES or node.is_invariant:
+                if node.role in _COPIES or (node.role is Role.LINK and node.is_invariant):
                     core, is_repeated = node.inputs[0], is_repeated or repeats(node)
                 elif node.role is Role.ARITHMETIC and (inner := self._unscaled(node)):
                     core, sign, is_known = inner[0], sign * inner[1], is_known and inner[2]
                 else:
                     break
-            self._terms[value] = Term(core, sign, is_known, is_repeated)
-        return self._terms[value]
+            term = self._terms[value] = Term(core, sign, is_known, is_repeated)
+        return term
 
     def terms(self, node: Node) -> tuple[Term, Term]:
         """The two terms that an `add` or a `subtract` sums."""
         left, right = self.term(node.inputs[0]), self.term(node.inputs[1])
-        return left, right if node.name == "add" else Term(right[0], -right[1], *right[2:])
+        if node.name == "add":
+            return left, right
+        return left, Term(right.core, -right.sign, right.is_sign_known, right.is_repeated)
 
     def is_difference(self, node: Node) -> bool:
         """Whether `node` sums two floats of opposite signs."""
@@ -71,7 +74,12 @@ class Arithmetic:
         """Whether `node` moves `value`, or does arithmetic on it with nothing but scalars."""
         if node.role in MOVEMENT or node.role in COLLECTIVES:
             return True
-        return node.role in PLAIN and all(v is value or v in self._uniform for v in node.data)
+        if node.role not in PLAIN:
+            return False
+        for other in node.inputs:
+            if other is not value and other.is_float and other not in self._uniform:
+                return False
+        return True
 
     def is_subtracted_from_source(self, cast: Node) -> bool:
         """Whether the program takes what `cast` rounds away, as in `x - x.astype(bf16)`."""
@@ -114,7 +122,7 @@ def factors(node: Node) -> list[Value]:
         left = right = node.inputs[0]
     else:
         return []
-    signed = _under_abs(left)
+    signed = _under_abs(left) if left.producer.name in ("abs", "convert") else None
     return [signed, signed] if signed and signed is _under_abs(right) else [left, right]
 
 

@@ -3,6 +3,7 @@
 That happens round a loop, as in a Kalman filter, or in an unrolled chain, as in repeated squaring.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
 
 from bf16lower_passes.analysis.gradients import (
@@ -16,6 +17,7 @@ from bf16lower_passes.ir import locations
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import COLLECTIVES, MOVEMENT, VIEWS, Role
 from bf16lower_passes.ir.walks import (
+    all_after,
     downstream,
     is_light,
     loops_around,
@@ -40,10 +42,11 @@ class Feedback:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._contractions = program.with_role(Role.CONTRACTION)
-        self._derived = set(walk(results_of(self._contractions), lambda v: results_of(v.users)))
+        self._derived = all_after(results_of(self._contractions))
         self._excused: set[Value] = set()
-        found = self._fed_back()
-        if found:  # Only now is it worth reading every op's name.
+        found = []
+        if self._in_cycles() or any(self._ends_of_chains()):
+            # Only now is it worth reading every op's name.
             self._excused = self._from_gradients()
             found = self._fed_back()
         ahead = downstream(results_of(found), self._is_linear)
@@ -98,18 +101,24 @@ class Feedback:
         return [node for node, bit in bits.items() if arriving(node) & bit]
 
     def _in_chains(self) -> list[Node]:
+        chained = upstream(self._ends_of_chains(), self._is_linear)
+        return [node for node in self._contractions if node.output in chained]
+
+    def _ends_of_chains(self) -> Iterator[Value]:
         # For each value that comes from a product: how many on its way took both operands from one.
         depths: dict[Value, int] = {}
-        ends = []
         for node in self._program.in_order():
+            if node.role is not Role.CONTRACTION and depths.keys().isdisjoint(node.inputs):
+                continue
             given = [depths[v] for v in node.inputs if v in depths and self._is_linear(node, v)]
             if node.role is Role.CONTRACTION and len(given) == 2:
                 depths[node.output] = max(*given, min(given) + 1)
-                ends += [node.output] if min(given) + 1 >= _SHORTEST_CHAIN else []
+                if min(given) + 1 >= _SHORTEST_CHAIN:
+                    yield node.output
             elif given or node.role is Role.CONTRACTION:
-                depths.update((v, max(given, default=0)) for v in node.outputs if v.is_float)
-        chained = upstream(ends, self._is_linear)
-        return [node for node in self._contractions if node.output in chained]
+                for value in node.outputs:
+                    if value.is_float:
+                        depths[value] = max(given) if given else 0
 
     def _from_gradients(self) -> set[Value]:
         """A backward pass, and what shapes an optimizer's step from it, but not the next step."""
@@ -119,7 +128,9 @@ class Feedback:
                 output
                 for user in value.users
                 for output in user.outputs
-                if not (user.is_carry and value is user.inputs[1]) or output is user.outputs[2]
+                if user.name != "while"
+                or not (user.is_carry and value is user.inputs[1])
+                or output is user.outputs[2]
             ]
 
         has_names = any(locations.name_of(node.op.location) for node in self._contractions)

@@ -15,7 +15,7 @@ from bf16lower_passes.analysis.state import State
 from bf16lower_passes.ir.locations import name_of
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import HALF, MOVEMENT, VIEWS, Role
-from bf16lower_passes.ir.walks import downstream, origin, other_input, results_of, walk
+from bf16lower_passes.ir.walks import all_after, downstream, origin, other_input, results_of, walk
 
 _EXACT = MOVEMENT | {Role.CONSTANT, Role.ARGUMENT, Role.SELECT, Role.BUFFER, Role.COLLECTIVE_MOVE}
 
@@ -61,11 +61,6 @@ def rounds_anything(program: Program) -> bool:
     return any(v.dtype in HALF and _rounds(v.producer) for v in program.values.values())
 
 
-def _after(seeds: Iterable[Value]) -> set[Value]:
-    """`seeds` and all that is computed from them, of any type."""
-    return set(walk(seeds, lambda value: results_of(value.users)))
-
-
 def _is_inexact(value: Value) -> bool:
     return value.dtype.startswith(("f", "bf", "complex"))
 
@@ -81,18 +76,18 @@ class _Flow:
             if node.role is Role.CONTRACTION or (value.dtype in HALF and _rounds(node))
         ]
         self._smooth = downstream(rounded, lambda *_: True)
-        affected = _after(rounded)
+        affected = all_after(rounded)
         self._decisions = {n for n in nodes if _decides(n) and not affected.isdisjoint(n.data)}
-        self._decided = _after(_choices(self._decisions))
-        self._flipping = _after(_choices(filter(self._is_sharp, self._decisions)))
-        self._gradients = _after(_cotangents(program))
+        self._decided = all_after(_choices(self._decisions))
+        self._flipping = all_after(_choices(filter(self._is_sharp, self._decisions)))
+        self._gradients = all_after(_cotangents(program))
         # The noise of stochastic rounding adds up over a loop's trips, and has no direction.
         state = program.analysis(State, "bf16", None)
-        self._wandering = _after(value for value in state.path if value.producer.is_carry)
+        self._wandering = all_after(value for value in state.path if value.producer.is_carry)
         tests = (node for node in program.with_role(Role.COMPARE) if node.name == "is_finite")
         self._tests_gradients = any(node.inputs[0] in self._gradients for node in tests)
-        self._generated = _after(self._fed_back())
-        self._tallies = _after(
+        self._generated = all_after(self._fed_back())
+        self._tallies = all_after(
             node.output
             for node in program.with_role(Role.SUM, Role.COLLECTIVE_SUM, Role.SCATTER_ADD)
             if node.output in self._decided and node.output not in self._smooth

@@ -61,7 +61,8 @@ class VaryingAxes:
     def _visit(self, node: Node) -> list[Value]:
         varies = permuted = _NONE
         for value in node.inputs:
-            varies = _union(varies, self._varies.get(value))
+            if (more := self._varies.get(value)) is not varies:
+                varies = _union(varies, more)
             if self._permuted:
                 permuted = _union(permuted, self._permuted.get(value))
         if node.name == MANUAL and node.role is Role.LINK:
@@ -88,9 +89,8 @@ class VaryingAxes:
             varies = _NONE
         changed = []
         for output in node.outputs:
-            if (
-                self._varies.get(output, _NONE) != varies
-                or self._permuted.get(output, _NONE) != permuted
+            if self._varies.get(output, _NONE) != varies or (
+                (permuted or self._permuted) and self._permuted.get(output, _NONE) != permuted
             ):
                 self._varies[output] = varies
                 if permuted or output in self._permuted:

@@ -43,6 +43,10 @@ def is_convolution(node: Node) -> bool:
 
 
 def dot_axes(node: Node) -> DotAxes:
+    return node.read_once(_dot_axes)
+
+
+def _dot_axes(node: Node) -> DotAxes:
     ranks = [len(value.shape) for value in node.inputs]
     batch: tuple[list[int], list[int]]
     if node.name == "dot":
@@ -52,8 +56,7 @@ def dot_axes(node: Node) -> DotAxes:
         batch = (numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions)
         contracted = (numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions)
     left, right = (
-        [axis for axis in range(ranks[side]) if axis not in batch[side] + contracted[side]]
-        for side in (0, 1)
+        sorted(set(range(ranks[side])).difference(batch[side], contracted[side])) for side in (0, 1)
     )
     return DotAxes(batch, (left, right), contracted)
 
@@ -89,6 +92,10 @@ def _ragged_extent(node: Node, left: list[int], right: list[int]) -> Extent:
 
 
 def asks_for_precision(node: Node) -> bool:
+    return node.read_once(_asks_for_precision)
+
+
+def _asks_for_precision(node: Node) -> bool:
     config = node.attribute("precision_config")
     return node.attribute("algorithm") is not None or "HIGH" in str(config)
 

@@ -8,8 +8,8 @@ from jaxlib.mlir import ir
 from bf16lower_passes.ir.graph import Graph, identity
 from bf16lower_passes.ir.inlining import nested_ops
 from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Block, Node, Place, Value, tensor, with_dtype
-from bf16lower_passes.ir.op_table import RETYPABLE, Role
+from bf16lower_passes.ir.nodes import Block, Node, Place, Value, size_of, tensor, with_dtype
+from bf16lower_passes.ir.op_table import FLOAT_BYTES, RETYPABLE, Role
 from bf16lower_passes.ir.walks import walk
 
 _REMOVABLE = (RETYPABLE | {Role.CONSTANT, Role.IOTA, Role.CONTRACTION}) - {Role.LINK}
@@ -18,7 +18,10 @@ _REMOVABLE = (RETYPABLE | {Role.CONSTANT, Role.IOTA, Role.CONTRACTION}) - {Role.
 class Editor(Graph):
     """The only way in which a pass changes a module. Each method keeps the index current."""
 
-    _symbols: ir.SymbolTable | None = None
+    def __init__(self, module: ir.Module) -> None:
+        super().__init__(module)
+        self._symbols: ir.SymbolTable | None = None
+        self._retyped: dict[tuple[ir.Type, str], ir.Type] = {}
 
     def create(
         self,
@@ -41,7 +44,7 @@ class Editor(Graph):
         )
         for number, fill in enumerate(regions):
             fill(op.regions[number])
-        return self._adopt(op, place)
+        return self._adopt(op, place, list(inputs))
 
     def splice(self, place: Place, function: ir.Operation, inputs: Sequence[Value]) -> list[Value]:
         """Insert a copy of the body of `function`, applied to `inputs`, and return its results."""
@@ -91,10 +94,11 @@ class Editor(Graph):
     def convert(self, place: Place, value: Value, dtype: str) -> Value:
         if value.dtype == dtype:
             return value
-        return self.create(place, "convert", [value], [with_dtype(value, dtype)]).output
+        return self.create(place, "convert", [value], [self._with_dtype(value, dtype)]).output
 
     def bitcast(self, place: Place, value: Value, dtype: str) -> Value:
-        return self.create(place, "bitcast_convert", [value], [with_dtype(value, dtype)]).output
+        types = [self._with_dtype(value, dtype)]
+        return self.create(place, "bitcast_convert", [value], types).output
 
     def reshape(self, place: Place, value: Value, shape: Sequence[int]) -> Value:
         if value.shape == tuple(shape):
@@ -175,29 +179,31 @@ class Editor(Graph):
         self.version += 1
 
     def set_dtype(self, value: Value, dtype: str) -> None:
-        value.handle.set_type(with_dtype(value, dtype))
-        value.dtype = dtype
+        value.handle.set_type(self._with_dtype(value, dtype))
+        value.dtype, value.is_float = dtype, dtype in FLOAT_BYTES
         self.version += 1
 
     def set_shape(self, value: Value, shape: tuple[int, ...]) -> None:
         value.handle.set_type(tensor(shape, value.dtype))
-        value.shape = shape
+        value.shape, value.size = shape, size_of(shape)
         self.version += 1
 
     def set_attribute(self, node: Node, name: str, attribute: ir.Attribute) -> None:
         node.op.attributes[name] = attribute
+        node.parsed = None
         self.version += 1
 
     def remove_attribute(self, node: Node, name: str) -> None:
         if name in node.op.attributes:
             del node.op.attributes[name]
+            node.parsed = None
             self.version += 1
 
     def mark(self, node: Node, mark: Mark) -> None:
-        self.set_attribute(node, mark.value, ir.BoolAttr.get(True))
+        self.set_attribute(node, mark, ir.BoolAttr.get(True))
 
     def unmark(self, node: Node, mark: Mark) -> None:
-        self.remove_attribute(node, mark.value)
+        self.remove_attribute(node, mark)
 
     def move_before(self, node: Node, other: Node) -> None:
         """Move an op within its block."""
@@ -264,9 +270,15 @@ class Editor(Graph):
             self.link(node, [(node, index)], inside)
         return inside[-1]
 
-    def _adopt(self, op: ir.Operation, place: Place) -> Node:
+    def _with_dtype(self, value: Value, dtype: str) -> ir.Type:
+        key = value.handle.type, dtype
+        if (type_ := self._retyped.get(key)) is None:
+            type_ = self._retyped[key] = with_dtype(value, dtype)
+        return type_
+
+    def _adopt(self, op: ir.Operation, place: Place, inputs: list[Value] | None = None) -> Node:
         """Index an op that was just inserted at `place`."""
-        node = self.index_op(op.operation, place.block)
+        node = self.index_op(op.operation, place.block, inputs)
         self._chain(node, self.nodes[identity(place.point.ref_operation.operation)])
         return node
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import operator
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from jaxlib.mlir import ir
@@ -9,10 +10,11 @@ from jaxlib.mlir import ir
 from bf16lower_passes.ir import op_table
 from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Block, Node, Value
+from bf16lower_passes.ir.nodes import Block, Node, Value, size_of
 from bf16lower_passes.ir.op_table import Role
 
 _LINKED = op_table.ISOLATED | {"while", "optimization_barrier", "func.call"}
+_Described = tuple[tuple[int, ...], str, int, bool]  # The fields that a `Value` has from its type.
 
 _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -40,9 +42,9 @@ class Graph:
         self.values: dict[ir.Value, Value] = {}
         self.nodes: dict[Hashable, Node] = {}  # By `identity`.
         self.functions: dict[str, Block] = {}
-        self._types: dict[ir.Type, tuple[tuple[int, ...], str]] = {}
+        self._types: dict[ir.Type, _Described] = {}
         self._ordered: list[Node] | None = None  # None once an op is added, moved or erased.
-        self._by_role: dict[Role, list[Node]] = {}
+        self._by_role: defaultdict[Role, list[Node]] = defaultdict(list)
         for op in module.body.operations:
             if op.operation.name == "func.func" and len(op.regions[0].blocks) == 1:
                 body = self._index_block(op.regions[0].blocks[0], None, op.operation)
@@ -52,7 +54,7 @@ class Graph:
     def in_order(self) -> list[Node]:
         """Every node, each after its inputs' producers, loops' yields aside."""
         if self._ordered is None:
-            self._ordered, self._by_role = [], {role: [] for role in Role}
+            self._ordered, self._by_role = [], defaultdict(list)
             for body in self.functions.values():
                 self._list_block(body, self._ordered)
             for order, node in enumerate(self._ordered):
@@ -63,7 +65,9 @@ class Graph:
     def with_role(self, *roles: Role) -> list[Node]:
         """The nodes that have one of `roles`, in order."""
         self.in_order()
-        found = [node for role in roles for node in self._by_role[role]]
+        found: list[Node] = []
+        for role in roles:
+            found += self._by_role[role]
         return sorted(found, key=operator.attrgetter("order")) if len(roles) > 1 else found
 
     def ops_of(self, block: Block) -> list[Node]:
@@ -85,16 +89,23 @@ class Graph:
                 yield reader
 
     def describe(self, type_: ir.Type) -> tuple[tuple[int, ...], str]:
+        return self._fields_for(type_)[:2]
+
+    def _fields_for(self, type_: ir.Type) -> _Described:
         described = self._types.get(type_)
         if described is None:
             ranked = isinstance(type_, ir.RankedTensorType)
-            described = (tuple(type_.shape), str(type_.element_type)) if ranked else ((), "")
-            self._types[type_] = described
+            shape, dtype = (tuple(type_.shape), str(type_.element_type)) if ranked else ((), "")
+            is_float = dtype in op_table.FLOAT_BYTES
+            described = self._types[type_] = shape, dtype, size_of(shape), is_float
         return described
 
     def index_value(self, handle: ir.Value, producer: Node, block: Block) -> Value:
-        value = self.values[handle] = Value(handle, *self.describe(handle.type), producer, block)
+        shape, dtype, size, is_float = self._fields_for(handle.type)
+        value = Value(handle, shape, dtype, size, is_float, producer, block, [])
+        self.values[handle] = value
         producer.outputs.append(value)
+        producer.output = producer.outputs[0]
         return value
 
     def index_argument(self, handle: ir.Value, block: Block, op: ir.Operation) -> Value:
@@ -102,16 +113,19 @@ class Graph:
         block.arguments.append(value)
         return value
 
-    def index_op(self, op: ir.Operation, block: Block) -> Node:
+    def index_op(self, op: ir.Operation, block: Block, inputs: list[Value] | None = None) -> Node:
+        """`inputs` are its operands, if the caller knows them."""
         name = op.name.removeprefix("stablehlo.")
-        node = Node(name, op_table.ROLES.get(name, Role.OTHER), op, block)
-        for operand in op.operands:
-            value = self.values[operand]
-            node.inputs.append(value)
+        if inputs is None:
+            inputs = list(map(self.values.__getitem__, op.operands))
+        node = Node(name, op_table.ROLES.get(name, Role.OTHER), op, block, inputs, [])
+        for value in inputs:
             value.users.append(node)
-        for result in op.results:
+        # An op with a role in the table has one result, unless it is a collective.
+        has_one = node.role is not Role.OTHER and node.role is not Role.COLLECTIVE_MOVE
+        for result in (op.result,) if has_one else op.results:
             self.index_value(result, node, block)
-        self.nodes[node.output.handle if node.outputs else identity(op)] = node
+        self.nodes[node.outputs[0].handle if node.outputs else identity(op)] = node
         if block.owner is not None and block.owner.name == "async_start":
             node.role = Role.OTHER  # That region may hold this one op, and nothing else.
         elif name == "power" and _is_two(node.inputs[1]):
@@ -119,7 +133,7 @@ class Graph:
         elif node.role is Role.OTHER:
             for region in op.regions:
                 if len(region.blocks) == 1 and len(region.blocks[0].operations):
-                    node.regions.append(self._index_block(region.blocks[0], node, op))
+                    node.regions += (self._index_block(region.blocks[0], node, op),)
             node.role = self._special_role(node)
             if name in _LINKED or name in op_table.BRANCHES:
                 self._link_through(node)
@@ -137,7 +151,7 @@ class Graph:
             value.users.append(link)
             link.inputs.append(value)
         for value in outputs:
-            value.producer = link
+            value.producer, link.output = link, outputs[0]
         owner.links.append(link)
         return link
 
@@ -173,7 +187,7 @@ class Graph:
             for i, result in enumerate(node.outputs):
                 carried = [condition.arguments[i], body.arguments[i], result]
                 self.link(node, [(node, i), (body.terminator, i)], carried)
-            returning = [body]
+            returning: Sequence[Block] = [body]
         elif node.name == "optimization_barrier":
             for i, result in enumerate(node.outputs):
                 self.link(node, [(node, i)], [result])

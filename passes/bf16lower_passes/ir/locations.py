@@ -30,6 +30,10 @@ _TOOLKIT = re.compile(rf"-packages[/\\](?:{_TOOLKITS})[/\\]|[/\\]{_OUR_FILE}")
 
 def name_of(location: ir.Location) -> str:
     """JAX's name for an op, like "jit(f)/jvp(encoder)/dot_general", or for an argument."""
+    if isinstance(location, ir.FileLineColLoc):
+        return ""
+    if isinstance(location, ir.NameLoc) and not (name := location.name_str).endswith(":"):
+        return name  # type: ignore[no-any-return]
     names = (part.name_str for part in _parts(location, False) if isinstance(part, ir.NameLoc))
     return next((name for name in names if not name.endswith(":")), "")
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from jaxlib.mlir import ir
 
 from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.op_table import FLOAT_BYTES, Role
+from bf16lower_passes.ir.op_table import Role
 
 # Stands for a dimension that is known only at run time, where a decision needs a size.
 ASSUMED_DYNAMIC_SIZE = 128
 METADATA = "mhlo.frontend_attributes"
 _HAVE_OWN_METADATA = frozenset({"func.call", "custom_call", "while", "case", "if"})
+
+Fact = TypeVar("Fact")
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -24,21 +27,19 @@ class Value:
     handle: ir.Value
     shape: tuple[int, ...]  # Negative where dynamic.
     dtype: str  # As MLIR spells it, or "" for what is not a ranked tensor.
+    size: int  # `size_of(shape)`. This and the next are stored, as every walk reads them.
+    is_float: bool
     producer: Node
     block: Block
-    users: list[Node] = field(default_factory=list)  # Once for each use.
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype in FLOAT_BYTES
+    users: list[Node]  # Once for each use.
 
     @property
     def is_static(self) -> bool:
         return all(size >= 0 for size in self.shape)
 
-    @property
-    def size(self) -> int:
-        return math.prod(size if size >= 0 else ASSUMED_DYNAMIC_SIZE for size in self.shape)
+
+def size_of(shape: tuple[int, ...]) -> int:
+    return math.prod(size if size >= 0 else ASSUMED_DYNAMIC_SIZE for size in shape)
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -56,21 +57,19 @@ class Node:
     block: Block
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    output: Value = field(init=False)  # The first of them, if there is one.
     wires: list[tuple[Node, int]] | None = None  # For a link, the operand that is each input.
-    regions: list[Block] = field(default_factory=list)
+    regions: tuple[Block, ...] = ()
     links: list[Node] = field(default_factory=list)
     order: int = 0  # As of the last `Graph.in_order`.
     previous: Node | None = None  # An op's neighbours in its block.
     next: Node | None = None
-
-    @property
-    def output(self) -> Value:
-        return self.outputs[0]
+    parsed: dict[Any, Any] | None = None  # What `read_once` has read, since the last edit.
 
     @property
     def data(self) -> list[Value]:
         """The float inputs, which leaves out indices and predicates."""
-        return [value for value in self.inputs if value.dtype in FLOAT_BYTES]
+        return [value for value in self.inputs if value.is_float]
 
     @property
     def is_carry(self) -> bool:
@@ -89,11 +88,19 @@ class Node:
         return (self, index) if self.wires is None else self.wires[index]
 
     def has(self, mark: Mark) -> bool:
-        return mark.value in self.op.attributes
+        return mark in self.op.attributes
 
     def attribute(self, name: str) -> Any:
         attributes = self.op.attributes
         return attributes[name] if name in attributes else None  # noqa: SIM401
+
+    def read_once(self, read: Callable[[Node], Fact]) -> Fact:
+        """`read(self)`, for a fact that is parsed from the op's attributes, which is slow."""
+        if self.parsed is None:
+            self.parsed = {}
+        if read not in self.parsed:
+            self.parsed[read] = read(self)
+        return self.parsed[read]  # type: ignore[no-any-return]
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -113,8 +120,7 @@ class Block:
         return blocks
 
 
-@dataclass(frozen=True, slots=True)
-class Place:
+class Place(NamedTuple):
     """Where new ops go, and the location that they get."""
 
     point: ir.InsertionPoint
@@ -132,9 +138,12 @@ class Place:
 
     @classmethod
     def after(cls, value: Value) -> Place:
-        if isinstance(value.handle.owner, ir.Block):
-            return cls.start_of(value.block, value.handle.location)
-        op = value.handle.owner.operation
+        op = value.producer.op
+        if value.producer.role is Role.LINK or value.producer.role is Role.ARGUMENT:
+            owner = value.handle.owner
+            if isinstance(owner, ir.Block):
+                return cls.start_of(value.block, value.handle.location)
+            op = owner.operation
         return cls(ir.InsertionPoint.after(op), value.block, op.location, value.producer)
 
     @property

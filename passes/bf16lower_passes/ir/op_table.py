@@ -1,41 +1,53 @@
 """What each op is, as far as precision goes. An op that is not listed is passed through."""
 
+from __future__ import annotations
+
 import re
-from enum import Enum, auto
+from typing import ClassVar
 
 
-class Role(Enum):
-    """A family of ops that treat rounding errors alike."""
+class Role:
+    """A family of ops that treat rounding errors alike.
 
-    LAYOUT = auto()  # The same elements, arranged differently or repeated.
-    EXTRACT = auto()  # Some of the elements.
-    ASSEMBLE = auto()  # The elements of several arrays.
-    LINK = auto()  # A value crossing into or out of a region, a barrier or a call.
-    SELECT = auto()
-    CAST = auto()
-    ARITHMETIC = auto()
-    FUNCTION = auto()  # Any other elementwise function.
-    EXPONENTIAL = auto()  # Turns an absolute error into a relative one, or the reverse.
-    PERIODIC = auto()
-    COMPARE = auto()
-    SUM = auto()
-    SCATTER_ADD = auto()
-    SCATTER_MULTIPLY = auto()
-    EXTREME = auto()  # A maximum or minimum over axes.
-    CONTRACTION = auto()
-    FACTORIZATION = auto()  # Or a solve.
-    KERNEL = auto()  # Compiled elsewhere, for the dtypes that it has.
-    COLLECTIVE_SUM = auto()
-    COLLECTIVE_MOVE = auto()
-    COLLECTIVE_OTHER = auto()
-    CONSTANT = auto()
-    BUFFER = auto()  # Uninitialized memory.
-    IOTA = auto()
-    ARGUMENT = auto()
-    OTHER = auto()
+    It is no `Enum`, whose members take several times as long to look up, for every op.
+    """
 
-    __hash__ = object.__hash__  # Enum's own is slow, and roles are looked up for every op.
+    LAYOUT: ClassVar[Role]  # The same elements, arranged differently or repeated.
+    EXTRACT: ClassVar[Role]  # Some of the elements.
+    ASSEMBLE: ClassVar[Role]  # The elements of several arrays.
+    LINK: ClassVar[Role]  # A value crossing into or out of a region, a barrier or a call.
+    SELECT: ClassVar[Role]
+    CAST: ClassVar[Role]
+    ARITHMETIC: ClassVar[Role]
+    FUNCTION: ClassVar[Role]  # Any other elementwise function.
+    EXPONENTIAL: ClassVar[Role]  # Turns an absolute error into a relative one, or the reverse.
+    PERIODIC: ClassVar[Role]
+    COMPARE: ClassVar[Role]
+    SUM: ClassVar[Role]
+    SCATTER_ADD: ClassVar[Role]
+    SCATTER_MULTIPLY: ClassVar[Role]
+    EXTREME: ClassVar[Role]  # A maximum or minimum over axes.
+    CONTRACTION: ClassVar[Role]
+    FACTORIZATION: ClassVar[Role]  # Or a solve.
+    KERNEL: ClassVar[Role]  # Compiled elsewhere, for the dtypes that it has.
+    COLLECTIVE_SUM: ClassVar[Role]
+    COLLECTIVE_MOVE: ClassVar[Role]
+    COLLECTIVE_OTHER: ClassVar[Role]
+    CONSTANT: ClassVar[Role]
+    BUFFER: ClassVar[Role]  # Uninitialized memory.
+    IOTA: ClassVar[Role]
+    ARGUMENT: ClassVar[Role]
+    OTHER: ClassVar[Role]
 
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"Role.{self._name}"
+
+
+for _name in Role.__annotations__:
+    setattr(Role, _name, Role(_name))
 
 _OPS = {
     Role.LAYOUT: """reshape transpose broadcast broadcast_in_dim reverse dynamic_reshape

@@ -12,7 +12,6 @@ from bf16lower_passes.ir.op_table import (
     BROADCASTS,
     COLLECTIVES,
     ELEMENTWISE,
-    FLOAT_BYTES,
     MOVEMENT,
     POOLING,
     Role,
@@ -60,35 +59,47 @@ def with_roles(roles: Iterable[Role]) -> Passable:
     return lambda node, _: node.role in allowed
 
 
+# These three are `walk`, written out: they take a good part of the passes' time.
 def downstream(seeds: Iterable[Value], passable: Passable) -> set[Value]:
     """`seeds`, and the float values that are computed from them."""
-
-    def following(value: Value) -> list[Value]:
-        return [
-            output
-            for user in value.users
-            if passable(user, value)
-            for output in user.outputs
-            if output.dtype in FLOAT_BYTES
-        ]
-
-    return set(walk(seeds, following))
+    seen = set(reached := list(seeds))
+    for value in reached:
+        for user in value.users:
+            for output in user.outputs:
+                if output not in seen and output.is_float and passable(user, value):
+                    seen.add(output)
+                    reached.append(output)
+    return seen
 
 
 def upstream(seeds: Iterable[Value], passable: Passable) -> set[Value]:
     """`seeds`, and the float values that they are computed from."""
-
-    def preceding(value: Value) -> list[Value]:
+    seen = set(reached := list(seeds))
+    for value in reached:
         node = value.producer
-        return [v for v in node.inputs if v.dtype in FLOAT_BYTES and passable(node, v)]
+        for source in node.inputs:
+            if source not in seen and source.is_float and passable(node, source):
+                seen.add(source)
+                reached.append(source)
+    return seen
 
-    return set(walk(seeds, preceding))
+
+def all_after(seeds: Iterable[Value]) -> set[Value]:
+    """`seeds` and all that is computed from them, of any type."""
+    seen = set(reached := list(seeds))
+    for value in reached:
+        for user in value.users:
+            for output in user.outputs:
+                if output not in seen:
+                    seen.add(output)
+                    reached.append(output)
+    return seen
 
 
 def origin(value: Value, roles: Iterable[Role] = (Role.LAYOUT,)) -> Value:
     """The value that `value` is, up to ops of `roles` and links that change nothing."""
-    while value.producer.role in roles or value.producer.is_invariant:
-        value = value.producer.inputs[0]
+    while (node := value.producer).role in roles or (node.role is Role.LINK and node.is_invariant):
+        value = node.inputs[0]
     return value
 
 

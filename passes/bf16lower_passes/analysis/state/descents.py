@@ -1,13 +1,10 @@
 """Which sums add to an array something that derives from its own gradient."""
 
-import functools
-import operator
-
 from bf16lower_passes.analysis.gradients import backward_results
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.ir.walks import other_input, results_of, solve, walk
+from bf16lower_passes.ir.walks import other_input, solve, walk
 
 
 class Descents:
@@ -30,15 +27,23 @@ class Descents:
 
     def _update(self, node: Node) -> list[Value]:
         read = self._read
-        joined = functools.reduce(operator.or_, (read.get(value, 0) for value in node.inputs), 0)
-        changed = [value for value in node.outputs if joined & ~read.get(value, 0)]
-        read.update((value, read.get(value, 0) | joined) for value in changed)
+        joined, changed = 0, []
+        for value in node.inputs:
+            joined |= read.get(value, 0)
+        for value in node.outputs:
+            if (before := read.get(value, 0)) | joined != before:
+                read[value] = before | joined
+                changed.append(value)
         return changed
 
 
 def _following(value: Value) -> list[Value]:
     """Not into the next trip of a loop, where the updated weights would count as a gradient."""
-    yielded = [user for user in value.users if user.is_carry and user.inputs[1] is value]
-    others = (u for u in value.users if u.role is not Role.CONTRACTION and u not in yielded)
-    is_stacked = value.producer.name == "dynamic_update_slice"  # As a tiled head's cotangent is.
-    return results_of(others) + [link.outputs[2] for link in yielded if is_stacked]
+    found = []
+    for user in value.users:
+        if user.name == "while" and user.is_carry and user.inputs[1] is value:
+            if value.producer.name == "dynamic_update_slice":  # As a tiled head's cotangent is.
+                found.append(user.outputs[2])
+        elif user.role is not Role.CONTRACTION:
+            found += user.outputs
+    return found
