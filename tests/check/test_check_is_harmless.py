@@ -11,10 +11,13 @@ import numpy as np
 import optax
 import pytest
 from jax.experimental import io_callback
+from jaxlib.mlir import ir
 
 from bf16lower import Policy, PrecisionWarning, precision_lower, to_bf16
 from bf16lower._check import checker, devices
+from bf16lower._check.effort import options_for_one_run
 from bf16lower._driver import route
+from bf16lower_passes.analysis.program import Program
 from support import ALL, error, normal, same_bits
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -98,6 +101,23 @@ def test_later_calls_take_jaxs_fast_path(dtype, monkeypatch):
     for args in calls:
         lowered(*args)
     assert not misses and is_checked(lowered, *calls[0])
+
+
+@pytest.mark.parametrize(
+    ("fun", "is_optimized"),
+    [
+        (lambda x: jnp.tanh(x @ x), False),
+        (lambda x: jnp.tanh(x.ravel()[:, None] * x.ravel()), True),
+        (lambda x: jax.lax.fori_loop(0, 10**5, lambda _, x: jnp.tanh(x), x), True),
+        (lambda x: jax.lax.while_loop(lambda x: x.sum() > 1, jnp.tanh, x), True),
+    ],
+)
+def test_the_reference_is_optimized_only_where_one_run_repays_that(fun, is_optimized):
+    module = jax.jit(fun).lower(X).compiler_ir()
+    with module.context, ir.Location.unknown():
+        program = Program(module)
+        assert (options_for_one_run(program, "cpu") is None) == is_optimized
+        assert options_for_one_run(program, "gpu") is None
 
 
 def test_what_rounds_nothing_is_not_checked(compiles):

@@ -15,6 +15,7 @@ from jaxlib.mlir import ir
 
 from bf16lower import _compat
 from bf16lower._check.devices import Devices
+from bf16lower._check.effort import options_for_one_run
 from bf16lower._jitting.counter import Placement, key_of
 from bf16lower._jitting.forms import Form, Forms
 from bf16lower._jitting.jit_options import by_name
@@ -47,9 +48,15 @@ class Run:
 class Trial:
     """One compiled form of the function. `leading` is its key, if it takes one."""
 
-    def __init__(self, trials: "Trials", lowered: Any, leading: tuple[Any, ...]) -> None:
+    def __init__(
+        self,
+        trials: "Trials",
+        lowered: Any,
+        leading: tuple[Any, ...],
+        options: dict[str, Any] | None = None,
+    ) -> None:
         self._trials, self._leading = trials, leading
-        self.compiled = lowered.compile()
+        self.compiled = lowered.compile(options)
 
     def run(self, *leading: Any) -> Run:
         def call(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -177,7 +184,9 @@ class Trials:
         if self.has_nested:
             return self.under(spares_nested=True).reference(perturb)
         original = _compat.with_module(self.lowering, rewriting_of(self.lowering).original)
-        return Trial(self, self._silenced(original, Reference(perturb)), self._leading)
+        platform = _compat.devices_of(self.lowering)[0].platform
+        options = self._analyse(lambda program: options_for_one_run(program, platform))
+        return Trial(self, self._silenced(original, Reference(perturb)), self._leading, options)
 
     def switched(
         self, words: int, **changes: Any
