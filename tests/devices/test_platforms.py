@@ -108,6 +108,17 @@ def test_an_offloaded_activation_is_cast_on_the_device():
     assert lines(text, r"pinned_host.*bf16") and not converts_on_the_host(text)
 
 
+def test_what_a_scan_offloads_is_not_cast_on_its_way_into_the_stack():
+    policy = jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host")
+    layer = jax.checkpoint(lambda x, w: (jnp.tanh(jnp.tanh(x @ w) @ w), None), policy=policy)
+    step = precision_lower(jax.grad(lambda w, x: lax.scan(layer, x, w)[0].sum()))
+    text = text_for("tpu", step, spec(2, 256, 256), spec(256, 256))
+    forward = text.split("stablehlo.while")[1]
+    held = "|".join(re.findall(r'(%\d+) = .*_xla_buffer_placement = "pinned_host"', forward))
+    rows = re.findall(rf"(%\d+) = stablehlo.broadcast_in_dim (?:{held}),", forward)
+    assert len(rows) == 2 and not lines(forward, rf"convert ({held}|{'|'.join(rows)}) ")
+
+
 SOLVERS = {
     "eigvals": jnp.linalg.eigvals,
     "eigh": jnp.linalg.eigh,
