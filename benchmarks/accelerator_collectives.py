@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 
 import models
 import transformer
-from accelerators import GPU_SPEC, absent_devices
+from accelerators import GPU_SPEC, absent_devices, check_offline
 from bf16lower import Policy, precision_lower
 from compiled_hlo import CompiledModule, Launch
 from transformer import Config, Params
@@ -160,11 +160,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--gpu-spec", type=Path, default=GPU_SPEC, help="XLA's H100 description")
     parser.add_argument("--only", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--dump", type=Path, help="a folder for the optimized HLO")
+    parser.set_defaults(target="gpu")
     options = parser.parse_args(arguments)
-    if not options.gpu_spec.is_file():
-        parser.error(f"there is no H100 description at {options.gpu_spec}; pass --gpu-spec.")
-    if options.dump:
-        options.dump.mkdir(parents=True, exist_ok=True)
+    check_offline(parser, options)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_optimization_level", "O1")  # Or XLA pipelines no collective.
     devices = absent_devices("gpu", options.gpu_spec, DEVICES)

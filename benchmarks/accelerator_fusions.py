@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import transformer
-from accelerators import GPU_SPEC, MOST_OF_BY_HAND, absent_devices
+from accelerators import GPU_SPEC, MOST_OF_BY_HAND, absent_devices, check_offline
 from bf16lower import precision_lower
 from compiled_hlo import CompiledModule
 
@@ -111,11 +111,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--gpu-spec", type=Path, default=GPU_SPEC, help="XLA's H100 description")
     parser.add_argument("--only", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--dump", type=Path, help="a folder for the optimized HLO")
+    parser.set_defaults(target="gpu")
     options = parser.parse_args(arguments)
-    if not options.gpu_spec.is_file():
-        parser.error(f"there is no H100 description at {options.gpu_spec}; pass --gpu-spec.")
-    if options.dump:
-        options.dump.mkdir(parents=True, exist_ok=True)
+    check_offline(parser, options)
     jax.config.update("jax_platforms", "cpu")
     device = absent_devices("gpu", options.gpu_spec)[0]
     print(f"\n{device.device_kind}, jax {jax.__version__}: compiled, not run.")
