@@ -121,3 +121,20 @@ func.func @a_mean_and_its_own_data(%x: !m) -> !m {
   %2 = stablehlo.add %x, %1 : !m
   return %2 : !m
 }
+
+// -----
+
+!m = tensor<256x256xf32>
+
+// CHECK-LABEL: "decisions"
+// CHECK: "code": "cancellation"
+func.func @the_square_of_a_magnitude(%x: !m, %w: !m) -> !m {
+  %size = stablehlo.abs %x : !m
+  %xx = stablehlo.multiply %size, %size : !m
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  %n = stablehlo.reduce(%xx init: %zero) applies stablehlo.add across dimensions = [0] : (!m, tensor<f32>) -> tensor<256xf32>
+  %norms = stablehlo.broadcast_in_dim %n, dims = [0] : (tensor<256xf32>) -> !m
+  %0 = stablehlo.dot_general %x, %w, contracting_dims = [0] x [0] : (!m, !m) -> !m
+  %1 = stablehlo.subtract %norms, %0 : !m
+  return %1 : !m
+}
