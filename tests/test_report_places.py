@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
-from bf16lower import Policy, PrecisionWarning, compare, precision_lower, tune
+from bf16lower import Policy, PrecisionWarning, compare, everywhere, precision_lower, tune
 from bf16lower._launcher.summary import summary_lines
+from bf16lower._lowering import listeners
 from bf16lower_passes.targets import detect_target
 from support import ALL, BF16, decisions, normal
 
@@ -51,6 +52,19 @@ def test_an_nnx_layer_and_its_gradients_are_named_by_its_weights():
         (heads, "model['heads'][0]['kernel']"): 3,
         (heads, "model['heads'][1]['kernel']"): 3,
     }
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, BF16])
+def test_nnx_jit_keeps_its_layers_names_in_an_unedited_program(dtype, monkeypatch):
+    model, heard = Heads(), []
+    nnx.update(model, jax.tree.map(lambda leaf: leaf.astype(dtype), nnx.state(model)))
+    monkeypatch.setattr(listeners, "report_listeners", [lambda report, _: heard.append(report)])
+    with everywhere(Policy(matmul="all", check="off")):
+        nnx.jit(lambda x, model, again: model(x) + again.first(x))(X, model, model)
+    assert [each.weight for each in decisions(heard[-1], "narrowed")] == [
+        f"model{layer}['kernel']"
+        for layer in ("['first']", "['heads'][0]", "['heads'][1]", "['first']")
+    ]
 
 
 def test_equinox_layers_fold_by_their_numbers():

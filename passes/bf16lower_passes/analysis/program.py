@@ -34,6 +34,7 @@ class Caller:
     manual_axes: tuple[str, ...] = ()  # Those of an enclosing `shard_map`.
     varying: tuple[frozenset[str], ...] = ()  # For each argument, the axes along which it differs.
     id_prefix: str = ""
+    better_names: tuple[tuple[str, str], ...] = ()  # For weights that a library has flattened.
     hides_shardings: bool = False  # An enclosing trace will decide how some argument is sharded.
     runs_here: bool = False  # It is no export, so it may call kernels that are not portable.
 
@@ -83,7 +84,8 @@ class Program(Editor):
         self._scalars = Scalars(self, tuple(self.entries[0].body.arguments[n] for n in numbers))
         self.ids = self._number_other_ops() | self._number_contractions()
         arguments = [value for entry in self.entries for value in entry.body.arguments]
-        paths = weights.weight_paths(self.with_role(Role.CONTRACTION), arguments)
+        renamed = dict(caller.better_names if caller else ())
+        paths = weights.weight_paths(self.with_role(Role.CONTRACTION), arguments, renamed)
         self._weights = {self.ids[node]: path for node, path in paths.items()}
 
     def analysis(self, compute: Callable[..., Analysis], *arguments: Any) -> Analysis:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from bf16lower_passes.ir import locations
 from bf16lower_passes.ir.nodes import Node, Value
@@ -15,10 +15,12 @@ _NAMED_STEP = re.compile(r"\.(\w+)|\['([^']*)'\]")
 _ENDS_IN_NAME = re.compile(rf"(?:{_NAMED_STEP.pattern})$")
 
 
-def weight_paths(contractions: Sequence[Node], arguments: Sequence[Value]) -> dict[Node, str]:
+def weight_paths(
+    contractions: Sequence[Node], arguments: Sequence[Value], renamed: Mapping[str, str]
+) -> dict[Node, str]:
     """For each contraction, the argument that holds its layer's weights, if that is evident."""
     names = {v: locations.name_of(v.handle.location) for v in arguments if v.is_float}
-    paths = {value: name.removesuffix(".value") for value, name in names.items()}
+    paths = {value: renamed.get(name, name).removesuffix(".value") for value, name in names.items()}
     paths = {value: path for value, path in paths.items() if _ENDS_IN_NAME.search(path)}
     if not paths:
         return {}

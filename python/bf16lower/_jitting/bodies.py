@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 
+from bf16lower._jitting.frameworks import paths_before_flattening
 from bf16lower._jitting.jit_options import ArgumentOptions, with_leading_key
 from bf16lower._jitting.policies import get_policy
 from bf16lower._jitting.tagging import call_tagged
@@ -51,16 +52,18 @@ class _Body:
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
-    def _pass_gate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _begin_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if gate.watcher is not None and gate.watcher.stops_tracing(self.__name__, args, kwargs):
             raise NewSignature
+        trees = list(self._arguments.dynamic(args, kwargs).values())
+        self.__name__.leaf_paths = paths_before_flattening(trees)
 
 
 class Bare(_Body):
     """The function as it is. JAX sees the very jaxpr that it would see under `jax.jit`."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._pass_gate(args, kwargs)
+        self._begin_trace(args, kwargs)
         with enclosing_policy(get_policy()):
             return self.__wrapped__(*args, **kwargs)
 
@@ -69,7 +72,7 @@ class Keyless(_Body):
     """The function with tags on its arguments and results."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._pass_gate(args, kwargs)
+        self._begin_trace(args, kwargs)
         return call_tagged(self.__wrapped__, self._settings, self._arguments, None, args, kwargs)
 
 
@@ -81,6 +84,6 @@ class Keyed(_Body):
         return with_leading_key(self.__wrapped__)
 
     def __call__(self, halves: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._pass_gate(args, kwargs)
+        self._begin_trace(args, kwargs)
         key = jax.lax.add(*halves)
         return call_tagged(self.__wrapped__, self._settings, self._arguments, key, args, kwargs)

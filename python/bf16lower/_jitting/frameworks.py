@@ -4,6 +4,7 @@ An NNX object is changed in place, and an Equinox module has leaves that are not
 argument keeps its position, so argument numbers keep their meaning.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -50,6 +51,27 @@ def has_nnx_object(tree: Any) -> bool:
 def _holds(tree: Any, types: tuple[type, ...]) -> bool:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, types))
     return any(isinstance(node, types) for node in nodes)
+
+
+def paths_before_flattening(trees: list[Any]) -> list[tuple[Any, str]]:
+    """`nnx.jit` hands on a model as a list of arrays. For each leaf of `trees`, this gives its
+    shape, and its path in such a model or else "". Empty if there is no such model."""
+    nnx = sys.modules.get("flax.nnx")
+    paths: dict[int, str] = {}
+    with contextlib.suppress(Exception):  # No name in a report is worth failing a program for.
+        if nnx is not None and _holds(trees, (nnx.NodeStates,)):
+            models = nnx.from_tree(
+                trees,
+                merge_fn=lambda context, _, __, flat: context.unflatten(
+                    flat.graphdef, *flat.states
+                ),
+            )
+            for model in models:
+                for path, node in nnx.iter_graph(model):
+                    for leaf in jax.tree.leaves(node) if isinstance(node, nnx.Variable) else ():
+                        paths.setdefault(id(leaf), "".join(f"[{step!r}]" for step in path))
+    leaves = jax.tree.leaves(trees) if paths else []
+    return [(getattr(leaf, "shape", ()), paths.get(id(leaf), "")) for leaf in leaves]
 
 
 def _is_array(leaf: Any) -> bool:

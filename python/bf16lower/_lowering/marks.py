@@ -56,11 +56,26 @@ class Mark(str):
     settings: Settings
     published: dict[int, Any]  # The reports that listeners have heard of, by id.
     warned: set[str]  # The codes of the warnings that have been raised.
+    leaf_paths: list[tuple[Any, str]]  # `paths_before_flattening`, in the latest trace.
 
     def __new__(cls, text: str, settings: Settings) -> "Mark":
         mark = super().__new__(cls, text)
         mark.settings, mark.published, mark.warned = settings, {}, set()
+        mark.leaf_paths = []
         return mark
+
+    def better_names(self, jaxpr: Any) -> tuple[tuple[str, str], ...]:
+        """Pairs like ("m.states[0][1]", "m['head']['kernel']"), for a closed jaxpr's arguments."""
+        first = len(jaxpr.in_avals) - len(self.leaf_paths)
+        shapes = [getattr(aval, "shape", ()) for aval in jaxpr.in_avals[first:]]
+        if shapes != [shape for shape, _ in self.leaf_paths]:  # It is from another trace.
+            return ()
+        names = jaxpr.jaxpr.debug_info.safe_arg_names(len(jaxpr.in_avals))[first:]
+        return tuple(
+            (name, name.partition(".states")[0] + path)
+            for name, (_, path) in zip(names, self.leaf_paths, strict=True)
+            if path
+        )
 
     def __eq__(self, other: object) -> bool:
         return self is other

@@ -80,7 +80,7 @@ def lower_outermost(jax_function: Callable[..., Any], *arguments: Any, **params:
         computation = lower_with_missing_kernels(lower, params["jaxpr"], parameters)
         if computation not in _rewritings:  # JAX caches them.
             original = _compat.module_of(computation)
-            rounds = _rewrite(computation, original, mark, parameters)
+            rounds = _rewrite(computation, original, mark, parameters, params["jaxpr"])
             report = Report.combined(reports) if reports else Report("", None, "", ())
             _rewritings[computation] = Rewriting(original, report, rounds, len(reports) > 1)
     rewriting = _rewritings[computation]
@@ -93,13 +93,16 @@ def lower_outermost(jax_function: Callable[..., Any], *arguments: Any, **params:
     return computation
 
 
-def _rewrite(computation: Any, original: ir.Module, mark: Mark, parameters: Any) -> bool:
+def _rewrite(
+    computation: Any, original: ir.Module, mark: Mark, parameters: Any, jaxpr: Any
+) -> bool:
     """Returns whether it rounds anything."""
     (platform,) = _compat.platforms_of(computation)
     runs_here = _compat.runs_vendor_kernels(platform, parameters)
     with original.context, ir.Location.unknown():
         target = target_for(original, platform, _compat.devices_named_by(computation))
-        rewritten = rewrite(Entry(original), mark.settings, target, runs_here=runs_here)
+        known = {"runs_here": runs_here, "better_names": mark.better_names(jaxpr)}
+        rewritten = rewrite(Entry(original), mark.settings, target, **known)
     if rewritten.module is not None:
         _compat.set_module(computation, rewritten.module)
         _compile_or_fall_back(computation, original, mark.settings.name)
