@@ -154,6 +154,16 @@ def test_a_rotation_of_points_gets_every_bit(platform):
     assert lines(text_for(platform, step, spec(4096, 3), spec(3, 3)), "dot_general.*HIGHEST")
 
 
+def test_a_short_first_layer_has_every_bit_and_still_a_bf16_activation():
+    def loss(first, second, points):
+        return jnp.square(jnp.tanh(points @ first) @ second).sum()
+
+    step = precision_lower(jax.grad(loss, 1))
+    text = text_for("cuda", step, spec(2, 128), spec(128, 128), spec(4096, 2))
+    (product,) = lines(text, "dot_general.*HIGHEST")
+    assert lines(text, rf"convert {product.split()[0]} .*bf16")
+
+
 @pytest.mark.parametrize(
     ("algorithm", "is_kept"),
     [("F32_F32_F32", True), ("BF16_BF16_F32_X3", True), ("BF16_BF16_F32", False)],

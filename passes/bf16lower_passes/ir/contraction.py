@@ -8,6 +8,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.decisions import Reason
+from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import ASSUMED_DYNAMIC_SIZE, Node
 
 ASKS_FOR_PRECISION = Reason(
@@ -92,7 +93,7 @@ def _ragged_extent(node: Node, left: list[int], right: list[int]) -> Extent:
 
 
 def asks_for_precision(node: Node) -> bool:
-    return node.read_once(_asks_for_precision)
+    return node.read_once(_asks_for_precision) and not node.has(Mark.SHORT)
 
 
 def _asks_for_precision(node: Node) -> bool:

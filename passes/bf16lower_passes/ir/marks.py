@@ -8,6 +8,7 @@ class Mark(StrEnum):
 
     NARROWED = "bf16lower.narrowed"  # Its operands were f32, and its result is yet to be judged.
     STORED = "bf16lower.stored"  # Its result was f32, so devices must not add it up in bf16.
+    SHORT = "bf16lower.short"  # It has HIGHEST precision as that is free, and does not need it.
     EDGE = "bf16lower.edge"  # A cast at the edge of a region that a pass retyped.
     TILED = "bf16lower.tiled"  # A contraction that runs on one tile.
     SHORTCUT = "bf16lower.shortcut"  # A test of whether work can be skipped. No result hangs on it.

@@ -17,6 +17,7 @@ from bf16lower_passes.transforms.autocast.cost_model import reason_not_to_narrow
 from bf16lower_passes.transforms.autocast.narrowing import narrow_operands
 
 SHORTEST_CONTRACTION = 8
+_TOO_SHORT = Reason("too-short", "its contraction is too short to gain")
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ def run(program: Program, options: Autocast) -> None:
     for node, verdict in verdicts.items():
         is_unset = verdict.needs_every_bit and not contraction.asks_for_precision(node)
         if is_unset and HARDWARE[options.target].rounds_f32_operands:
-            program.set_attribute(node, "precision_config", contraction.highest_precision(node))
+            _use_every_bit(program, node, is_free=verdict.reason is _TOO_SHORT)
     narrowed = [
         absorb_transpose(program, node)
         for node, verdict in verdicts.items()
@@ -44,6 +45,14 @@ def run(program: Program, options: Autocast) -> None:
     if format is BF16:  # A float16 result could overflow, so it is never stored.
         for node in narrowed:
             program.mark(node, Mark.NARROWED)
+
+
+def _use_every_bit(program: Program, node: Node, is_free: bool) -> None:
+    """What is only free must not keep the values round `node` in f32, as a need would."""
+    if not node.has(Mark.SHORT):
+        program.set_attribute(node, "precision_config", contraction.highest_precision(node))
+        if is_free:
+            program.mark(node, Mark.SHORT)
 
 
 def _decide(program: Program, options: Autocast) -> dict[Node, _Verdict]:
@@ -92,8 +101,7 @@ def _judge(node: Node, options: Autocast, sensitivity: Sensitivity) -> _Verdict:
     size = contraction.extent(node)
     if size.k < SHORTEST_CONTRACTION or not size.flops:
         # Memory bounds its speed, so full precision is free. An outer product is a multiply.
-        reason = Reason("too-short", "its contraction is too short to gain")
-        return _Verdict("kept", reason, needs_every_bit=size.k > 1)
+        return _Verdict("kept", _TOO_SHORT, needs_every_bit=size.k > 1)
     if options.matmul == "auto" and (
         text := reason_not_to_narrow(node, format, HARDWARE[options.target])
     ):
