@@ -82,7 +82,7 @@ def test_psum_halves_the_bytes_and_gives_every_device_the_same_bits():
 
 
 def test_a_sum_is_rounded_only_on_the_way_out_and_on_the_way_back():
-    x = np.random.default_rng(0).uniform(1, 2, (8, N)).astype(np.float32)
+    x = np.random.default_rng(0).uniform(1, 2, (8, 2**17)).astype(np.float32)
     expected = x.astype(jnp.bfloat16).astype(np.float64).sum(0).astype(jnp.bfloat16)
     result = Run(on_devices(lambda x: lax.psum(x, "a")), x).result
     np.testing.assert_array_equal(result[0], expected.astype(np.float32))
@@ -140,7 +140,7 @@ def test_a_large_group_joins_runs_of_neighbours_by_an_f32_ring(monkeypatch, targ
 @pytest.mark.parametrize("axes", ["a", ("b", "a")])
 def test_a_few_gpus_use_their_own_bf16_sums(axes):
     fun = on_devices(every_kind(axes), grid(4, 2, order=[3, 1, 4, 0, 5, 7, 2, 6]))
-    x = normal(8, 512, 40)
+    x = normal(8, 512, 256)
     run = Run(fun, x, policy=Policy(matmul="off"), target="gpu")
     for actual, expected in zip(run.result, plain(fun, x), strict=True):
         assert 1e-4 < error(actual, expected) < 5e-3
@@ -150,7 +150,7 @@ def test_a_few_gpus_use_their_own_bf16_sums(axes):
 
 
 def test_the_reported_bound_holds_for_a_ring_that_rounds_at_each_hop():
-    x = np.random.default_rng(0).uniform(1, 2, (8, N)).astype(np.float32)
+    x = np.random.default_rng(0).uniform(1, 2, (8, 2**17)).astype(np.float32)
     run = Run(on_devices(lambda x: lax.psum(x, "a")), x, target="gpu")
     bound = float(re.search(r"at most ([\d.]+)%", run.decisions[0].reason)[1]) / 100
     ring = functools.reduce(np.add, x.astype(jnp.bfloat16))  # A CPU's own would add in f32.

@@ -118,8 +118,8 @@ def test_a_sum_that_is_scattered_along_one_axis_and_replicated_along_another():
 
 @pytest.mark.parametrize("spec", [(), ("b",), ("b", "a"), (None, BOTH)])
 def test_gpus_scatter_a_sum_with_their_own_collectives(spec):
-    x = put(normal(8, 256, 128), BOTH)
-    options = {"out_shardings": put(normal(256, 128), *spec).sharding}
+    x = put(normal(8, 512, 256), BOTH)
+    options = {"out_shardings": put(normal(512, 256), *spec).sharding}
     run = Run(lambda x: x.sum(0), x, target="gpu", **options)
     assert 1e-4 < error(run.result, np.asarray(x).sum(0)) < 5e-3 and "all-to-all" not in run.hlo
 

@@ -79,8 +79,8 @@ def _propagate(program: Program) -> Propagation | None:
 
 def _send(program: Program, sums: list[Sum], options: Collectives, ledger: Ledger) -> None:
     hardware = HARDWARE[options.target]
-    native = [total for total in sums if is_native(total.groups, hardware)]
-    exchanged = [total for total in sums if not is_native(total.groups, hardware)]
+    native = [total for total in sums if is_native(total.size, hardware)]
+    exchanged = [total for total in sums if not is_native(total.size, hardware)]
     rewrites: dict[Node, Callable[[], None]] = {}
     for total in native:
         ledger.summed_natively(total)

@@ -10,12 +10,9 @@ from bf16lower_passes.ir.replica_groups import Groups
 from bf16lower_passes.targets import Hardware
 
 BUCKET_BYTES = 16 * 2**20  # On the wire, so twice that in f32.
+# A smaller sum takes too little time to gain from pipelining, so it shares a more exact exchange.
+_LEAST_NATIVE_BYTES = 2**18
 _FEWEST_NEIGHBOURS = 8  # Among CPUs, so many exchange shares however small they are.
-
-
-def is_native(groups: Groups, hardware: Hardware) -> bool:
-    """Whether the target's own bf16 collective adds up a sum. Its error grows with the group."""
-    return groups.size <= hardware.largest_native_sum
 
 
 def fan_out(elements: int, groups: Groups, hardware: Hardware) -> int:
@@ -55,13 +52,20 @@ class SumSize:
         return self.share * (2 * runs * (neighbours - 1) + 4 * (runs - 1) + 2 * (self.copies - 1))
 
 
+def is_native(size: SumSize, hardware: Hardware) -> bool:
+    """Whether the target's own bf16 collective adds up a sum. Its error grows with the group."""
+    return size.devices <= hardware.largest_native_sum and 2 * size.elements >= _LEAST_NATIVE_BYTES
+
+
 def reason_not_to_exchange(
     size: SumSize, groups: Groups, dtype: str, hardware: Hardware
 ) -> Reason | None:
     """`dtype` is what the program sends, as written."""
-    if is_native(groups, hardware):
+    if dtype in HALF and size.devices <= hardware.largest_native_sum:
         text = f"it is 16 bits wide as written, and {size.devices} devices add little error"
-        return Reason("already-narrow", text) if dtype in HALF else None
+        return Reason("already-narrow", text)
+    if is_native(size, hardware):
+        return None
     neighbours = fan_out(size.elements, groups, hardware)
     if dtype in HALF:
         # The f32 addition is free where all are neighbours, or the wire would be f32.
