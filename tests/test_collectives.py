@@ -140,7 +140,7 @@ def test_a_large_group_joins_runs_of_neighbours_by_an_f32_ring(monkeypatch, targ
 @pytest.mark.parametrize("axes", ["a", ("b", "a")])
 def test_a_few_gpus_use_their_own_bf16_sums(axes):
     fun = on_devices(every_kind(axes), grid(4, 2, order=[3, 1, 4, 0, 5, 7, 2, 6]))
-    x = normal(8, 512, 256)
+    x = normal(8, 512, 512)
     run = Run(fun, x, policy=Policy(matmul="off"), target="gpu")
     for actual, expected in zip(run.result, plain(fun, x), strict=True):
         assert 1e-4 < error(actual, expected) < 5e-3
