@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pallas_tpu
 
 import attention_variants as variants
 from attention_variants import causal, distance, masked, mix, scanned, scores_of, with_gradient
-from bf16lower import Policy, precision_lower, to_bf16
+from bf16lower import Policy, keep_f32, precision_lower, to_bf16
 from bf16lower_kernels import attention as kernels
 from bf16lower_passes.targets import HARDWARE, AttentionTiles, FusedAttention
 from support import error, normal
@@ -82,9 +82,16 @@ def named(names):
 FUSED = {
     **named("grouped windowed added_mask cross"),
     "heads first": heads_first,
+    "a mask from NumPy": lambda q, k, v: masked(q, k, v, np.tri(48, dtype=bool)),
     "keys first": keys_first,
     "one array for all": lambda q, k, v: causal(q, q, q) + k * v,
     "scan": scanned(causal),
+    "remat that saves the scores": jax.checkpoint(
+        causal, policy=jax.checkpoint_policies.dots_saveable
+    ),
+    "a causal window": functools.partial(
+        jax.nn.dot_product_attention, is_causal=True, local_window_size=(9, 0)
+    ),
     "remat": jax.checkpoint(variants.library),
 }
 
@@ -113,11 +120,13 @@ def test_the_attention_of_flax_and_equinox(plain_kernel):
     assert_fused_and_close(jax.grad(loss), normal(2, 48, 16))
 
 
-@pytest.mark.parametrize("spec", [P("x"), P(None, None, "x")])
+@pytest.mark.parametrize("spec", [P("x"), P(None, None, "x"), P()])
 def test_each_device_calls_the_kernel_on_its_share(spec, plain_kernel):
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
     args = jax.device_put(arguments(), jax.NamedSharding(mesh, spec))
-    lowered = assert_fused_and_close(with_gradient(variants.grouped if spec[0] else causal), *args)
+    lowered = assert_fused_and_close(
+        with_gradient(variants.grouped if spec == P("x") else causal), *args
+    )
     assert "all-gather" not in lowered.lower(*args).compile().as_text()
 
 
@@ -127,6 +136,11 @@ def where(mask_of, fill=-jnp.inf):
 
 def with_scores(change):
     return lambda q, k, v: mix(jax.nn.softmax(change(scores_of(q, k))), v)
+
+
+def with_an_epsilon(q, k, v):
+    terms = jnp.exp(scores_of(q, k))
+    return mix(terms / (terms.sum(-1, keepdims=True) + 1e-20), v)
 
 
 @jax.custom_jvp
@@ -147,6 +161,8 @@ LOOKALIKES = {
     "a scale for each head": with_scores(lambda s: s * jnp.array([1, 1, 1, 2.0])[:, None, None]),
     "a scale that grows": with_scores(lambda s: s * jnp.where(AT < 40, 1, 1.1)[:, None]),
     "a slight bend": with_scores(lambda scores: scores + 1e-6 * scores * scores),
+    "a smooth cap far up": with_scores(lambda s: s - jnp.log(1 + jnp.exp(s - 50))),
+    "a tiny epsilon": with_an_epsilon,
     "another gradient": with_scores(with_half_the_gradient),
     "other weights": lambda q, k, v: mix(1.001 * jax.nn.softmax(scores_of(q, k)), v),
     "a learned scale": lambda q, k, v: with_scores(lambda s: s * v[0, 0, 0, 0])(q, k, v),
@@ -161,6 +177,13 @@ def test_what_only_looks_like_it_is_tiled(name, plain_kernel):
     assert "bf16" not in line.reason
 
 
+def with_a_kept_softmax(q, k, v):
+    scores = scores_of(q, k)
+    with keep_f32():
+        weights = jax.nn.softmax(scores)
+    return mix(weights, v)
+
+
 def test_what_the_policy_or_the_kernel_rules_out(monkeypatch):
     give_the_cpu(monkeypatch, plain_form, has_windows=False, length_step=16)
 
@@ -173,6 +196,7 @@ def test_what_the_policy_or_the_kernel_rules_out(monkeypatch):
     assert "16 divides" in reason(causal, length=56)
     assert "heads of this size" in reason(causal, size=12)
     assert "not all in bf16" in reason(causal, Policy(matmul="all", keep=["matmul#0"]))
+    assert "as written" in reason(with_a_kept_softmax)
     assert "kernel" not in reason(causal, Policy(matmul="all", attention="tiled"))
     assert "too few of them for tiles to pay, and" in reason(variants.alibi, length=32)
     assert_fused_and_close(with_gradient(scanned(causal)), *arguments(length=32))

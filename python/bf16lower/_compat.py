@@ -194,6 +194,12 @@ def is_export(lower_options: dict[str, Any]) -> bool:
     return bool(getattr(lower_options.get("_private_parameters"), "for_export", False))
 
 
+def hoisted_constants(jaxpr: Any) -> tuple[Any, ...]:
+    """The arrays that a closed jaxpr's module takes as leading arguments, if this JAX tells."""
+    find = getattr(_private("core"), "jaxpr_const_args", None)
+    return tuple(array for array, _ in find(jaxpr.jaxpr)) if find else ()
+
+
 def runs_vendor_kernels(platform: str, lowering_parameters: Any) -> bool:
     """An export must stay portable, and ROCm shares the target "gpu" but has no cuDNN."""
     return platform != "rocm" and not getattr(lowering_parameters, "for_export", True)

@@ -31,6 +31,15 @@ def test_the_report_tells_of_the_failure(monkeypatch):
     assert "IndexError" in warning.reason
 
 
+def test_a_long_location_does_not_hide_the_fault(monkeypatch):
+    def fail(*_, **__):
+        raise ValueError(f'error: "op"(callsite({"a(b) at " * 50})): operand #1 comes too late')
+
+    monkeypatch.setattr(rewriting, "run_passes", fail)
+    with pytest.warns(UserWarning, match="operand #1 comes too late"):
+        precision_lower(lambda x: x @ x, ALL)(X)
+
+
 def test_a_module_that_xla_refuses(monkeypatch):
     run_passes = rewriting.run_passes
 

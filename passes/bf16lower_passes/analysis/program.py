@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, cast
 
 from jaxlib.mlir import ir
@@ -37,6 +37,8 @@ class Caller:
     better_names: tuple[tuple[str, str], ...] = ()  # For weights that a library has flattened.
     hides_shardings: bool = False  # An enclosing trace will decide how some argument is sharded.
     runs_here: bool = False  # It is no export, so it may call kernels that are not portable.
+    # The arrays that it closes over, where JAX passes them as arguments.
+    constants: tuple[Any, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,7 @@ def _rewrite(
     with original.context, ir.Location.unknown():
         target = target_for(original, platform, _compat.devices_named_by(computation))
         known = {"runs_here": runs_here, "better_names": mark.better_names(jaxpr)}
+        known["constants"] = _compat.hoisted_constants(jaxpr)
         rewritten = rewrite(Entry(original), mark.settings, target, **known)
     if rewritten.module is not None:
         _compat.set_module(computation, rewritten.module)

@@ -22,6 +22,7 @@ from bf16lower_passes.ir.walks import downstream, results_of, with_roles
 from bf16lower_passes.sensitivity import Sensitivity
 from bf16lower_passes.targets import HARDWARE, AttentionTiles
 from bf16lower_passes.transforms.attention import steps
+from bf16lower_passes.transforms.attention.closed_over import inline_masks
 from bf16lower_passes.transforms.attention.fused import Fuser
 from bf16lower_passes.transforms.attention.loop import TileLoop
 from bf16lower_passes.transforms.attention.operand_order import order_operands
@@ -48,8 +49,10 @@ def run(program: Program, options: Attention) -> None:
     pending = [node for node in program.with_role(Role.CONTRACTION) if _may_be_scores(node, tiles)]
     regions = {node: Region.around(node.output) for node in pending}
     pending = [node for node in pending if regions[node].is_attention()]
-    shardings = _shardings(program, pending)
     fuser = _fuser(program, options, [regions[node] for node in pending])
+    shortest = min(tiles.shortest, fuser.shortest) if fuser else tiles.shortest
+    inline_masks(program, [regions[node] for node in pending if _length(node) >= shortest])
+    shardings = _shardings(program, pending)
     seen: set[Node] = set()
     for head in pending:  # It grows by the scores that a backward loop now computes.
         if head in seen or not head.outputs or keep.is_settled(head):
@@ -74,7 +77,8 @@ def _fuser(program: Program, options: Attention, regions: list[Region]) -> Fuser
         for node in region.members - region.roots
         if node.role is Role.CONTRACTION and not _is_rounded(node.output)
     )
-    return Fuser(program, fused, {v for v in results if sensitivity.reason_to_keep(v, BF16)})
+    exact = {value for value in results if sensitivity.reason_to_keep(value, BF16)}
+    return Fuser(program, fused, exact, sensitivity.keep)
 
 
 def _is_rounded(result: Value) -> bool:
@@ -122,8 +126,12 @@ def _may_be_scores(node: Node, tiles: AttentionTiles) -> bool:
     """Attention that is far too small to tile is not looked for, and gets no line in the report."""
     if node.has(Mark.TILED) or not makes_scores(node):
         return False
-    size = contraction.extent(node)
-    return 4 * min(size.m, size.n) >= tiles.shortest
+    return 4 * _length(node) >= tiles.shortest
+
+
+def _length(scores: Node) -> int:
+    size = contraction.extent(scores)
+    return min(size.m, size.n)
 
 
 def _shardings(program: Program, heads: list[Node]) -> dict[Node, Sharding | None]:
@@ -131,7 +139,7 @@ def _shardings(program: Program, heads: list[Node]) -> dict[Node, Sharding | Non
     found: dict[Node, Sharding | None] = {}
     for head in heads:
         kind, sharding = automatic_sharding(program, head.block), None
-        if kind is AutomaticSharding.NONE:
+        if kind in (AutomaticSharding.NONE, AutomaticSharding.UNSTATED):
             sharding = Sharding.replicated(head.output)
         elif kind is AutomaticSharding.STATED and program.analysis(Propagation).succeeded:
             sharding = program.analysis(Propagation).of(head.output)

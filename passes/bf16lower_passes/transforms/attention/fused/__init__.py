@@ -2,6 +2,7 @@
 
 from jaxlib.mlir.dialects import stablehlo
 
+from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.sharding_propagation import Sharding
 from bf16lower_passes.decisions import Reason
@@ -22,12 +23,15 @@ from bf16lower_passes.transforms.attention.tile_sizes import Grid
 class Fuser:
     """For one program. `exact` holds the products' results that must not be rounded to bf16."""
 
-    def __init__(self, program: Program, fused: FusedAttention, exact: set[Value]) -> None:
+    def __init__(
+        self, program: Program, fused: FusedAttention, exact: set[Value], keep: Keep
+    ) -> None:
         self._program, self._fused, self._exact = program, fused, exact
-        self._patterns = Patterns()
+        self._keep, self._patterns = keep, Patterns()
+        self.shortest = fused.shortest
 
     def is_worthwhile(self, grid: Grid) -> bool:
-        return min(grid.shape[grid.queries], grid.shape[grid.keys]) >= self._fused.shortest
+        return min(grid.shape[grid.queries], grid.shape[grid.keys]) >= self.shortest
 
     def obstacle(self, region: Region, grid: Grid, sharding: Sharding) -> str | None:
         """Why the region's products cannot be a kernel's, if they cannot. This edits nothing."""
@@ -71,6 +75,8 @@ class Fuser:
         products = [node for node in region.members if node.role is Role.CONTRACTION]
         if not all(map(_multiplies_in_bf16, products)):
             raise Mismatch("its products are not all in bf16")
+        if any(map(self._keep.covers, region.members)):
+            raise Mismatch("the policy keeps a part of it as written")
         if not self._exact.isdisjoint(results):
             raise Mismatch("its result needs more bits than the kernel returns")
         cuts = {}

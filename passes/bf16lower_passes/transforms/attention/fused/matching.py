@@ -29,8 +29,8 @@ from bf16lower_passes.transforms.attention.recipe import Part, Recipe
 from bf16lower_passes.transforms.attention.region import Region
 from bf16lower_passes.transforms.attention.tile_sizes import Grid
 
-# The queries and keys of each trial, and the spread of its scaled scores.
-_TRIALS = ((5, 7, 1.0), (6, 4, 0.05), (3, 9, 12.0))
+# The queries and keys of each trial, and the spread and the mean of its scaled scores.
+_TRIALS = ((5, 7, 1.0, 0), (6, 4, 0.05, 0), (3, 9, 12.0, 0), (4, 5, 1.0, 500), (4, 5, 1.0, -500))
 _TOLERANCE = 1e-9
 _HIDDEN_BY = -8000.0  # The least that a mask must take from a score. It admits -1e4.
 _BRANCHING = frozenset({"maximum", "minimum", "abs", "compare", "is_finite"})
@@ -64,6 +64,9 @@ def match(
     read = [(how.node, part) for how in members.values() for part in how.inputs]
     read = [(node, part) for node, part in read if part not in members]
     of_scores = next(how.inputs for p, how in members.items() if p.value is region.scores)
+    # The first part of each array is then the one that is ready in time for the kernel.
+    positions = {node: position for position, node in enumerate(region.in_order(program))}
+    read.sort(key=lambda pair: positions[pair[0]])
     arrays = [part for node, part in read if node.role is Role.CONTRACTION]
     operands = sort_operands(program, arrays, of_scores, grid)
     if operands is None or any(feature_axis(part) is None for part in results):
@@ -74,7 +77,7 @@ def match(
         others = (part for node, part in read if node.role is not Role.CONTRACTION)
         found = {part: patterns.of(recipe, part, grid) for part in others}
     except NotComputable:
-        raise Mismatch("a mask, bias, scale or dropout is known only at run time") from None
+        raise Mismatch("it reads a mask, bias or the like that the pass cannot compute") from None
     sides = {part: pattern for part, pattern in found.items() if pattern}
     windows = {pattern.window for pattern in sides.values()} - {None}
     if len(sides) < len(found) or len(windows) > 1:
@@ -119,8 +122,8 @@ class _Experiment:
         """The scale, and what each result is."""
         scale = self._scale()
         candidates = {part: {0, 1, 2, 3} for part in results}
-        for queries, keys, spread in _TRIALS:
-            arrays, given, mask = self._run(queries, keys, spread / scale)
+        for queries, keys, spread, mean in _TRIALS:
+            arrays, given, mask = self._run(queries, keys, spread / scale, mean / scale)
             expected = _plain_form(*given, scale=scale, mask=mask)
             for part, kinds in candidates.items():
                 got = self._in_order(part, arrays[part])
@@ -150,7 +153,7 @@ class _Experiment:
         return float(f"{scale:.12g}")
 
     def _run(
-        self, queries: int, keys: int, spread: float
+        self, queries: int, keys: int, spread: float, mean: float = 0
     ) -> tuple[Arrays, list[np.ndarray], np.ndarray]:
         """Every part; the four arrays, as [batch axes, length, size]; and the mask."""
         grid, operands = self._grid, self._operands
@@ -173,8 +176,12 @@ class _Experiment:
             if group[0] not in drawn:
                 shape = self._in_order(group[0], np.empty(evaluation.shape(group[0]))).shape
                 array = self._random.standard_normal(shape)
-                is_query = group is operands.queries
-                drawn[group[0]] = array * spread / np.sqrt(shape[-1]) if is_query else array
+                if group is operands.queries:
+                    array *= spread / np.sqrt(shape[-1])
+                    array[..., 0] += mean
+                elif group is operands.keys and mean:
+                    array[..., 0] = 1
+                drawn[group[0]] = array
                 for part in group:
                     given[part] = _onto(part, drawn[group[0]], self._axes_of(part))
         four = [drawn[group[0]] for group in groups if group]
