@@ -10,8 +10,8 @@
 // CHECK-NOT: 2048x2048
 // CHECK: stablehlo.while
 // CHECK: stablehlo.case
-// CHECK: stablehlo.exponential {{.*}} : tensor<256x512xf32>
-// CHECK: stablehlo.exponential {{.*}} : tensor<256x2048xf32>
+// CHECK: stablehlo.exponential {{.*}} : tensor<512x512xf32>
+// CHECK: stablehlo.exponential {{.*}} : tensor<512x2048xf32>
 // CHECK-NOT: 2048x2048
 func.func @a_causal_mask_skips_keys(%q: !x, %k: !x, %v: !x) -> !x {
   %zero = stablehlo.constant dense<0.0> : tensor<f32>
@@ -33,7 +33,7 @@ func.func @a_causal_mask_skips_keys(%q: !x, %k: !x, %v: !x) -> !x {
 // CHECK-NOT: 2048x2048
 // CHECK: stablehlo.while
 // CHECK-NOT: stablehlo.case
-// CHECK: stablehlo.exponential {{.*}} : tensor<256x2048xf32>
+// CHECK: stablehlo.exponential {{.*}} : tensor<512x2048xf32>
 // CHECK-NOT: 2048x2048
 func.func @a_mask_that_leaves_some_weight_skips_none(%q: !x, %k: !x, %v: !x) -> !x {
   %zero = stablehlo.constant dense<0.0> : tensor<f32>

@@ -18,7 +18,7 @@ class AttentionTiles:
 
     shortest: int  # The fewest queries, and keys, that repay computing the scores twice.
     fewest_scores: int  # On one device, over all heads and sequences.
-    rows: int  # How many queries a tile has.
+    rows: int  # How many queries a tile has, or up to twice that in a long sequence.
     elements: int  # A tile takes as many heads and sequences as fit in this many scores.
 
 

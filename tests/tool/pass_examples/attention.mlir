@@ -1,5 +1,5 @@
 // OPTIONS: target=cpu
-// The 2,048 × 2,048 scores only mix the values, so a loop computes 256 rows of them at a time.
+// The 2,048 × 2,048 scores only mix the values, so a loop computes 512 rows of them at a time.
 func.func @main(%q: tensor<2048x64xf32>, %k: tensor<2048x64xf32>, %v: tensor<2048x64xf32>) -> tensor<2048x64xf32> {
   %zero = stablehlo.constant dense<0.0> : tensor<f32>
   %s = stablehlo.dot_general %q, %k, contracting_dims = [1] x [1] : (tensor<2048x64xf32>, tensor<2048x64xf32>) -> tensor<2048x2048xf32>

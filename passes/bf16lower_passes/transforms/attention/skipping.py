@@ -20,14 +20,13 @@ from bf16lower_passes.ir.walks import upstream, with_roles
 from bf16lower_passes.transforms.attention import intervals
 from bf16lower_passes.transforms.attention.intervals import Interval, between
 from bf16lower_passes.transforms.attention.recipe import Instruction, Part, Recipe
-from bf16lower_passes.transforms.attention.tile_sizes import Grid
+from bf16lower_passes.transforms.attention.tile_sizes import MOST_WIDTHS, Grid
 
 # Bounds on the arrays to try. A mask that only adds -1e9 or -1e4 needs one of the tighter ones.
 _INPUT_BOUNDS = (2.0**30, 2.0**10, 2.0**4)
 _ROW_BOUND = 2.0**60
 _SUM_OF_WEIGHTS = (2.0**-20, 2.0**40)
 _MASKED_SCORE = -256.0  # Half of this is still enough for an exponential to vanish.
-MOST_WIDTHS = 4  # Each is a copy of the tile's ops to compile.
 
 Limits = dict[Part, tuple[float, float]]
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from bf16lower_passes.targets import AttentionTiles
 
+MOST_WIDTHS = 4  # Of the keys that tiles visit. Each is a copy of a tile's ops to compile.
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -35,10 +37,10 @@ def choose_grid(
 ) -> Grid:
     """Cut the queries, and then as many of the `batch` axes as it takes, from the outside in."""
     length = local[queries]
-    near = sorted(
-        range(tiles.rows // 2 + 1, tiles.rows * 3 // 2), key=lambda n: abs(n - tiles.rows)
-    )
-    sizes = {queries: next((n for n in near if length % n == 0), min(length, tiles.rows))}
+    # Matmuls run faster on more rows. With a block for each width, no less is skipped.
+    rows = min(max(length // MOST_WIDTHS, tiles.rows), 2 * tiles.rows)
+    near = sorted(range(rows // 2 + 1, rows * 3 // 2), key=lambda n: abs(n - rows))
+    sizes = {queries: next((n for n in near if length % n == 0), min(length, rows))}
     elements = math.prod(local) // length * sizes[queries]
     for axis in batch:
         whole = local[axis]
