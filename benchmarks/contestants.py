@@ -22,7 +22,9 @@ class Contestant:
     memory: Any = None  # XLA's `memory_analysis()`.
 
 
-def contestants(workload: Workload, policy: Policy, with_torch: bool) -> dict[str, Contestant]:
+def contestants(
+    workload: Workload, policy: Policy, with_jmp: bool, with_torch: bool
+) -> dict[str, Contestant]:
     model = workload.model
 
     def lowered(fun: Callable[..., Any], **options: Any) -> Any:
@@ -34,6 +36,7 @@ def contestants(workload: Workload, policy: Policy, with_torch: bool) -> dict[st
     else:
         # By hand, a cache is stored in bf16 too: casting it in each step would be unfair.
         entered["by hand"] = _in_jax(workload, by_hand(model), jax.jit, cache_in_bf16=True)
+    if with_jmp and not workload.in_bf16:
         entered["jmp"] = _in_jax(workload, _with_jmp(model), jax.jit, cache_in_bf16=True)
     if with_torch and importlib.util.find_spec("torch"):
         entered["torch autocast"] = _in_torch(workload, compiles=False)

@@ -22,7 +22,9 @@ def row_of(name: str, entered: dict[str, Contestant], rounds: int) -> dict[str, 
     start = time.perf_counter()
     jax.block_until_ready(baseline.call())
     calls = max(1, round(SHORTEST_TURN / (time.perf_counter() - start)))
-    timings = race({label: c.call for label, c in entered.items()}, rounds=rounds, calls=calls)
+    timings = race(
+        {label: c.call for label, c in entered.items()}, rounds=rounds, calls=calls, warmup=1
+    )
     row = {"workload": name, "f32": str(timings["f32"])}
     for label, timing in timings.items():
         if label != "f32":
@@ -40,6 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(WORKLOADS)}")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--matmul", choices=["auto", "all", "off"], default="auto")
+    parser.add_argument("--no-jmp", action="store_true", help="leave jmp out")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
     options = parser.parse_args(arguments)
     for name in set(options.workloads) - set(WORKLOADS):
@@ -48,13 +51,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     rows = []
     for name in options.workloads or WORKLOADS:
         entered = contestants(
-            WORKLOADS[name](), Policy(matmul=options.matmul), not options.no_torch
+            WORKLOADS[name](),
+            Policy(matmul=options.matmul),
+            not options.no_jmp,
+            not options.no_torch,
         )
         rows.append(row_of(name, entered, options.rounds))
         print(*rows[-1].values(), sep=" | ", file=sys.stderr)
     columns = list(max(rows, key=len))
     table = [columns, *([row.get(column, "–") for column in columns] for row in rows)]
-    peers = [name for name in ("jmp", "torch") if name in sys.modules]
+    peers = [name for name in ("jmp", "torch") if any(name in column for column in columns)]
     versions = "".join(f", {name} {importlib.metadata.version(name)}" for name in peers)
     print(f"{describe_machine()}{versions}\n\n{markdown(table)}\n")
     print("Memory is f32 / by hand / bf16lower, and error by hand / bf16lower.")

@@ -206,3 +206,11 @@ def test_scopes_are_the_users_own_through_transforms_and_calls():
 
     report = forced(jax.grad(loss)).report(normal(64, 64))
     assert {decision.scope for decision in decisions(report, "narrowed")} == {"block (first)"}
+
+
+def test_a_large_weight_gradient_on_a_cpu_transposes_its_smaller_operand():
+    gradient = jax.grad(lambda w, x: jnp.tanh(x @ w).sum())
+    w, x = normal(8, 1024) / 8, normal(2048, 8, seed=1)
+    lowered = precision_lower(gradient, target="cpu")
+    assert "operands-swapped" in {decision.code for decision in lowered.report(w, x).decisions}
+    assert error(lowered(w, x), jax.jit(gradient)(w, x)) < 1e-5

@@ -190,7 +190,10 @@ class StochasticRound(Pass):
 
 @dataclass(frozen=True)
 class LegalizeCpu(Pass):
-    """Put 16-bit ops into the forms that XLA's CPU backend runs fast and without crashing."""
+    """Put 16-bit ops into the forms that XLA's CPU backend runs fast and without crashing.
+
+    A large f32 weight gradient gets its operands in the order that spares a large transpose.
+    """
 
     stem = "legalize_cpu"
 

@@ -1,4 +1,4 @@
-"""--bf16-legalize-cpu: put 16-bit ops into the forms that XLA's CPU backend runs well."""
+"""--bf16-legalize-cpu: put ops into the forms that XLA's CPU backend runs well."""
 
 import re
 
@@ -15,6 +15,7 @@ from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.rewrites.retype import retype
 from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.legalize_cpu.cpu_dots import legalize_contraction
+from bf16lower_passes.transforms.legalize_cpu.transposed_operands import transpose_the_smaller
 
 _CPU_DOTS_NEED_BARRIERS = tuple(map(int, re.findall(r"\d+", jaxlib_version)[:3])) < (0, 12, 1)
 _FEWEST_ELEMENTS = 2**14
@@ -23,6 +24,7 @@ _SLICINGS = ("dynamic_slice", "dynamic_update_slice")
 
 
 def run(program: Program, options: LegalizeCpu) -> None:
+    transpose_the_smaller(program)
     if not program.has_dtype(HALF):
         return
     is_fenced = options.barriers == "on" or (options.barriers == "auto" and _CPU_DOTS_NEED_BARRIERS)
