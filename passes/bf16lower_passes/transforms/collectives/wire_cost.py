@@ -61,11 +61,9 @@ def reason_not_to_exchange(
     size: SumSize, groups: Groups, dtype: str, hardware: Hardware
 ) -> Reason | None:
     """`dtype` is what the program sends, as written."""
-    if dtype in HALF and size.devices <= hardware.largest_native_sum:
-        text = f"it is 16 bits wide as written, and {size.devices} devices add little error"
-        return Reason("already-narrow", text)
     if is_native(size, hardware):
-        return None
+        text = f"it is 16 bits wide as written, and {size.devices} devices add little error"
+        return Reason("already-narrow", text) if dtype in HALF else None
     neighbours = fan_out(size.elements, groups, hardware)
     if dtype in HALF:
         # The f32 addition is free where all are neighbours, or the wire would be f32.

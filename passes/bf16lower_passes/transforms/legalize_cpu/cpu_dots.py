@@ -13,8 +13,8 @@ from bf16lower_passes.ir.op_table import HALF, Role
 from bf16lower_passes.ir.walks import origin
 from bf16lower_passes.rewrites.fold_transpose import absorb_transpose
 
-# With fewer rows than this, reading 16-bit weights beats widening them, on any CPU.
-_FEW_ROWS = 32
+# With up to this many rows, reading 16-bit weights beats widening them, on any CPU.
+_FEW_ROWS = 64
 _FEWEST_FLOPS = 2**18  # Below this, a dot's form makes no difference.
 
 
@@ -44,7 +44,7 @@ def _has_vector(size: contraction.Extent) -> bool:
 def _reads_stored_weights(node: Node) -> bool:
     size = contraction.extent(node)
     larger = max(node.inputs, key=lambda value: value.size)
-    return min(size.m, size.n) < _FEW_ROWS and origin(larger).producer.role is not Role.CAST
+    return min(size.m, size.n) <= _FEW_ROWS and origin(larger).producer.role is not Role.CAST
 
 
 def _widen_operands(program: Program, node: Node) -> None:

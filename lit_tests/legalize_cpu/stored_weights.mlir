@@ -1,0 +1,17 @@
+// RUN: bf16-opt %s --bf16-legalize-cpu='target=cpu barriers=off' | FileCheck %s
+
+!weights = tensor<512x512xbf16>
+
+// CHECK-LABEL: @a_batch_of_decoded_tokens_reads_them_as_they_are
+// CHECK-NOT: tensor<512x512xf32>
+func.func @a_batch_of_decoded_tokens_reads_them_as_they_are(%x: tensor<64x512xbf16>, %w: !weights) -> tensor<64x512xf32> {
+  %0 = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (tensor<64x512xbf16>, !weights) -> tensor<64x512xf32>
+  return %0 : tensor<64x512xf32>
+}
+
+// CHECK-LABEL: @many_rows_repay_widening_them
+// CHECK: stablehlo.convert {{.*}} -> tensor<512x512xf32>
+func.func @many_rows_repay_widening_them(%x: tensor<256x512xbf16>, %w: !weights) -> tensor<256x512xf32> {
+  %0 = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (tensor<256x512xbf16>, !weights) -> tensor<256x512xf32>
+  return %0 : tensor<256x512xf32>
+}
