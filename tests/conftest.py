@@ -1,8 +1,12 @@
+import gc
 import os
 
 import pytest
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# Splitting a small module between threads costs an eighth more work, and the cores are all busy.
+os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {os.getenv('XLA_FLAGS', '')}"
+gc.set_threshold(100_000)  # By default, tracing sets off a collection every few ops.
 
 
 @pytest.fixture
