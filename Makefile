@@ -64,7 +64,7 @@ CUDA_DRIVER ?= build/cuda-compat/cuda-compat
 OFFLINE = unshare -n $(if $(filter 0,$(shell id -u)),,-r) env PYTHONPATH=examples
 WITH_CUDNN = $(OFFLINE) LD_LIBRARY_PATH='$(CUDA_DRIVER):$(LD_LIBRARY_PATH)'
 
-.PHONY: check-accelerators check-gpu check-tpu
+.PHONY: check-accelerators check-gpu check-tpu check-memory
 check-accelerators: check-tpu check-gpu
 
 check-gpu: .venv-gpu/installed
@@ -72,9 +72,13 @@ check-gpu: .venv-gpu/installed
 	$(OFFLINE) .venv-gpu/bin/python benchmarks/accelerator_fusions.py --gpu-spec '$(GPU_SPEC)'
 	$(OFFLINE) .venv-gpu/bin/python benchmarks/accelerator_collectives.py --gpu-spec '$(GPU_SPEC)'
 	$(WITH_CUDNN) .venv-gpu/bin/python benchmarks/accelerator_gpt2.py gpu --gpu-spec '$(GPU_SPEC)'
-	$(WITH_CUDNN) .venv-gpu/bin/python benchmarks/memory.py gpu --gpu-spec '$(GPU_SPEC)'
 
 check-tpu: .venv-tpu/installed
 	$(OFFLINE) .venv-tpu/bin/python benchmarks/accelerators.py tpu
 	$(OFFLINE) .venv-tpu/bin/python benchmarks/accelerator_gpt2.py tpu
-	$(OFFLINE) .venv-tpu/bin/python benchmarks/memory.py tpu
+
+# Each workload of `make bench` against f32's temporary memory, on every target.
+check-memory: .venv-gpu/installed .venv-tpu/installed
+	status=0; for target in cpu cpu-bf16 tpu; do \
+		$(OFFLINE) .venv-tpu/bin/python benchmarks/memory.py $$target || status=1; done; \
+	$(WITH_CUDNN) .venv-gpu/bin/python benchmarks/memory.py gpu --gpu-spec '$(GPU_SPEC)' && exit $$status

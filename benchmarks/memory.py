@@ -1,8 +1,7 @@
 """Temporary memory of each workload, as compiled for one target: lowered, beside f32.
 
 Exits with 1 if a workload needs more than f32 does. A GPU or TPU need not be present: run it
-through `make check-accelerators`, which takes the network away first. For a CPU, put `examples`
-on PYTHONPATH.
+through `make check-memory`, which takes the network away first.
 """
 
 import argparse

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -77,10 +78,16 @@ def is_tiled(lowered, *args):
     return any("rows at a time" in d.reason for d in decisions(lowered.report(*args), "rewritten"))
 
 
-def test_the_gradient_of_a_label_needs_no_scatter_in_a_tile(small_tiles):
-    fun, args = gradient_of(by_hand), arguments()
-    assert "stablehlo.scatter" in jax.jit(fun).lower(*args).as_text()
-    assert "stablehlo.scatter" not in precision_lower(fun, F32).lower(*args).as_text()
+@pytest.mark.parametrize("name", ["masked", "indexed"])
+def test_on_an_accelerator_a_labels_gradient_needs_no_scatter(name, small_tiles, monkeypatch):
+    for cpu in ("cpu", "cpu-bf16"):
+        monkeypatch.setitem(HARDWARE, cpu, dataclasses.replace(HARDWARE[cpu], fuses_one_hot=True))
+    fun, (params, labels) = gradient_of(LOSSES[name]), arguments()
+    args = params, labels - 2
+    assert_tiled_and_equal(fun, *args)
+    scatter = re.compile(rf"^ *}}\) : .* -> tensor<[\dx]*x{CLASSES}xf32>", re.MULTILINE)
+    assert scatter.search(jax.jit(fun).lower(*args).as_text())
+    assert not scatter.search(precision_lower(fun, F32).lower(*args).as_text())
 
 
 def assert_tiled_and_equal(fun, *args):

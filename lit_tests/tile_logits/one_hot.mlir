@@ -1,16 +1,16 @@
-// RUN: bf16-opt %s --bf16-tile-logits='target=cpu' | FileCheck %s
+// RUN: bf16-opt %s --bf16-tile-logits='target=gpu' | FileCheck %s
 
-!hidden = tensor<4096x64xf32>
+!hidden = tensor<16384x64xf32>
 !weights = tensor<64x32768xf32>
-!logits = tensor<4096x32768xf32>
-!rows = tensor<4096xf32>
-!labels = tensor<4096x1xi32>
+!logits = tensor<16384x32768xf32>
+!rows = tensor<16384xf32>
+!labels = tensor<16384x1xi32>
 #by_row = #stablehlo.scatter<inserted_window_dims = [1], input_batching_dims = [0], scatter_indices_batching_dims = [0], scatter_dims_to_operand_dims = [1], index_vector_dim = 1>
 
 // CHECK-LABEL: @one_number_is_added_to_each_row_of_zeros
 // CHECK: stablehlo.while
 // CHECK-NOT: stablehlo.scatter
-// CHECK: stablehlo.compare EQ, {{.*}} -> tensor<256x32768xi1>
+// CHECK: stablehlo.compare EQ, {{.*}} -> tensor<4096x32768xi1>
 // CHECK-NOT: stablehlo.scatter
 func.func @one_number_is_added_to_each_row_of_zeros(%h: !hidden, %w: !weights, %y: !labels, %g: !rows) -> (!rows, !hidden) {
   %zero = stablehlo.constant dense<0.0> : tensor<f32>

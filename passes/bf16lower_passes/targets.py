@@ -56,6 +56,7 @@ class Hardware:
     lacks_mixed_convolutions: bool = False
     drops_cast_pairs: bool = False  # It deletes f32 → bf16 → f32, and so stores the f32.
     rematerializes_operands: bool = False  # An extra pass over memory costs less than saving one.
+    fuses_one_hot: bool = False  # It stores less for a comparison with an iota than for a scatter.
     is_torus: bool = False  # An all-to-all crowds its middle links, where a ring uses them all.
     # Up to so many devices add in bf16, by the collective that it overlaps with other work.
     largest_native_sum: int = 0
@@ -90,6 +91,7 @@ _ACCELERATOR = Hardware(
     has_narrow_collectives=True,
     hoists_accumulated_sums=True,
     holds_gradients="always",
+    fuses_one_hot=True,
     node_size=8,
 )
 _GPU = replace(

@@ -35,7 +35,7 @@ def run(program: Program, options: TileLogits) -> None:
             if any(map(_is_softmax, region)) and not any(map(keep.covers, region)):
                 _tile(program, head, hardware)
     tiled = {node.block for node in program.with_role(Role.CONTRACTION) if node.has(Mark.TILED)}
-    for node in program.with_role(Role.SCATTER_ADD) if tiled else ():
+    for node in program.with_role(Role.SCATTER_ADD) if tiled and hardware.fuses_one_hot else ():
         if node.block in tiled and node.block.owner is not None:
             scatter_as_one_hot(program, node)
 
