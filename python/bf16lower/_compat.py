@@ -30,6 +30,11 @@ _PRIVATE_NAMES = {
     "interpreters.pxla": ("MeshComputation.compile",),
     "state.types": ("WriteEffect",),
 }
+# By position. Its cache hides its signature.
+_PJIT_LOWER_TAKES = (
+    *("jaxpr", "in_shardings", "out_shardings", "in_layouts", "out_layouts", "donated_invars"),
+    *("ctx_mesh", "name", "inline", "compiler_options_kvs"),
+)
 
 
 @functools.cache
@@ -78,12 +83,27 @@ def wrap_nested_lowering(wrapper: Callable[..., Any]) -> None:
 
 
 def wrap_outermost_lowering(wrapper: Callable[..., Any]) -> None:
-    """Lower each outermost jit by `wrapper(jax_function, argument_types, **params)`."""
+    """Lower each outermost jit by `wrapper(jax_function, **params)`."""
     pjit = _private("pjit")
-    original = pjit._resolve_and_lower
-    parameters = inspect.signature(original).parameters
-    operator.itemgetter("jaxpr", "name", "lowering_platforms", "lowering_parameters")(parameters)
-    pjit._resolve_and_lower = functools.partial(wrapper, original)
+    # From jax 0.12.2 on, lowering ahead of time goes straight to the later of these.
+    is_split = hasattr(pjit, "_finalize_lojax")
+    hooked = "_pjit_lower" if is_split else "_resolve_and_lower"
+    if hooked not in inspect.unwrap(jax.stages.Traced.lower).__code__.co_names:
+        raise AttributeError(f"JAX no longer lowers through {hooked}")
+    original = getattr(pjit, hooked)
+    parameters = _PJIT_LOWER_TAKES if is_split else tuple(inspect.signature(original).parameters)
+    if not {"jaxpr", "name"} <= set(parameters):
+        raise AttributeError(f"{hooked} no longer takes a jaxpr and a name")
+
+    def by_name(*arguments: Any, **params: Any) -> Any:
+        names = parameters[: len(arguments)]
+
+        def by_position(**given: Any) -> Any:
+            return original(*[given.pop(name) for name in names], **given)
+
+        return wrapper(by_position, **dict(zip(names, arguments, strict=True)), **params)
+
+    setattr(pjit, hooked, by_name)
 
 
 def wrap_making_of_jits(wrapper: Callable[..., Any]) -> None:
@@ -94,8 +114,15 @@ def wrap_making_of_jits(wrapper: Callable[..., Any]) -> None:
 
 def as_nested_call(params: dict[str, Any]) -> Any:
     """A jaxpr whose one equation is the jit that `wrap_outermost_lowering` shows as `params`."""
-    lowering_only = ("lowering_platforms", "lowering_parameters", "pgle_profiler")
+    lowering_only: tuple[str, ...] = (
+        "lowering_platforms",
+        "lowering_parameters",
+        "pgle_profiler",
+        "args",
+    )
+    lowering_only += ("all_args_info", "kept_var_idx", "inout_aliases", "mut")
     own = {name: value for name, value in params.items() if name not in lowering_only}
+    own.setdefault("keep_unused", True)
     bind = functools.partial(_private("pjit").jit_p.bind, **own | {"compiler_options_kvs": ()})
     return jax.make_jaxpr(bind)(*params["jaxpr"].in_avals)
 

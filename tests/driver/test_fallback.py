@@ -75,3 +75,10 @@ def test_a_private_name_that_is_gone():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.startswith("6.0 8.0 True\n1 bf16lower cannot lower"), done.stderr
     assert "unsafe_am_i_under_a_jit" in done.stdout
+
+
+def test_a_jax_that_lowers_by_another_route():
+    script = ON_ANOTHER_JAX.replace("del {name}", "jax.stages.Traced.lower = lambda *_, **__: None")
+    script = script.partition("    print(step(")[0] + "    print(step(2.0, 3), caught[0].message)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "no longer lowers through" in done.stdout, done.stderr
