@@ -91,9 +91,11 @@ def wrap_outermost_lowering(wrapper: Callable[..., Any]) -> None:
     if hooked not in inspect.unwrap(jax.stages.Traced.lower).__code__.co_names:
         raise AttributeError(f"JAX no longer lowers through {hooked}")
     original = getattr(pjit, hooked)
-    parameters = _PJIT_LOWER_TAKES if is_split else tuple(inspect.signature(original).parameters)
-    if not {"jaxpr", "name"} <= set(parameters):
-        raise AttributeError(f"{hooked} no longer takes a jaxpr and a name")
+    parameters: tuple[str, ...] = _PJIT_LOWER_TAKES
+    if not is_split:
+        stated = inspect.signature(original).parameters
+        operator.itemgetter("jaxpr", "name", "lowering_platforms", "lowering_parameters")(stated)
+        parameters = tuple(stated)
 
     def by_name(*arguments: Any, **params: Any) -> Any:
         names = parameters[: len(arguments)]
@@ -114,13 +116,8 @@ def wrap_making_of_jits(wrapper: Callable[..., Any]) -> None:
 
 def as_nested_call(params: dict[str, Any]) -> Any:
     """A jaxpr whose one equation is the jit that `wrap_outermost_lowering` shows as `params`."""
-    lowering_only: tuple[str, ...] = (
-        "lowering_platforms",
-        "lowering_parameters",
-        "pgle_profiler",
-        "args",
-    )
-    lowering_only += ("all_args_info", "kept_var_idx", "inout_aliases", "mut")
+    lowering_only = {"args", "lowering_platforms", "lowering_parameters", "pgle_profiler"}
+    lowering_only |= {"all_args_info", "kept_var_idx", "inout_aliases", "mut"}
     own = {name: value for name, value in params.items() if name not in lowering_only}
     own.setdefault("keep_unused", True)
     bind = functools.partial(_private("pjit").jit_p.bind, **own | {"compiler_options_kvs": ()})
