@@ -9,6 +9,20 @@ os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {os.getenv(
 gc.set_threshold(100_000)  # By default, tracing sets off a collection every few ops.
 
 
+class PytreeTypes:
+    def __contains__(self, kind):
+        import jax
+
+        return jax.tree_util.is_tree_node(kind)
+
+
+def pytest_configure():
+    """Flax 0.12.12 imports a private table that jax 0.12.2 has dropped. Lend it, to test NNX."""
+    from jax._src import tree_util
+
+    vars(tree_util).setdefault("_registry", PytreeTypes())
+
+
 @pytest.fixture
 def quick_compiles():
     """Skip LLVM's optimizations, which cost small programs more than they save. XLA's still run."""
