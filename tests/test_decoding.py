@@ -1,14 +1,15 @@
-"""Generation in a loop on bf16 weights holds no f32 copy of them."""
+"""Generation on bf16 weights reads them as they are, and holds no f32 copy."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
 import models
 import transformer
 from bf16lower import precision_lower, to_bf16
-from support import error
+from support import error, normal
 from timing import total_bytes
 
 CONFIG = transformer.Config(layers=1, width=256, vocabulary=2048, batch=1, length=4)
@@ -30,3 +31,36 @@ def test_a_decoding_loop_needs_little_more_than_half_the_memory(target, is_tied,
     lowered = precision_lower(generate, target=target).lower(*to_bf16(args)).compile()
     assert total_bytes(lowered.memory_analysis()) < 0.65 * total_bytes(plain.memory_analysis())
     assert error(lowered(*to_bf16(args)), plain(*args)) < 0.03
+
+
+def test_a_loop_over_stacked_layers_copies_no_stack(quick_compiles):
+    def generate(layers, x):
+        def token(_, x):
+            return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, layers)[0]
+
+        return lax.fori_loop(0, 2 + (x[0, 0] > 0), token, x)
+
+    args = normal(16, 384, 384) / 20, normal(1, 384)
+    plain = jax.jit(generate).lower(*args).compile()
+    lowered = precision_lower(generate, target="cpu", state=()).lower(*to_bf16(args)).compile()
+    assert total_bytes(lowered.memory_analysis()) < 0.65 * total_bytes(plain.memory_analysis())
+    assert error(lowered(*to_bf16(args)), plain(*args)) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("product", "shape"),
+    [
+        (lambda w, x: x @ w, (1, 1, 384)),
+        (lambda w, x: x @ w.T, (512,)),
+        (lambda w, x: w @ x, (512, 1)),
+        (lambda w, x: w.T @ x, (384,)),
+        (lambda w, x: x @ w[:, :384].T, (384,)),
+    ],
+)
+def test_a_matrix_times_a_vector_is_summed_in_f32(product, shape, quick_compiles):
+    args = to_bf16((normal(384, 512), normal(*shape)))
+    lowered = precision_lower(product, target="cpu", state=())
+    exact = product(*(np.asarray(each, np.float64) for each in args))
+    assert "widened as they are read" in str(lowered.report(*args).decisions)
+    assert lowered(*args).shape == exact.shape
+    assert error(lowered(*args), exact) < 2**-8  # One rounding of the result.

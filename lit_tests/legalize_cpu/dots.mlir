@@ -18,7 +18,8 @@ func.func @a_transposed_left_operand(%x: !half, %g: !half) -> !full {
 }
 
 // CHECK-LABEL: @a_vector_gets_a_second_row
-// CHECK: dot_general {{.*}}(tensor<2x512xbf16>, tensor<512x512xbf16>) -> tensor<2x512xf32>
+// FENCED: dot_general {{.*}}(tensor<2x512xbf16>, tensor<512x512xbf16>) -> tensor<2x512xf32>
+// BARE: dot_general {{.*}}(tensor<2x512xbf16>, tensor<512x512xbf16>) -> tensor<2x512xf32>
 func.func @a_vector_gets_a_second_row(%x: tensor<512xbf16>, %w: !half) -> tensor<512xbf16> {
   %0 = stablehlo.dot_general %w, %x, contracting_dims = [1] x [0] : (!half, tensor<512xbf16>) -> tensor<512xbf16>
   return %0 : tensor<512xbf16>

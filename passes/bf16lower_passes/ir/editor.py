@@ -141,8 +141,13 @@ class Editor(Graph):
         return self.create(place, "broadcast_in_dim", [value], types, attributes).output
 
     def barrier(self, place: Place, value: Value) -> Value:
-        fence = self.create(place, "optimization_barrier", [value], [value.handle.type])
-        return fence.links[0].output
+        return self.barriers(place, [value])[0]
+
+    def barriers(self, place: Place, values: Sequence[Value]) -> list[Value]:
+        """One barrier for all of them, so that none is ready before the others."""
+        types = [value.handle.type for value in values]
+        fence = self.create(place, "optimization_barrier", values, types)
+        return [link.output for link in fence.links]
 
     def constant(self, place: Place, array: np.ndarray | np.generic) -> Value:
         attribute = ir.DenseElementsAttr.get(np.asarray(array), signless=array.dtype.kind != "u")

@@ -119,10 +119,13 @@ def _compute_table_once(program: Program, table: Value, is_fenced: bool) -> None
 
 
 def _carry_stacks_as_integers(program: Program) -> None:
-    """Before jaxlib 0.12.1, a loop that slices a bf16 array holds all of it in f32."""
+    """Before jaxlib 0.12.1, a loop that slices a bf16 array holds all of it in f32.
+
+    This copies the array, so one that the loop only reads is left to `_look_up_as_integers`.
+    """
     nodes: set[Node] = set()
     for link in program.with_role(Role.LINK):
-        if link.name == "while" and link.output.dtype == "bf16":
+        if link.name == "while" and link.output.dtype == "bf16" and not link.is_invariant:
             inside = [user for user in link.outputs[1].users if user is not link]
             is_stack = inside and all(user.name in _SLICINGS for user in inside)
             if is_stack and link.output.size >= _FEWEST_ELEMENTS:
@@ -146,12 +149,10 @@ def _looks_up_in_a_loop(node: Node) -> bool:
 
 
 def _look_up_as_integers(program: Program, node: Node) -> None:
-    """Before jaxlib 0.12.1, the loop would hold the whole embedding table in f32."""
+    """Before jaxlib 0.12.1, the loop would hold a whole table, or stack of layers, in f32."""
     place = Place.before(node)
     # Tied to the indices, the bitcast is not hoisted out of the loop, where it would be a copy.
-    types = [value.handle.type for value in node.inputs]
-    fence = program.create(place, "optimization_barrier", node.inputs, types)
-    table, *indices = (link.output for link in fence.links)
+    table, *indices = program.barriers(place, node.inputs)
     inputs = [program.bitcast(place, table, "ui16"), *indices]
     rows = program.clone(place, node, inputs, [with_dtype(node.output, "ui16")])
     program.replace(node.output, program.bitcast(place, rows.output, "bf16"))
