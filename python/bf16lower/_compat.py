@@ -6,6 +6,7 @@ Nothing private is touched at import. `require_private_names` tells whether all 
 import copy
 import dataclasses
 import functools
+import gc
 import importlib
 import inspect
 import operator
@@ -30,11 +31,6 @@ _PRIVATE_NAMES = {
     "interpreters.pxla": ("MeshComputation.compile",),
     "state.types": ("WriteEffect",),
 }
-# By position. Its cache hides its signature.
-_PJIT_LOWER_TAKES = (
-    *("jaxpr", "in_shardings", "out_shardings", "in_layouts", "out_layouts", "donated_invars"),
-    *("ctx_mesh", "name", "inline", "compiler_options_kvs"),
-)
 
 
 @functools.cache
@@ -91,11 +87,12 @@ def wrap_outermost_lowering(wrapper: Callable[..., Any]) -> None:
     if hooked not in inspect.unwrap(jax.stages.Traced.lower).__code__.co_names:
         raise AttributeError(f"JAX no longer lowers through {hooked}")
     original = getattr(pjit, hooked)
-    parameters: tuple[str, ...] = _PJIT_LOWER_TAKES
-    if not is_split:
-        stated = inspect.signature(original).parameters
-        operator.itemgetter("jaxpr", "name", "lowering_platforms", "lowering_parameters")(stated)
-        parameters = tuple(stated)
+    # The later one is in a cache, which has no attribute for the function that it holds.
+    held = gc.get_referents(original) if is_split else [original]
+    (function,) = (each for each in held if getattr(each, "__name__", None) == hooked)
+    stated = inspect.signature(function).parameters
+    operator.itemgetter("jaxpr", "name", "lowering_platforms", "lowering_parameters")(stated)
+    parameters = tuple(stated)
 
     def by_name(*arguments: Any, **params: Any) -> Any:
         names = parameters[: len(arguments)]
