@@ -4,7 +4,6 @@ of bf16 by hand.
 Run it through `make check-gpu`.
 """
 
-import argparse
 import dataclasses
 import functools
 import sys
@@ -20,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 import models
 import transformer
-from accelerators import GPU_SPEC, absent_devices, check_offline
+from accelerators import absent_devices, check_offline, deviceless_parser, exit_status
 from bf16lower import Policy, precision_lower
 from compiled_hlo import CompiledModule, Launch
 from transformer import Config, Params
@@ -156,10 +155,8 @@ def compare(name: str, mesh: Mesh, dump: Path | None) -> list[str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpu-spec", type=Path, default=GPU_SPEC, help="XLA's H100 description")
+    parser = deviceless_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=STEPS, default=list(STEPS))
-    parser.add_argument("--dump", type=Path, help="a folder for the optimized HLO")
     parser.set_defaults(target="gpu")
     options = parser.parse_args(arguments)
     check_offline(parser, options)
@@ -170,9 +167,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print(f"\n{DEVICES} × {devices[0].device_kind}, jax {jax.__version__}: compiled, not run.")
     print(f"\n{HEADER}", flush=True)
     failed = [claim for name in options.only for claim in compare(name, mesh, options.dump)]
-    print("", *(f"FAILED {claim}" for claim in failed), sep="\n")
-    print(f"{len(failed)} checks failed." if failed else "Every check holds.")
-    return 1 if failed else 0
+    return exit_status(failed)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ of bf16 by hand. A barrier or a cast in the wrong place would cost a pass over m
 Run it through `make check-gpu`.
 """
 
-import argparse
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -17,7 +16,13 @@ import jax.numpy as jnp
 from jax import lax
 
 import transformer
-from accelerators import GPU_SPEC, MOST_OF_BY_HAND, absent_devices, check_offline
+from accelerators import (
+    MOST_OF_BY_HAND,
+    absent_devices,
+    check_offline,
+    deviceless_parser,
+    exit_status,
+)
 from bf16lower import precision_lower
 from compiled_hlo import CompiledModule
 
@@ -107,10 +112,8 @@ def compare(name: str, is_training: bool, device: Any, dump: Path | None) -> lis
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpu-spec", type=Path, default=GPU_SPEC, help="XLA's H100 description")
+    parser = deviceless_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=NETWORKS, default=list(NETWORKS))
-    parser.add_argument("--dump", type=Path, help="a folder for the optimized HLO")
     parser.set_defaults(target="gpu")
     options = parser.parse_args(arguments)
     check_offline(parser, options)
@@ -124,9 +127,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for is_training in (False, True)
         for claim in compare(name, is_training, device, options.dump)
     ]
-    print("", *(f"FAILED {claim}" for claim in failed), sep="\n")
-    print(f"{len(failed)} checks failed." if failed else "Every check holds.")
-    return 1 if failed else 0
+    return exit_status(failed)
 
 
 if __name__ == "__main__":

@@ -3,10 +3,8 @@
 Run it through `make check-accelerators`, which takes the network away first.
 """
 
-import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,7 +13,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import long_models
 import transformer
-from accelerators import GPU_SPEC, Figures, absent_devices, allow_cudnn_attention, check_offline
+from accelerators import (
+    Figures,
+    absent_devices,
+    allow_cudnn_attention,
+    check_offline,
+    deviceless_parser,
+)
 from bf16lower import Policy, precision_lower
 from timing import markdown
 
@@ -37,11 +41,9 @@ def step_of(way: str, target: str) -> Any:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = deviceless_parser(__doc__)
     parser.add_argument("target", choices=LIMITS)
-    parser.add_argument("--gpu-spec", type=Path, default=GPU_SPEC, help="XLA's H100 description")
     parser.add_argument("--also", nargs="+", choices=["f32", "by-hand", "tiled"], default=[])
-    parser.add_argument("--dump", type=Path, help="a folder for the optimized HLO")
     options = parser.parse_args(arguments)
     check_offline(parser, options)
     if options.target == "gpu":

@@ -170,6 +170,20 @@ def check(target: str, name: str, mesh: Mesh, dump: Path | None) -> list[str]:
     return [f"{name}: {claim}" for claim, holds in results if not holds]
 
 
+def deviceless_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--gpu-spec", type=Path, default=GPU_SPEC, help="XLA's H100 description")
+    parser.add_argument("--dump", type=Path, help="a folder for the optimized HLO")
+    return parser
+
+
+def exit_status(failed: Sequence[str]) -> int:
+    """Print the claims that failed, too."""
+    print("", *(f"FAILED {claim}" for claim in failed), sep="\n")
+    print(f"{len(failed)} checks failed." if failed else "Every check holds.")
+    return 1 if failed else 0
+
+
 def check_offline(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     """Stop with a message unless a compile with no device can go ahead."""
     if options.target == "gpu" and not options.gpu_spec.is_file():
@@ -199,11 +213,9 @@ def allow_cudnn_attention(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = deviceless_parser(__doc__)
     parser.add_argument("target", choices=["gpu", "tpu"])
-    parser.add_argument("--gpu-spec", type=Path, default=GPU_SPEC, help="XLA's H100 description")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--dump", type=Path, help="a folder for the optimized HLO")
     options = parser.parse_args(arguments)
     check_offline(parser, options)
 
@@ -213,9 +225,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print(f"\n{len(devices)} × {devices[0].device_kind}, jax {jax.__version__}: compiled, not run.")
     print(f"Memory is f32 / bf16 by hand / decorated (against by hand).\n\n{HEADER}", flush=True)
     failed = [x for name in options.only for x in check(options.target, name, mesh, options.dump)]
-    print("", *(f"FAILED {claim}" for claim in failed), sep="\n")
-    print(f"{len(failed)} checks failed." if failed else "Every check holds.")
-    return 1 if failed else 0
+    return exit_status(failed)
 
 
 if __name__ == "__main__":
