@@ -64,3 +64,14 @@ def test_a_matrix_times_a_vector_is_summed_in_f32(product, shape, quick_compiles
     assert "widened as they are read" in str(lowered.report(*args).decisions)
     assert lowered(*args).shape == exact.shape
     assert error(lowered(*args), exact) < 2**-8  # One rounding of the result.
+
+
+@pytest.mark.parametrize("target", ["cpu", "cpu-bf16"])
+def test_an_f32_token_on_bf16_weights_is_exact_and_copies_none(target, quick_compiles):
+    def layers(weights, x):
+        return weights[2].T @ jnp.tanh(weights[1] @ jnp.tanh(x @ weights[0]))
+
+    args = to_bf16([normal(512, 512, seed=seed) / 23 for seed in range(3)]), normal(512)
+    lowered = precision_lower(layers, target=target).lower(*args).compile()
+    assert lowered.memory_analysis().temp_size_in_bytes < args[0][0].nbytes
+    assert error(lowered(*args), jax.jit(layers)(*args)) < 1e-5

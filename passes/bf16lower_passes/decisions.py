@@ -23,6 +23,7 @@ STORED_STACK = "stored-stack"
 # The codes of the rewrites that a 16-bit matmul or convolution gets on a CPU.
 MULTIPLIED_IN_F32 = "multiplied-in-f32"
 PLAIN_PRODUCT = "plain-product"
+WIDENED_AS_READ = "widened-as-read"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from bf16lower_passes.decisions import MULTIPLIED_IN_F32, PLAIN_PRODUCT, Action, Decision, layer_of
+from bf16lower_passes.decisions import (
+    MULTIPLIED_IN_F32,
+    PLAIN_PRODUCT,
+    WIDENED_AS_READ,
+    Action,
+    Decision,
+    layer_of,
+)
 from bf16lower_passes.declarations import Autocast, Collectives
 from bf16lower_passes.policy import Policy
 
@@ -15,6 +22,7 @@ CHANGES = ("narrowed", "widened", "rounded", "compressed", "stored", "rewritten"
 _CPU_FORMS = {
     MULTIPLIED_IN_F32: "This CPU emulates 16 bits for {}: it multiplies rounded operands in f32.",
     PLAIN_PRODUCT: "The CPU's bf16 kernels get {} as plain matrix products.",
+    WIDENED_AS_READ: "This CPU widens bf16 weights as it reads them, with no copy, for {}.",
 }
 
 # The digits of a type's name, as in "f32" or "bfloat16", are not a layer number.

@@ -3,7 +3,6 @@
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import MULTIPLIED_IN_F32, PLAIN_PRODUCT, Reason
 from bf16lower_passes.formats import FORMATS
@@ -13,12 +12,10 @@ from bf16lower_passes.ir.nodes import Node, Place, Value, is_edge, tensor
 from bf16lower_passes.ir.op_table import HALF, Role
 from bf16lower_passes.ir.walks import origin
 from bf16lower_passes.rewrites.fold_transpose import absorb_transpose
-from bf16lower_passes.rewrites.kernel_calls import call_kernel
 
 # With up to this many rows, reading 16-bit weights beats widening them, on any CPU.
 _FEW_ROWS = 64
 _FEWEST_FLOPS = 2**18  # Below this, a dot's form makes no difference.
-_BANDS = 8  # Of a matrix's rows. With more, XLA stops fusing them.
 
 
 def legalize_contraction(program: Program, node: Node, has_bf16: bool, is_fenced: bool) -> None:
@@ -30,10 +27,8 @@ def legalize_contraction(program: Program, node: Node, has_bf16: bool, is_fenced
     is_native = is_dot and (has_bf16 or _reads_stored_weights(node))
     is_static = all(value.is_static and value.size for value in operands)
     is_large = is_static and size.flops >= _FEWEST_FLOPS and node.output.dtype in ("bf16", "f32")
-    if is_native and is_large and not has_bf16 and _is_matrix_times_vector(program, node):
-        _widen_while_reading(program, node)
     # Batched dots and vectors can miss the fast kernels. So could any, before jaxlib 0.12.1.
-    elif is_native and is_large and (is_fenced or size.batch > 1 or _has_vector(size)):
+    if is_native and is_large and (is_fenced or size.batch > 1 or has_vector(size)):
         _make_plain(program, absorb_transpose(program, node), is_fenced)
     elif node.output.dtype == "f32":
         if not is_native or (is_fenced and not is_static):
@@ -42,40 +37,8 @@ def legalize_contraction(program: Program, node: Node, has_bf16: bool, is_fenced
             _make_plain(program, node, is_fenced)
 
 
-def _has_vector(size: contraction.Extent) -> bool:
+def has_vector(size: contraction.Extent) -> bool:
     return min(size.m, size.n) == 1 < max(size.m, size.n) and size.flops >= _FEWEST_FLOPS
-
-
-def _is_matrix_times_vector(program: Program, node: Node) -> bool:
-    size, matrix = contraction.extent(node), max(node.inputs, key=lambda value: value.size)
-    return (
-        _has_vector(size)
-        and size.batch == 1
-        and size.k % _BANDS == 0
-        and len(matrix.shape) == 2
-        and len(contraction.dot_axes(node).contracted[0]) == 1
-        # Bands would cut across the shards.
-        and automatic_sharding(program, node.block) is AutomaticSharding.NONE
-    )
-
-
-def _widen_while_reading(program: Program, node: Node) -> None:
-    from bf16lower_kernels.matrix_vector import times_columns, times_rows
-
-    text = "its bf16 weights are widened as they are read"
-    program.record("rewritten", node, Reason(MULTIPLIED_IN_F32, text))
-    place, side = Place.before(node), int(contraction.extent(node).m == 1)
-    matrix, places = _untransposed(node.inputs[side])
-    (contracted,) = contraction.dot_axes(node).contracted[side]
-    vector = _widened(program, place, node.inputs[1 - side])
-    # Tied to the vector, the widening is not hoisted out of a loop, where it would be a copy.
-    operands = program.barriers(place, [matrix, program.reshape(place, vector, (vector.size,))])
-    if places[contracted]:
-        (product,) = call_kernel(program, place, times_rows, operands)
-    else:
-        (product,) = call_kernel(program, place, times_columns, operands, bands=_BANDS)
-        program.mark(product.producer, Mark.LEGAL)
-    _replace_product(program, node, product)
 
 
 def _reads_stored_weights(node: Node) -> bool:
@@ -89,11 +52,11 @@ def _widen_operands(program: Program, node: Node) -> None:
     text = "its rounded operands are multiplied in f32 on this CPU"
     program.record("rewritten", node, Reason(MULTIPLIED_IN_F32, text))
     for index, operand in enumerate(node.inputs[:2]):
-        program.set_input(node, index, _widened(program, Place.before(node), operand))
+        program.set_input(node, index, widened(program, Place.before(node), operand))
     program.mark(node, Mark.LEGAL)
 
 
-def _widened(program: Program, place: Place, operand: Value) -> Value:
+def widened(program: Program, place: Place, operand: Value) -> Value:
     """Where XLA fuses a cast into the matmul, it drops f32 → bf16 → f32. Whether it does depends on
     what else reads the value, so the rounding is stated again in a form that it keeps."""
     wide, source = program.convert(place, operand, "f32"), origin(operand).producer
@@ -132,7 +95,7 @@ def _make_plain(program: Program, node: Node, is_fenced: bool) -> None:
     order = axes.batch[left] + axes.free[left] + axes.contracted[left]
     rows = program.transpose(place, node.inputs[left], order)
     outer, inner = rows.shape[: len(order) - depth], rows.shape[len(order) - depth :]
-    if _has_vector(size):  # The kernels want two rows.
+    if has_vector(size):  # The kernels want two rows.
         row = program.reshape(place, rows, (*outer[:batch], 1, *inner))
         rows, outer = program.concatenate(place, [row, row], batch), (*outer[:batch], 2)
     # They read a right operand either way round, so it need not be transposed.
@@ -154,12 +117,13 @@ def _make_plain(program: Program, node: Node, is_fenced: bool) -> None:
     types = [tensor([*outer, *(weights.shape[axis] for axis in free)], "f32")]
     plain = program.create(place, "dot_general", [fenced(rows), fenced(columns)], types, attributes)
     result = fenced(plain.output)
-    if _has_vector(size):
+    if has_vector(size):
         result = program.slice(place, result, batch, 0, 1)
-    _replace_product(program, node, result)
+    replace_product(program, node, result)
 
 
-def _replace_product(program: Program, node: Node, wide: Value) -> None:
+def replace_product(program: Program, node: Node, wide: Value) -> None:
+    """Put `wide`, which holds its elements in f32, in the place of `node`."""
     place = Place.before(node)
     result = program.reshape(place, wide, node.output.shape)
     if node.output.dtype != "f32":
