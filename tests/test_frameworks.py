@@ -99,6 +99,39 @@ def test_nnx_with_bf16_weights():
     assert_small_steps_added_up(model.kernel[...])
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: eqx.nn.Linear(64, 8, key=jax.random.key(0)),
+        lambda: nnx.Linear(64, 8, rngs=nnx.Rngs(0)),
+    ],
+    ids=["equinox", "nnx"],
+)
+def test_a_module_goes_through_the_stages_as_under_jit(make):
+    predict, args = precision_lower(lambda model, x: model(x), FORCED), (make(), X[0])
+    want = predict(*args)
+    assert predict.eval_shape(*args).shape == want.shape
+    np.testing.assert_array_equal(predict.lower(*args).compile()(*args), want)
+    np.testing.assert_array_equal(jax.export.export(predict)(*args).call(*args), want)
+
+
+def test_a_compiled_step_updates_an_nnx_model():
+    def nudge(model, size, x):
+        model.bias[...] += size * x
+
+    model = to_bf16(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    x = jnp.ones((), jnp.bfloat16)
+    precision_lower(nudge, static_argnums=1).lower(model, 0.125, x).compile()(model, x)
+    np.testing.assert_array_equal(flat(model.bias[...]), 0.125)
+
+
+def test_a_compiled_function_takes_a_module_that_holds_functions():
+    model = eqx.nn.MLP(64, 8, 8, 1, key=jax.random.key(0))
+    predict = precision_lower(lambda model, x: model(x))
+    assert predict.eval_shape(model, X[0]).shape == (8,)
+    np.testing.assert_allclose(predict.lower(model, X[0]).compile()(model, X[0]), model(X[0]), 1e-5)
+
+
 def equinox_job():
     linear = eqx.nn.Linear(64, 64, use_bias=False, key=jax.random.key(0))
     linear = eqx.tree_at(lambda layer: layer.weight, linear, jnp.ones((64, 64)))

@@ -15,9 +15,9 @@ from bf16lower._check.comparison import Comparison, comparison_of
 from bf16lower._check.trials import Trials
 from bf16lower._driver import pickling
 from bf16lower._driver.route import UNUSUAL, Args, Kwargs, NeedsBox, Route
-from bf16lower._driver.stages import Traced
+from bf16lower._driver.stages import Convention, Traced
 from bf16lower._jitting import bodies, frameworks, jit_options
-from bf16lower._jitting.counter import Counter, Placement, abstract_key, traced_key
+from bf16lower._jitting.counter import Counter, abstract_key, traced_key
 from bf16lower._jitting.forms import Form, Forms
 from bf16lower._jitting.kept_ops import names_ops
 from bf16lower._jitting.policies import get_policy
@@ -81,7 +81,14 @@ class LoweredFunction:
     def trace(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Traced:
         """As `jax.jit`'s. It needs no key, and does not advance the counter."""
         function, boxed = self._for_arguments(args, kwargs)
-        return function._trace(function._forms(), boxed.args, boxed.kwargs)
+        if not boxed.is_needed:
+            return Traced(*self._trace(args, kwargs))
+        in_boxes, as_called = function._trace(boxed.args, boxed.kwargs, frameworks.box_all)
+        try:
+            traced, as_given = self._trace(args, kwargs)
+        except TypeError:  # Some leaves must be static, so `jax.jit` would not take these.
+            return Traced(in_boxes, as_called)
+        return Traced(traced, as_called if boxed.is_updated else as_given)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """As `jax.jit`'s. The module is the one that the passes have rewritten."""
@@ -89,13 +96,14 @@ class LoweredFunction:
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """As `jax.jit`'s."""
-        return self.trace(*args, **kwargs).out_info
+        traced = self.trace(*args, **kwargs)
+        return frameworks.unboxed(traced.out_info)
 
     def report(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Report:
         """What the passes change for these arguments, what they decline, and why."""
         function, boxed = self._for_arguments(args, kwargs)
         with quietly():
-            traced = function._trace(function._forms(), boxed.args, boxed.kwargs)
+            traced = Traced(*function._trace(boxed.args, boxed.kwargs))
             rewriting = rewriting_of(traced.lower())
         if not (rewriting.rounds or self._checker.repairs):
             return rewriting.report
@@ -207,14 +215,22 @@ class LoweredFunction:
         has_own = self._policy is not None and not self._choices.get("is_unedited")
         return not has_own and get_policy() == outer
 
-    def _trace(self, forms: Forms, args: Args, kwargs: Kwargs) -> Traced:
-        def trace_keyed() -> tuple[Any, Placement]:
-            placement = forms.placement(args, kwargs)
-            return forms.keyed(len(args)).trace(abstract_key(placement), *args, **kwargs), placement
+    def _trace(
+        self, args: Args, kwargs: Kwargs, box: Callable[..., frameworks.Boxed] | None = None
+    ) -> tuple[Any, Callable[[], tuple[Any, Convention]]]:
+        """The parts of a `Traced`."""
 
+        def as_called() -> tuple[Any, Convention]:
+            if form is not Form.KEYED:
+                return traced, Convention(self._counter, box=box)
+            placement = forms.placement(args, kwargs)
+            keyed = forms.keyed(len(args)).trace(abstract_key(placement), *args, **kwargs)
+            return keyed, Convention(self._counter, True, placement, box)
+
+        forms = self._forms()
         form = forms.form_for(args, kwargs)
         traced = (forms.bare if form is Form.BARE else forms.keyless).trace(*args, **kwargs)
-        return Traced(traced, self._counter, trace_keyed if form is Form.KEYED else None)
+        return traced, as_called
 
     def _trials(
         self, args: Args, kwargs: Kwargs, policy: Policy, key: Any = 0
@@ -275,4 +291,4 @@ class UneditedFunction(LoweredFunction):
         return self._call(None, args, kwargs)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Traced:
-        return self._trace(self._forms(), args, kwargs)
+        return Traced(*self._trace(args, kwargs))

@@ -1,12 +1,24 @@
 """JAX's ahead-of-time stages, with the rounding key hidden. All else is passed through."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from bf16lower import _compat
 from bf16lower._jitting.counter import Counter, Placement, key_of, key_of_step
+from bf16lower._jitting.frameworks import Boxed
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How the user's call becomes one of the executable."""
+
+    counter: Counter
+    is_keyed: bool = False
+    placement: Placement = None
+    box: Callable[..., Boxed] | None = None  # It takes the arguments, if they must be boxed.
 
 
 class _Proxy:
@@ -23,7 +35,7 @@ class _Proxy:
 def _without_key(name: str) -> Any:
     def read(stage: Any) -> Any:
         described = getattr(stage._real, name)
-        return (described[0][1:], described[1]) if stage._is_keyed else described
+        return (described[0][1:], described[1]) if stage._convention.is_keyed else described
 
     return property(read)
 
@@ -32,9 +44,8 @@ class _Stage(_Proxy):
     args_info = _without_key("args_info")
     in_avals = _without_key("in_avals")
 
-    def __init__(self, real: Any, counter: Counter, is_keyed: bool, placement: Placement) -> None:
-        self._real, self._counter = real, counter
-        self._is_keyed, self._placement = is_keyed, placement
+    def __init__(self, real: Any, convention: Convention) -> None:
+        self._real, self._convention = real, convention
 
 
 class Compiled(_Stage, jax.stages.Compiled):
@@ -46,24 +57,27 @@ class Compiled(_Stage, jax.stages.Compiled):
     def __call__(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Any:
         if rounding_key is not None:
             return self._call_with(rounding_key, args, kwargs)
-        step = self._counter.take()
+        step = self._convention.counter.take()
         try:
             return self._call_with(step, args, kwargs)
         except BaseException:
-            self._counter.give_back(step)
+            self._convention.counter.give_back(step)
             raise
 
     def _call_with(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._is_keyed:
-            return self._real(key_of(key, self._placement), *args, **kwargs)
-        return self._real(*args, **kwargs)
+        how = self._convention
+        keys = (key_of(key, how.placement),) if how.is_keyed else ()
+        if how.box is None:
+            return self._real(*keys, *args, **kwargs)
+        boxed = how.box(args, kwargs)
+        return boxed.finish(self._real(*keys, *boxed.args, **boxed.kwargs))
 
     @property
     def _executable(self) -> Any:  # type: ignore[override]
         """`serialize_executable` saves this, and its loader knows nothing of a key."""
-        real = self._real._executable
+        real, how = self._real._executable, self._convention
         constants = len(self._real._params.const_args)
-        return _CountingExecutable(real, self._counter, constants) if self._is_keyed else real
+        return _CountingExecutable(real, how.counter, constants) if how.is_keyed else real
 
 
 class _CountingExecutable(_Proxy):
@@ -91,25 +105,17 @@ class Lowered(_Stage, jax.stages.Lowered):
     """As JAX's."""
 
     def compile(self, *args: Any, **kwargs: Any) -> Compiled:
-        compiled = self._real.compile(*args, **kwargs)
-        return Compiled(compiled, self._counter, self._is_keyed, self._placement)
+        return Compiled(self._real.compile(*args, **kwargs), self._convention)
 
 
 class Traced(_Proxy, jax.stages.Traced):
-    """As JAX's, for the function without a key. `trace_keyed` traces it with one, if it rounds."""
+    """As JAX's, for the function without a key. `as_called` traces what a direct call would run."""
 
-    def __init__(
-        self,
-        real: Any,
-        counter: Counter,
-        trace_keyed: Callable[[], tuple[Any, Placement]] | None = None,
-    ) -> None:
-        self._real, self._counter, self._trace_keyed = real, counter, trace_keyed
+    def __init__(self, real: Any, as_called: Callable[[], tuple[Any, Convention]]) -> None:
+        self._real, self._as_called = real, as_called
 
     def lower(self, **options: Any) -> Any:
         if _compat.is_export(options):  # An export has no counter, so it is like an outer jit.
             return self._real.lower(**options)
-        if self._trace_keyed is None:
-            return Lowered(self._real.lower(**options), self._counter, False, None)
-        keyed, placement = self._trace_keyed()
-        return Lowered(keyed.lower(**options), self._counter, True, placement)
+        traced, convention = self._as_called()
+        return Lowered(traced.lower(**options), convention)

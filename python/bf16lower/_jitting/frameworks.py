@@ -100,7 +100,8 @@ class Boxed:
         self._objects = {str(n): v for n, v in traced.items() if _holds(v, _nnx_types())}
         equinox = sys.modules.get("equinox")
         filters = equinox is not None and _holds(list(traced.values()), (equinox.Module,))
-        self.is_needed = filters or bool(self._objects)
+        self.is_updated = bool(self._objects)
+        self.is_needed = filters or self.is_updated
         if self._objects:
             # Split together, so that what they share stays shared.
             graph, state = sys.modules["flax.nnx"].split(self._objects)
@@ -122,6 +123,15 @@ class Boxed:
             state = {box.static: box.arrays for box in returned[1]}
             sys.modules["flax.nnx"].update(self._objects, state)
         return self.results(returned)
+
+
+def box_all(args: Sequence[Any], kwargs: dict[str, Any]) -> Boxed:
+    """For a compiled function, which is not given its static arguments."""
+    return Boxed(args, kwargs, by_name(args, kwargs))
+
+
+def unboxed(returned: Any) -> Any:
+    return _unfilter(returned) if isinstance(returned, _Box) else returned
 
 
 def pure(fun: Callable[..., Any]) -> Callable[..., Any]:
