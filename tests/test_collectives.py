@@ -195,7 +195,7 @@ def test_what_must_stay_exact_does():
             "only moved": lax.all_gather(x * 2, "a"),
             "keep_f32": kept,
             "angle": jnp.cos(lax.psum(x * 5, "a")),
-            "every bit": jnp.dot(square, lax.all_gather(square, "a"), precision="highest"),
+            "every bit": jnp.matmul(square, lax.all_gather(square, "a"), precision="highest"),
             "too large": lax.psum(jnp.where(ids == 7, jnp.finfo("float32").min, x), "a"),
         }
 

@@ -102,6 +102,7 @@ def wrap_outermost_lowering(wrapper: Callable[..., Any]) -> None:
 
         return wrapper(by_position, **dict(zip(names, arguments, strict=True)), **params)
 
+    vars(by_name).update({n: getattr(original, n) for n in dir(original) if n.startswith("cache_")})
     setattr(pjit, hooked, by_name)
 
 
