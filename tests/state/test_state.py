@@ -319,6 +319,7 @@ def test_state_in_a_ref():
     for _ in range(200):
         step(ref)
     assert f64(ref[...]).mean() == pytest.approx(1.02, abs=0.002)
+    assert step.report(ref).state == ("ref",)
 
 
 def test_a_proximal_step_is_state():

@@ -142,8 +142,11 @@ class _Call:
 
         results = run(*map(attach, leaves, self._argument_tags))
         inputs = [*_compat.captured_tracers(self._traced), *leaves]
-        for ref in filter(is_bf16, _compat.written_refs(self._traced.jaxpr, inputs)):
-            ref[...] = attach(ref[...], Tag("ref"))
+        names = {id(leaf): tag.path for leaf, tag in zip(leaves, self._argument_tags, strict=True)}
+        refs = filter(is_bf16, _compat.written_refs(self._traced.jaxpr, inputs))
+        for number, ref in enumerate(refs):
+            name = names.get(id(ref), f"<closed-over ref {number}>")
+            ref[...] = attach(ref[...], Tag("ref", name))
         paths = jax.tree.leaves_with_path(self._traced.out_tree.unflatten([0] * len(results)))
         return [
             attach(result, Tag("result", f"result{jax.tree_util.keystr(path)}", number))

@@ -13,6 +13,7 @@ from bf16lower._lowering.tags import Tag, read_tag
 from bf16lower_passes.ir.inlining import copy_module
 
 _LISTS = ("arg_attrs", "res_attrs")
+_ALIAS = "tf.aliasing_output"
 
 
 def main_of(module: ir.Module) -> Any:
@@ -45,7 +46,7 @@ class Entry:
         donated = {n: {"jax.buffer_donor": ir.BoolAttr.get(True)} for n in self._donated(main)}
         paths = {n: {"jax.result_info": ir.StringAttr.get(t.path)} for n, t in self.results.items()}
         self.annotate(donated, paths)
-        for number, tag in self.arguments.items():
+        for number, tag in (self._refs(main) | self.arguments).items():
             main.arguments[number].set_location(ir.Location.name(tag.path))
 
     def annotate(
@@ -97,6 +98,12 @@ class Entry:
             value.replace_all_uses_with(operand)
             op.erase()
         return key
+
+    def _refs(self, main: Any) -> dict[int, Tag]:
+        """The tags of refs' last values, by the arguments that those are aliased to."""
+        described = enumerate(main.attributes["arg_attrs"])
+        aliases = {d[_ALIAS].value: number for number, d in described if _ALIAS in d}
+        return {aliases[n]: t for n, t in self.results.items() if t.kind == "ref" and n in aliases}
 
     def _donated(self, main: Any) -> list[int]:
         """A ref has no tag on its way in, but its last value is evidently the same thing."""

@@ -54,10 +54,10 @@ def _without_noise(program: Program, state: State, options: StochasticRound) -> 
     if is_every_cast or (needy and program.caller.can_pass_key):
         what = f" its bf16 state {needy[0]}" if needy else ""
         raise MissingKeyError(
-            f"{program.caller.name} rounds{what} stochastically and has no step counter, so under "
-            "an outer jit, pmap, scan, cond, remat or export each call would draw the same "
-            "noise; pass rounding_key= (a step number or a PRNG key), or state=() if it has no "
-            'state, or choose Policy(rounding="nearest").'
+            f"{program.caller.name} rounds{what} stochastically and has no step counter whose "
+            "result is used, so under an outer jit, pmap, scan, cond, remat or export each call "
+            "would draw the same noise; pass rounding_key= (a step number or a PRNG key), or "
+            'state=() if it has no state, or choose Policy(rounding="nearest").'
         )
     for piece in filter(_is_unrounded, state.pieces):
         remedy = "keep this state in f32, or give the step a counter that it returns increased"
