@@ -68,7 +68,7 @@ class Figures:
             for one in module
             if one.is_matmul and min(array.elements for array in one.inputs[:2]) >= LARGE_OPERAND
         ]
-        wire = [array for one in module if one.is_collective for array in one.inputs]
+        wire = [array for one in module.collectives() for array in one.inputs]
         # With no device, only the TPU's compiler gives a count of its own.
         costs = compiled.cost_analysis()
         return cls(

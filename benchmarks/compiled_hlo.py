@@ -111,6 +111,15 @@ class CompiledModule:
         for computation in self.computations.values():
             yield from computation.values()
 
+    def collectives(self) -> list[Instruction]:
+        """The TPU's compiler repeats one in each kernel of a chain that it runs alongside."""
+        found: dict[object, Instruction] = {}
+        for one in self:
+            if one.is_collective:
+                chain = re.search(r'chain_id="\d+"', one.attributes)
+                found.setdefault(chain[0] if chain else one, one)
+        return list(found.values())
+
     def schedules(self) -> Iterator[tuple[list[Instruction], int]]:
         """The entry and each body that it runs, in their order of execution, with their trips."""
         pending = [(self.entry, 1)]
