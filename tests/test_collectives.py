@@ -124,9 +124,18 @@ def test_groups_given_by_index():
     assert set(run.sent) == {"u16"}
 
 
+def test_a_tpus_exchange_of_floats_adds_as_one_of_integers_does():
+    x, add = normal(8, 8, N), on_devices(lambda x: lax.psum(x, "a"))
+    floats, integers = (Run(add, x, target=target) for target in ("tpu", "cpu"))
+    assert "u16" not in floats.sent
+    assert 0 < error(floats.result[5], x.sum(0)) < 3e-3
+    np.testing.assert_array_equal(floats.result, integers.result)
+
+
 @pytest.mark.parametrize(("target", "limit", "ratio"), [("gpu", 2, 0.68), ("tpu", 4, 0.76)])
 def test_a_large_group_joins_runs_of_neighbours_by_an_f32_ring(monkeypatch, target, limit, ratio):
-    smaller = {"node_size": limit, "largest_native_sum": 0}
+    # The CPU that stands in would send floats as f32.
+    smaller = {"node_size": limit, "largest_native_sum": 0, "copies_in_bitcast": False}
     monkeypatch.setitem(HARDWARE, target, replace(HARDWARE[target], **smaller))
     x = normal(8, 8, N)
     run = Run(on_devices(lambda x: lax.psum(x, "a")), x, target=target)

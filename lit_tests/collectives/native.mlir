@@ -1,5 +1,11 @@
 // RUN: bf16-opt %s --bf16-collectives='target=gpu' --split-input-file | FileCheck %s
 // RUN: bf16-opt %s --bf16-collectives='target=gpu' --split-input-file --report=json | FileCheck %s --check-prefix=WHY
+// RUN: bf16-opt %s --bf16-collectives='target=tpu' --split-input-file | FileCheck %s --check-prefix=TPU
+
+// A TPU exchanges them, as floats.
+// TPU-NOT: ui16
+// TPU: "stablehlo.all_to_all"{{.*}}xbf16>
+// TPU-NOT: ui16
 
 // WHY-LABEL: "decisions"
 // WHY: 8 devices add it in bf16, which errs by at most 3.1%

@@ -57,6 +57,7 @@ class Hardware:
     drops_cast_pairs: bool = False  # It deletes f32 → bf16 → f32, and so stores the f32.
     rematerializes_operands: bool = False  # An extra pass over memory costs less than saving one.
     fuses_one_hot: bool = False  # It stores less for a comparison with an iota than for a scatter.
+    copies_in_bitcast: bool = False  # Next to a collective, a bitcast is a pass over memory.
     is_torus: bool = False  # An all-to-all crowds its middle links, where a ring uses them all.
     # Up to so many devices add in bf16, by the collective that it overlaps with other work.
     largest_native_sum: int = 0
@@ -110,6 +111,7 @@ HARDWARE: dict[Target, Hardware] = {
         _ACCELERATOR,
         fused_attention=_PALLAS,
         holds_gradients="if sharded",
+        copies_in_bitcast=True,
         is_torus=True,
         largest_bucketed=2**18,
     ),

@@ -88,7 +88,9 @@ def _send(program: Program, sums: list[Sum], options: Collectives, ledger: Ledge
     for bucket in form_buckets(program, exchanged, hardware):
         elements = sum(total.size.elements for total in bucket)
         neighbours = fan_out(elements, bucket[0].groups, hardware)
-        rewrites[bucket[0].node] = partial(replace_by_exchange, program, bucket, neighbours)
+        rewrites[bucket[0].node] = partial(
+            replace_by_exchange, program, bucket, neighbours, not hardware.copies_in_bitcast
+        )
         for total in bucket:
             ledger.summed(total, neighbours, is_shared=len(bucket) > 1)
     # A sum's operand may be an earlier total.

@@ -98,12 +98,14 @@ def _layout(total: Sum) -> tuple[object, ...]:
     return (total.route, total.cuts, total.dims)
 
 
-def replace_by_exchange(program: Program, bucket: Sequence[Sum], neighbours: int) -> None:
+def replace_by_exchange(
+    program: Program, bucket: Sequence[Sum], neighbours: int, as_integers: bool
+) -> None:
     """The operands of the whole bucket must be ready before the op of its first sum."""
     groups, dtype = bucket[0].groups, bucket[0].node.output.dtype
 
     def send(place: Place, arrays: list[tuple[Value, Cuts]]) -> list[Value]:
-        return Exchange(program, place, groups, neighbours, dtype).totals(arrays)
+        return Exchange(program, place, groups, neighbours, dtype, as_integers).totals(arrays)
 
     _replace(program, bucket, send)
 

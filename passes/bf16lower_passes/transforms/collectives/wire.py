@@ -28,7 +28,8 @@ def encode(editor: Editor, place: Place, value: Value) -> Value:
 
 
 def decode(editor: Editor, place: Place, bits: Value, dtype: str) -> Value:
-    return editor.convert(place, editor.bitcast(place, bits, wire_float(dtype)), dtype)
+    value = editor.bitcast(place, bits, wire_float(dtype)) if bits.dtype == WIRE else bits
+    return editor.convert(place, value, dtype)
 
 
 def move_encoded(editor: Editor, node: Node) -> None:
@@ -94,9 +95,15 @@ class Exchange:
     """
 
     def __init__(
-        self, editor: Editor, place: Place, groups: Groups, neighbours: int, dtype: str
+        self,
+        editor: Editor,
+        place: Place,
+        groups: Groups,
+        neighbours: int,
+        dtype: str,
+        as_integers: bool,
     ) -> None:
-        self._editor, self._place = editor, place
+        self._editor, self._place, self._as_integers = editor, place, as_integers
         self._groups, self._neighbours, self._dtype = groups, neighbours, dtype
 
     def totals(self, arrays: Sequence[tuple[Value, Cuts]]) -> list[Value]:
@@ -113,7 +120,7 @@ class Exchange:
             tables = [self._rows(self._outgoing(value), cuts) for value, cuts in arrays]
         totals = self._add_rows(editor.concatenate(place, tables, 1), dtype)
         if copies > 1:
-            bits = encode(editor, place, editor.convert(place, totals, wire_float(dtype)))
+            bits = self._encode(totals)
             groups = self._groups.neighbours(copies)
             stacked = (copies, *bits.shape[1:])
             totals = self._collective("all_gather", bits, stacked, groups, all_gather_dim=0)
@@ -127,15 +134,17 @@ class Exchange:
             start += table.shape[1]
             flat = editor.reshape(place, columns, (1, columns.size))
             shard = editor.reshape(place, editor.slice(place, flat, 1, 0, math.prod(shape)), shape)
-            finish = decode if shard.dtype == WIRE else Editor.convert
-            results.append(finish(editor, place, shard, dtype))
+            results.append(decode(editor, place, shard, dtype))
         return results
 
     def _outgoing(self, value: Value) -> Value:
-        editor, place = self._editor, self._place
         if self._neighbours == 1:
-            return editor.convert(place, value, "f32")
-        return encode(editor, place, editor.convert(place, value, wire_float(self._dtype)))
+            return self._editor.convert(self._place, value, "f32")
+        return self._encode(value)
+
+    def _encode(self, value: Value) -> Value:
+        narrow = self._editor.convert(self._place, value, wire_float(self._dtype))
+        return encode(self._editor, self._place, narrow) if self._as_integers else narrow
 
     def _rows(self, value: Value, cuts: Cuts) -> Value:
         editor, place = self._editor, self._place
