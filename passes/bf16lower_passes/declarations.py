@@ -193,6 +193,8 @@ class LegalizeCpu(Pass):
     """Put 16-bit ops into the forms that XLA's CPU backend runs fast and without crashing.
 
     A large f32 weight gradient gets its operands in the order that spares a large transpose.
+    bf16 weights that multiply one vector are widened as they are read, unless the vector is bf16
+    too and the CPU has bf16 instructions.
     """
 
     stem = "legalize_cpu"
