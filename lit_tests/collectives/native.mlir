@@ -98,3 +98,26 @@ func.func @a_small_sum_is_added_in_f32(%x: tensor<256x256xf32>) -> tensor<256x25
   }) : (tensor<256x256xf32>) -> tensor<256x256xf32>
   return %0 : tensor<256x256xf32>
 }
+
+// -----
+
+!small = tensor<256x256xf32>
+!large = tensor<512x512xf32>
+
+// CHECK-LABEL: @a_small_sum_joins_a_large_one
+// CHECK-NOT: all_to_all
+// CHECK: (tensor<256x256xbf16>) -> tensor<256x256xbf16>
+// CHECK-NOT: all_to_all
+func.func @a_small_sum_joins_a_large_one(%x: !small, %y: !large) -> (!small, !large) {
+  %0 = "stablehlo.all_reduce"(%x) <{replica_groups = dense<[[0, 1, 2, 3, 4, 5, 6, 7]]> : tensor<1x8xi64>}> ({
+  ^bb0(%a: tensor<f32>, %b: tensor<f32>):
+    %total = stablehlo.add %a, %b : tensor<f32>
+    stablehlo.return %total : tensor<f32>
+  }) : (!small) -> !small
+  %1 = "stablehlo.all_reduce"(%y) <{replica_groups = dense<[[0, 1, 2, 3, 4, 5, 6, 7]]> : tensor<1x8xi64>}> ({
+  ^bb0(%a: tensor<f32>, %b: tensor<f32>):
+    %total = stablehlo.add %a, %b : tensor<f32>
+    stablehlo.return %total : tensor<f32>
+  }) : (!large) -> !large
+  return %0, %1 : !small, !large
+}

@@ -11,7 +11,7 @@ from bf16lower_passes.declarations import Collectives
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Place
 from bf16lower_passes.ir.op_table import COLLECTIVES, Role
-from bf16lower_passes.targets import HARDWARE
+from bf16lower_passes.targets import HARDWARE, Hardware
 from bf16lower_passes.transforms.collectives.auto_sharding import ImpliedCollectives
 from bf16lower_passes.transforms.collectives.buckets import form_buckets
 from bf16lower_passes.transforms.collectives.eligibility import HIDDEN, Eligibility
@@ -77,12 +77,20 @@ def _propagate(program: Program) -> Propagation | None:
     return propagation if propagation.succeeded else None
 
 
+def _native(sums: list[Sum], hardware: Hardware) -> set[Sum]:
+    """A small f32 sum joins the large ones beside it, where an exchange would add two launches."""
+    large = {total for total in sums if is_native(total.size, hardware)}
+    routes = {(total.node.block, total.groups) for total in large}
+    wide = (total for total in sums if total.node.output.dtype == "f32")
+    return large | {total for total in wide if (total.node.block, total.groups) in routes}
+
+
 def _send(program: Program, sums: list[Sum], options: Collectives, ledger: Ledger) -> None:
     hardware = HARDWARE[options.target]
-    native = [total for total in sums if is_native(total.size, hardware)]
-    exchanged = [total for total in sums if not is_native(total.size, hardware)]
+    native = _native(sums, hardware)
+    exchanged = [total for total in sums if total not in native]
     rewrites: dict[Node, Callable[[], None]] = {}
-    for total in native:
+    for total in filter(native.__contains__, sums):
         ledger.summed_natively(total)
         rewrites[total.node] = partial(replace_by_native, program, total)
     for bucket in form_buckets(program, exchanged, hardware):

@@ -10,7 +10,7 @@ from bf16lower_passes.ir.replica_groups import Groups
 from bf16lower_passes.targets import Hardware
 
 BUCKET_BYTES = 16 * 2**20  # On the wire, so twice that in f32.
-# A smaller sum takes too little time to gain from pipelining, so it shares a more exact exchange.
+# A smaller sum takes too little time to gain from pipelining, so on its own it is exchanged.
 _LEAST_NATIVE_BYTES = 2**18
 _FEWEST_NEIGHBOURS = 8  # Among CPUs, so many exchange shares however small they are.
 
