@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import cloud_tpu_init
 from jax.experimental.topologies import get_topology_desc
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -40,6 +41,8 @@ def absent_devices(target: str, gpu_spec: Path, gpus: int = 4) -> Sequence[Any]:
         TPU_ACCELERATOR_TYPE="v5litepod-4",
         TPU_WORKER_HOSTNAMES="localhost",
     )
+    # Only then does JAX write Pallas kernels in a version that the installed libtpu reads.
+    cloud_tpu_init.running_in_cloud_tpu_vm = True
     return get_topology_desc("v5e:2x2", "tpu").devices
 
 
