@@ -65,7 +65,7 @@ OFFLINE = unshare -n $(if $(filter 0,$(shell id -u)),,-r) env PYTHONPATH=example
 WITH_CUDNN = $(OFFLINE) LD_LIBRARY_PATH='$(CUDA_DRIVER):$(LD_LIBRARY_PATH)'
 
 .PHONY: check-accelerators check-gpu check-tpu check-memory
-check-accelerators: check-tpu check-gpu
+check-accelerators: check-gpu check-tpu
 
 check-gpu: .venv-gpu/installed
 	$(OFFLINE) .venv-gpu/bin/python benchmarks/accelerators.py gpu --gpu-spec '$(GPU_SPEC)'
@@ -74,8 +74,8 @@ check-gpu: .venv-gpu/installed
 	$(WITH_CUDNN) .venv-gpu/bin/python benchmarks/accelerator_gpt2.py gpu --gpu-spec '$(GPU_SPEC)'
 
 check-tpu: .venv-tpu/installed
-	$(OFFLINE) .venv-tpu/bin/python benchmarks/accelerators.py tpu
 	$(OFFLINE) .venv-tpu/bin/python benchmarks/accelerator_gpt2.py tpu
+	$(OFFLINE) .venv-tpu/bin/python benchmarks/accelerators.py tpu
 
 # Each workload of `make bench` against f32's temporary memory, on every target.
 check-memory: .venv-gpu/installed .venv-tpu/installed
