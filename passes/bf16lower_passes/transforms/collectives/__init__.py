@@ -47,15 +47,15 @@ def run(program: Program, options: Collectives) -> None:
     propagation = _propagate(program) if is_automatic else None
     eligibility, ledger = Eligibility(program, options), Ledger(program)
     explicit = ExplicitCollectives(program, options, eligibility, ledger, propagation)
-    sums = explicit.sums
+    sums, as_integers = explicit.sums, not HARDWARE[options.target].copies_in_bitcast
     left_to_xla = program.with_role(Role.CONTRACTION) if is_automatic else []
     if propagation is not None:
         automatic = ImpliedCollectives(program, options, eligibility, ledger, propagation)
-        sums += spell_out(program, automatic.ops)
+        sums += spell_out(program, automatic.ops, as_integers)
         left_to_xla = automatic.left_to_xla
     _send(program, merge_added(sums), options, ledger)
     for node in explicit.moves:
-        move_encoded(program, node)
+        move_encoded(program, node, as_integers)
     for node in left_to_xla:
         if node.outputs and node.has(Mark.STORED):
             _round_after_sum(program, node)

@@ -35,16 +35,16 @@ class ShardedOp:
             yield index, source, target
 
 
-def spell_out(program: Program, ops: Sequence[ShardedOp]) -> list[Sum]:
+def spell_out(program: Program, ops: Sequence[ShardedOp], as_integers: bool) -> list[Sum]:
     """Compress the moves, and return the sums, which are now ready for an exchange."""
     known = program.scalars.known
     moved: dict[tuple[Value, Dims, Block], Value] = {}
     sums = []
     for op in ops:
-        _bring_operands(program, op, moved)
+        _bring_operands(program, op, moved, as_integers)
         if op.narrow_sum and op.node.name == "scatter" and known.get(op.node.inputs[0]) != 0:
             _add_table_afterwards(program, op.node)
-        _deliver_result(program, op)
+        _deliver_result(program, op, as_integers)
         if op.narrow_sum:
             sums.append(_sum_of_parts(program, op))
     for constraint in (node for op in ops for node in op.bypassed):
@@ -54,7 +54,10 @@ def spell_out(program: Program, ops: Sequence[ShardedOp]) -> list[Sum]:
 
 
 def _bring_operands(
-    program: Program, op: ShardedOp, moved: dict[tuple[Value, Dims, Block], Value]
+    program: Program,
+    op: ShardedOp,
+    moved: dict[tuple[Value, Dims, Block], Value],
+    as_integers: bool,
 ) -> None:
     node, place = op.node, Place.before(op.node)
     for index, source, target in op.routes():
@@ -62,7 +65,7 @@ def _bring_operands(
         if index in op.narrow_operands:
             key = (value, target, node.block)
             if key not in moved:
-                moved[key] = _move(program, place, value, op.mesh, source, target)
+                moved[key] = _move(program, place, value, op.mesh, (source, target), as_integers)
             program.set_input(node, index, moved[key])
         elif source != target and not op.narrow_sum:  # Or XLA would follow a plan of its own.
             for dims in (source, target):
@@ -70,14 +73,14 @@ def _bring_operands(
             program.set_input(node, index, value)
 
 
-def _deliver_result(program: Program, op: ShardedOp) -> None:
+def _deliver_result(program: Program, op: ShardedOp, as_integers: bool) -> None:
     """Bring the result to the sharding that the rest of the program was planned for."""
     if op.node.name in CONSTRAINTS:
         return
     result = delivered = op.node.output
     place, readers = Place.after(result), list(result.users)
     if op.narrow_result:
-        delivered = _move(program, place, result, op.mesh, op.plan.total, op.wanted)
+        delivered = _move(program, place, result, op.mesh, (op.plan.total, op.wanted), as_integers)
     else:
         stops = dict.fromkeys([op.plan.total, op.wanted])
         for dims in list(stops)[op.narrow_sum :]:  # An exchange states its own result's.
@@ -87,10 +90,15 @@ def _deliver_result(program: Program, op: ShardedOp) -> None:
 
 
 def _move(
-    program: Program, place: Place, value: Value, mesh: Mesh, source: Dims, target: Dims
+    program: Program,
+    place: Place,
+    value: Value,
+    mesh: Mesh,
+    route: tuple[Dims, Dims],
+    as_integers: bool,
 ) -> Value:
-    bits = wire.encode(program, place, value)
-    for dims in (source, target):
+    bits = wire.encode(program, place, value, as_integers)
+    for dims in route:
         bits = constrain(program, place, bits, mesh, dims)
     return wire.decode(program, place, bits, value.dtype)
 

@@ -23,8 +23,9 @@ def wire_float(dtype: str) -> str:
     return dtype if dtype in HALF else "bf16"
 
 
-def encode(editor: Editor, place: Place, value: Value) -> Value:
-    return editor.bitcast(place, editor.convert(place, value, wire_float(value.dtype)), WIRE)
+def encode(editor: Editor, place: Place, value: Value, as_integers: bool) -> Value:
+    narrow = editor.convert(place, value, wire_float(value.dtype))
+    return editor.bitcast(place, narrow, WIRE) if as_integers else narrow
 
 
 def decode(editor: Editor, place: Place, bits: Value, dtype: str) -> Value:
@@ -32,11 +33,11 @@ def decode(editor: Editor, place: Place, bits: Value, dtype: str) -> Value:
     return editor.convert(place, value, dtype)
 
 
-def move_encoded(editor: Editor, node: Node) -> None:
+def move_encoded(editor: Editor, node: Node, as_integers: bool) -> None:
     """Make an all-gather, all-to-all or permute of one operand move 16 bits an element."""
     place = Place.before(node)
-    bits = encode(editor, place, node.inputs[0])
-    moved = editor.clone(place, node, [bits], [with_dtype(node.output, WIRE)])
+    bits = encode(editor, place, node.inputs[0], as_integers)
+    moved = editor.clone(place, node, [bits], [with_dtype(node.output, bits.dtype)])
     editor.mark(moved, Mark.WIRE)
     editor.replace(node.output, decode(editor, place, moved.output, node.output.dtype))
     editor.erase(node)
@@ -144,7 +145,7 @@ class Exchange:
 
     def _encode(self, value: Value) -> Value:
         narrow = self._editor.convert(self._place, value, wire_float(self._dtype))
-        return encode(self._editor, self._place, narrow) if self._as_integers else narrow
+        return encode(self._editor, self._place, narrow, self._as_integers)
 
     def _rows(self, value: Value, cuts: Cuts) -> Value:
         editor, place = self._editor, self._place
