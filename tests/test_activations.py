@@ -37,6 +37,16 @@ def test_gradients_survive_bf16_activations(model, change, target):
     assert error(lowered(W, X), jax.grad(model)(W, X)) < 0.01
 
 
+def test_a_tpu_splits_a_stored_result_before_widening_it():
+    def gated(w, x):
+        gate, value = jnp.split(x @ w[0], 2, axis=1)
+        return jnp.square((jnp.tanh(gate) * value) @ w[1, :128]).mean()
+
+    lowered = precision_lower(jax.grad(gated), ALL, target="tpu")
+    assert re.search(r"slice .* -> tensor<256x128xbf16>", lowered.lower(W, X).as_text())
+    assert error(lowered(W, X), jax.grad(gated)(W, X)) < 0.01
+
+
 def test_what_is_returned_is_never_rounded():
     def layers(w, x):
         hidden = x @ w[0]

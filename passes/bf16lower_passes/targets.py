@@ -58,6 +58,7 @@ class Hardware:
     rematerializes_operands: bool = False  # An extra pass over memory costs less than saving one.
     fuses_one_hot: bool = False  # It stores less for a comparison with an iota than for a scatter.
     copies_in_bitcast: bool = False  # Next to a collective, a bitcast is a pass over memory.
+    copies_in_reshape: bool = False  # So a stored result is widened only after it.
     is_torus: bool = False  # An all-to-all crowds its middle links, where a ring uses them all.
     # Up to so many devices add in bf16, by the collective that it overlaps with other work.
     largest_native_sum: int = 0
@@ -112,6 +113,7 @@ HARDWARE: dict[Target, Hardware] = {
         fused_attention=_PALLAS,
         holds_gradients="if sharded",
         copies_in_bitcast=True,
+        copies_in_reshape=True,
         is_torus=True,
         largest_bucketed=2**18,
     ),

@@ -8,6 +8,7 @@ from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import is_edge
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.targets import HARDWARE
+from bf16lower_passes.transforms.store_activations.late_widening import widen_late
 from bf16lower_passes.transforms.store_activations.rematerialize import rematerialize_saved
 from bf16lower_passes.transforms.store_activations.selection import select
 from bf16lower_passes.transforms.store_activations.storage import store_results, store_stacks
@@ -34,3 +35,5 @@ def run(program: Program, options: StoreActivations) -> None:
         program.unmark(node, Mark.NARROWED)
     keep = Keep(program, options.keep)
     rematerialize_saved(program, stored, keep, operands_too=hardware.rematerializes_operands)
+    if hardware.copies_in_reshape:
+        widen_late(program, stored)
