@@ -35,6 +35,21 @@ def legalize_contraction(program: Program, node: Node, has_bf16: bool, is_fenced
             _widen_operands(program, node)
         elif is_fenced:
             _make_plain(program, node, is_fenced)
+    elif is_dot and is_large and not (is_native or is_fenced):  # Older versions widen it anyway.
+        _multiply_in_f32(program, node)
+
+
+def _multiply_in_f32(program: Program, node: Node) -> None:
+    """XLA would emulate its bf16 kernel, which takes up to twice as long."""
+    # Behind one barrier, neither f32 copy is made early, or kept for another matmul.
+    for index, operand in enumerate(program.barriers(Place.before(node), node.inputs)):
+        program.set_input(node, index, operand)
+    _widen_operands(program, node)
+    result, users = node.output, list(node.output.users)
+    program.set_dtype(result, "f32")
+    narrow = program.convert(Place.after(result), result, "bf16")
+    program.mark(narrow.producer, Mark.LEGAL)
+    program.replace(result, narrow, users)
 
 
 def has_vector(size: contraction.Extent) -> bool:
