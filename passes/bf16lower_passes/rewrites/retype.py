@@ -44,6 +44,15 @@ def marked_cast(editor: Editor, place: Place, value: Value, dtype: str) -> Value
     return cast
 
 
+def round_afterwards(editor: Editor, node: Node) -> Value:
+    """Give a contraction an f32 result. Returns the bf16 cast of it that its readers now get."""
+    result, users = node.output, list(node.output.users)
+    editor.set_dtype(result, "f32")
+    narrow = editor.convert(Place.after(result), result, "bf16")
+    editor.replace(result, narrow, users)
+    return narrow
+
+
 def retype(
     editor: Program, nodes: Collection[Node], old: str, new: str, enter: Cast, leave: Cast
 ) -> dict[Value, Value]:

@@ -9,8 +9,9 @@ from bf16lower_passes.analysis.sharding_propagation import Propagation
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import Collectives
 from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Node, Place
+from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import COLLECTIVES, Role
+from bf16lower_passes.rewrites.retype import round_afterwards
 from bf16lower_passes.targets import HARDWARE, Hardware
 from bf16lower_passes.transforms.collectives.auto_sharding import ImpliedCollectives
 from bf16lower_passes.transforms.collectives.buckets import form_buckets
@@ -58,15 +59,9 @@ def run(program: Program, options: Collectives) -> None:
         move_encoded(program, node, as_integers)
     for node in left_to_xla:
         if node.outputs and node.has(Mark.STORED):
-            _round_after_sum(program, node)
-
-
-def _round_after_sum(program: Program, node: Node) -> None:
-    """XLA would add the devices' parts in the type of the result."""
-    result, users = node.output, list(node.output.users)
-    program.set_dtype(result, "f32")
-    program.unmark(node, Mark.STORED)
-    program.replace(result, program.convert(Place.after(result), result, "bf16"), users)
+            # XLA would add the devices' parts in the type of the result.
+            program.unmark(node, Mark.STORED)
+            round_afterwards(program, node)
 
 
 def _propagate(program: Program) -> Propagation | None:

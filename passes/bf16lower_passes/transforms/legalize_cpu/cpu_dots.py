@@ -12,6 +12,7 @@ from bf16lower_passes.ir.nodes import Node, Place, Value, is_edge, tensor
 from bf16lower_passes.ir.op_table import HALF, Role
 from bf16lower_passes.ir.walks import origin
 from bf16lower_passes.rewrites.fold_transpose import absorb_transpose
+from bf16lower_passes.rewrites.retype import round_afterwards
 
 # With up to this many rows, reading 16-bit weights beats widening them, on any CPU.
 _FEW_ROWS = 64
@@ -45,11 +46,7 @@ def _multiply_in_f32(program: Program, node: Node) -> None:
     for index, operand in enumerate(program.barriers(Place.before(node), node.inputs)):
         program.set_input(node, index, operand)
     _widen_operands(program, node)
-    result, users = node.output, list(node.output.users)
-    program.set_dtype(result, "f32")
-    narrow = program.convert(Place.after(result), result, "bf16")
-    program.mark(narrow.producer, Mark.LEGAL)
-    program.replace(result, narrow, users)
+    program.mark(round_afterwards(program, node).producer, Mark.LEGAL)
 
 
 def has_vector(size: contraction.Extent) -> bool:
