@@ -83,12 +83,14 @@ class LoweredFunction:
         function, boxed = self._for_arguments(args, kwargs)
         if not boxed.is_needed:
             return Traced(*self._trace(args, kwargs))
-        in_boxes, as_called = function._trace(boxed.args, boxed.kwargs, frameworks.box_all)
+        in_boxes = functools.partial(function._trace, boxed.args, boxed.kwargs, is_boxed=True)
         try:
-            traced, as_given = self._trace(args, kwargs)
+            traced, as_called = self._trace(args, kwargs)
         except TypeError:  # Some leaves must be static, so `jax.jit` would not take these.
-            return Traced(in_boxes, as_called)
-        return Traced(traced, as_called if boxed.is_updated else as_given)
+            return Traced(*in_boxes())
+        if boxed.is_updated:
+            _, as_called = in_boxes()
+        return Traced(traced, as_called)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """As `jax.jit`'s. The module is the one that the passes have rewritten."""
@@ -216,16 +218,16 @@ class LoweredFunction:
         return not has_own and get_policy() == outer
 
     def _trace(
-        self, args: Args, kwargs: Kwargs, box: Callable[..., frameworks.Boxed] | None = None
+        self, args: Args, kwargs: Kwargs, is_boxed: bool = False
     ) -> tuple[Any, Callable[[], tuple[Any, Convention]]]:
         """The parts of a `Traced`."""
 
         def as_called() -> tuple[Any, Convention]:
             if form is not Form.KEYED:
-                return traced, Convention(self._counter, box=box)
+                return traced, Convention(self._counter, is_boxed=is_boxed)
             placement = forms.placement(args, kwargs)
             keyed = forms.keyed(len(args)).trace(abstract_key(placement), *args, **kwargs)
-            return keyed, Convention(self._counter, True, placement, box)
+            return keyed, Convention(self._counter, True, placement, is_boxed)
 
         forms = self._forms()
         form = forms.form_for(args, kwargs)

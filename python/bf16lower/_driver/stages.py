@@ -8,7 +8,7 @@ import jax
 
 from bf16lower import _compat
 from bf16lower._jitting.counter import Counter, Placement, key_of, key_of_step
-from bf16lower._jitting.frameworks import Boxed
+from bf16lower._jitting.frameworks import box_all
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Convention:
     counter: Counter
     is_keyed: bool = False
     placement: Placement = None
-    box: Callable[..., Boxed] | None = None  # It takes the arguments, if they must be boxed.
+    is_boxed: bool = False
 
 
 class _Proxy:
@@ -67,9 +67,9 @@ class Compiled(_Stage, jax.stages.Compiled):
     def _call_with(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         how = self._convention
         keys = (key_of(key, how.placement),) if how.is_keyed else ()
-        if how.box is None:
+        if not how.is_boxed:
             return self._real(*keys, *args, **kwargs)
-        boxed = how.box(args, kwargs)
+        boxed = box_all(args, kwargs)
         return boxed.finish(self._real(*keys, *boxed.args, **boxed.kwargs))
 
     @property
