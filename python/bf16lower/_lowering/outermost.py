@@ -62,18 +62,18 @@ def rewriting_of(lowered: Any) -> Rewriting:
     return _rewritings[_compat.computation_of(lowered)]
 
 
-def lower_outermost(jax_function: Callable[..., Any], *arguments: Any, **params: Any) -> Any:
+def lower_outermost(jax_function: Callable[..., Any], **params: Any) -> Any:
     mark = params.get("name")
     if not isinstance(mark, Mark):
-        return jax_function(*arguments, **params)
+        return jax_function(**params)
     if gate.watcher is not None and gate.watcher.stops_lowering(mark, params["jaxpr"]):
         raise NewSignature
     if len(params["lowering_platforms"] or ()) > 1:  # Each platform needs its own rewriting.
         nested = {"jaxpr": _compat.as_nested_call(params), "name": str(mark)}
-        return jax_function(*arguments, **params | nested)
+        return jax_function(**params | nested)
 
     def lower(parameters: Any) -> Any:
-        return jax_function(*arguments, **params | {"lowering_parameters": parameters})
+        return jax_function(**params | {"lowering_parameters": parameters})
 
     with collecting_reports() as reports, sparing_nested(mark.settings.spares_nested):
         parameters = params["lowering_parameters"]
