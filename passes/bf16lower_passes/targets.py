@@ -70,6 +70,8 @@ class Hardware:
     node_size: int | None = None  # Devices with fast links between them, and slow ones to others.
     smallest_message: int | None = None  # In bytes, if latency and not topology limits fan-out.
     largest_bucketed: int | None = None  # In bytes, if flattening an array into a bucket copies it.
+    runs_breadth_first: bool = False  # It starts each op as early as it can, whatever that holds.
+    sums_by_library: bool = False  # Then what a sum shares with other ops is stored.
     vector_bits: int | None = None  # The width that XLA's loops should use, if not its default.
 
 
@@ -86,6 +88,8 @@ _CPU = Hardware(
     hoists_accumulated_sums=False,
     holds_gradients="never",
     smallest_message=4096,
+    runs_breadth_first=True,
+    sums_by_library=True,
 )
 _ACCELERATOR = Hardware(
     is_accelerator=True,

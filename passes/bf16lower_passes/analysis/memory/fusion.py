@@ -1,0 +1,119 @@
+"""Which results XLA stores, and which it computes inside the kernels that read them."""
+
+from collections import Counter
+
+from bf16lower_passes.analysis.memory.steps import (
+    BARRIER,
+    CHEAP,
+    COSTLY,
+    DEAR,
+    SUM,
+    UPDATE,
+    VIEW,
+    Array,
+    Listing,
+    Step,
+)
+from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.targets import Hardware
+
+# The steps that run as kernels, in program order, with the stored arrays that each reads.
+Kernels = dict[Step, list[Array]]
+
+_FUSIBLE = (CHEAP, DEAR, VIEW)
+_SEVERAL = Step(None, COSTLY, [])  # Stands for several kernels that read one array.
+_FEWEST_LIBRARY_BYTES = 2**14
+_LIBRARY_OPS = frozenset({"broadcast_in_dim", "reshape", "exponential", "convert"})
+
+
+def fuse(listing: Listing, hardware: Hardware) -> Kernels:
+    needed = _without_repeats(listing)
+    stored = set(listing.results)
+    reader: dict[Array, Step] = dict.fromkeys(listing.results, _SEVERAL)
+    uses: Counter[Array] = Counter()
+    summed: set[Array] = set()  # Read by a library's sum, which shares no op with another kernel.
+    kernels: set[Step] = set()
+    for step in reversed(list(needed)):
+        readers = [reader[array] for array in step.outputs if array in reader]
+        if step.outputs and not readers:
+            del needed[step]
+            continue
+        inputs, is_fused = needed[step], False
+        is_summed = hardware.sums_by_library and _is_library_sum(step)
+        if step.kind in _FUSIBLE and len(step.outputs) == 1 and step.outputs[0] not in stored:
+            if step.outputs[0] in summed:
+                is_fused = is_summed = uses[step.outputs[0]] == 1 and _is_library_op(step)
+                is_fused = is_fused or _is_blank(step.outputs[0])
+            else:
+                is_fused = readers[0] is not _SEVERAL or _is_repeated(step)
+        if is_summed:
+            summed.update(inputs)
+        if not is_fused:
+            kernels.add(step)
+            if step.kind in (COSTLY, BARRIER, VIEW):
+                stored.update(a for n, a in enumerate(inputs) if n not in step.copied)
+            elif step.kind == UPDATE:
+                stored.add(inputs[0])
+        kernel = readers[0] if is_fused else step
+        for array in set(inputs):
+            uses[array] += 1
+            reader[array] = kernel if reader.get(array, kernel) is kernel else _SEVERAL
+    return _with_reads(needed, kernels)
+
+
+def _without_repeats(listing: Listing) -> Kernels:
+    """Each step with its inputs, once XLA has merged the equal broadcasts of an array."""
+    first: dict[object, Array] = {}
+    merged: dict[Array, Array] = {}
+    steps = {}
+    for step in listing.steps:
+        inputs = steps[step] = [merged.get(array, array) for array in step.inputs]
+        if step.node and step.node.name == "broadcast_in_dim":
+            (output,) = step.outputs
+            merged[output] = first.setdefault((inputs[0], output.value.shape), output)
+    return steps
+
+
+def _with_reads(steps: Kernels, kernels: set[Step]) -> Kernels:
+    behind: dict[Array, list[Array]] = {}
+    reads: Kernels = {}
+    for step, inputs in steps.items():
+        sources = [behind.get(array, [array]) for array in inputs]
+        for index, size in step.copied.items():
+            copy = Step(inputs[index].value.producer, SUM, [inputs[index]])
+            copy.outputs.append(Array(inputs[index].value, size, copy))
+            reads[copy], sources[index] = sources[index], copy.outputs
+        joined = list(dict.fromkeys(array for each in sources for array in each))
+        if step in kernels:
+            reads[step] = joined
+        else:
+            behind[step.outputs[0]] = joined
+    return reads
+
+
+def _is_library_sum(step: Step) -> bool:
+    is_reduce = step.node is not None and step.node.name == "reduce" and len(step.outputs) == 1
+    terms = step.inputs[0] if is_reduce else None
+    return bool(terms and terms.value.dtype == "f32" and terms.size >= _FEWEST_LIBRARY_BYTES)
+
+
+def _is_library_op(step: Step) -> bool:
+    assert step.node is not None
+    return step.node.role is Role.ARITHMETIC or step.node.name in _LIBRARY_OPS
+
+
+def _is_repeated(step: Step) -> bool:
+    """XLA repeats a cheap op in each reader, unless they would then read two arrays for one."""
+    elements = step.outputs[0].value.size
+    large = [a for a in set(step.inputs) if a.value.size >= elements and not _is_spread(a)]
+    return step.kind != DEAR and len(large) <= 1
+
+
+def _is_spread(array: Array) -> bool:
+    node = array.maker and array.maker.node
+    return bool(node and (not node.inputs or node.name == "broadcast_in_dim"))
+
+
+def _is_blank(array: Array) -> bool:
+    """Whether it is one number, repeated."""
+    return _is_spread(array) and not any(each.shape for each in array.value.producer.inputs)

@@ -1,0 +1,43 @@
+"""How many bytes of one device each value takes."""
+
+import functools
+import math
+import re
+
+from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.analysis.sharding_propagation import Propagation
+from bf16lower_passes.ir.nodes import Value
+from bf16lower_passes.ir.replica_groups import device_counts
+
+_SMALLEST_ASKED = 2**12  # Reading a sharding is slow, and fewer elements weigh nothing.
+
+
+@functools.cache
+def element_bytes(dtype: str) -> int:
+    bits = re.search(r"\d+", dtype)
+    return -(-int(bits[0]) // 8) * (2 if dtype.startswith("complex") else 1) if bits else 0
+
+
+def whole_bytes(value: Value) -> int:
+    return value.size * element_bytes(value.dtype)
+
+
+class Sizes:
+    """Ask before editing the program: after that, Shardy has to run again."""
+
+    def __init__(self, program: Program) -> None:
+        kind, self._propagation = automatic_sharding(program), None
+        if kind is AutomaticSharding.STATED and program.analysis(Propagation).succeeded:
+            self._propagation = program.analysis(Propagation)
+        is_whole = kind in (AutomaticSharding.NONE, AutomaticSharding.UNSTATED)
+        # Where the shardings cannot be read, every value is taken to be split evenly.
+        self._devices = 1 if is_whole or self._propagation else device_counts(program.module)[1]
+
+    def of(self, value: Value) -> int:
+        if self._propagation and value.size >= _SMALLEST_ASKED and value.is_static:
+            sharding = self._propagation.of(value)
+            if sharding.mesh and len(sharding.dims) == len(value.shape):
+                shard = sharding.mesh.local(value.shape, sharding.dims)
+                return math.prod(shard) * element_bytes(value.dtype)
+        return whole_bytes(value) // self._devices

@@ -1,0 +1,116 @@
+"""A block as a flat list of steps on arrays, which a plan can rearrange without editing the IR."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from jaxlib.mlir.dialects import stablehlo
+
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.nodes import Block, Node, Value
+from bf16lower_passes.ir.op_table import BITWISE, BRANCHES, ELEMENTWISE, ISOLATED, Role
+
+# What XLA does with an op.
+CHEAP = "cheap"  # It is fused into its readers, and repeated for each.
+DEAR = "dear"  # It is fused into a reader only if it has just one.
+VIEW = "view"  # It is fused, or else gives its input's memory another shape.
+SUM = "sum"  # It stores its result, and its inputs may be fused into it.
+UPDATE = "update"  # The same, in its first input's memory if nothing else needs that.
+BARRIER = "barrier"  # Its results are its inputs, which are stored.
+COSTLY = "costly"  # A matmul, a loop or a kernel. It reads and writes stored arrays.
+
+_WITH_BODIES = ISOLATED | BRANCHES | {"while"}
+_DEAR_ROLES = frozenset({Role.FUNCTION, Role.EXPONENTIAL, Role.PERIODIC})
+_CHEAP_ROLES = ELEMENTWISE | {Role.LAYOUT, Role.EXTRACT, Role.ASSEMBLE, Role.COMPARE}
+_CHEAP_ROLES |= {Role.CONSTANT, Role.IOTA, Role.BUFFER}
+_KINDS = {
+    **dict.fromkeys([*BITWISE, "reduce_precision", "abs", "sign", "popcnt"], CHEAP),
+    **dict.fromkeys(["divide", "remainder", "gather", "func.call"], DEAR),
+    **dict.fromkeys(["reshape", "sdy.sharding_constraint", "bitcast_convert"], VIEW),
+    **dict.fromkeys(["reduce", "reduce_window"], SUM),
+    **dict.fromkeys(["dynamic_update_slice", "scatter"], UPDATE),
+    "optimization_barrier": BARRIER,
+}
+
+
+@dataclass(eq=False, slots=True)
+class Array:
+    """A value, or a planned copy of one."""
+
+    value: Value
+    size: int  # In bytes, on one device.
+    maker: "Step | None" = None  # None if it comes from outside the block.
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """An op, or a planned copy of one."""
+
+    node: Node | None  # None for a barrier that a plan adds.
+    kind: str
+    inputs: list[Array]  # Its operands, and then what its regions read from outside.
+    outputs: list[Array] = field(default_factory=list)
+    scratch: int = 0  # The peak of its regions' own arrays.
+    # The operands that XLA first copies to another layout or type, with each copy's bytes.
+    copied: Mapping[int, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A block's steps in program order, and what it returns."""
+
+    steps: list[Step]
+    results: list[Array]
+
+
+def kind_of(node: Node) -> str:
+    if kind := _KINDS.get(node.name):
+        return kind
+    return DEAR if node.role in _DEAR_ROLES else CHEAP if node.role in _CHEAP_ROLES else COSTLY
+
+
+def copied_operands(node: Node, operands: list[Array]) -> dict[int, int]:
+    """A CPU wants channels last, batch axes first, and a batched product's operands in f32."""
+    if node.name == "convolution":
+        numbers = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
+        is_in_order = numbers.input_feature_dimension == len(node.output.shape) - 1
+        return {} if is_in_order else {0: operands[0].size}
+    copied = {}
+    batches = contraction.dot_axes(node).batch if node.name == "dot_general" else ()
+    for side, batch in enumerate(batches):
+        is_widened = operands[side].value.dtype == "bf16"
+        if batch and (is_widened or batch != list(range(len(batch)))):
+            copied[side] = operands[side].size * (1 + is_widened)
+    return copied
+
+
+def bodies_of(node: Node) -> tuple[Block, ...]:
+    """The regions that work on whole arrays, unlike a reduction's."""
+    return node.regions if node.name in _WITH_BODIES else ()
+
+
+def operands_of(program: Program, node: Node) -> list[Value]:
+    """With those that the index gives to links."""
+    is_linked = node.links or node.name == "func.call" or node is node.block.terminator
+    return [program.values[each] for each in node.op.operands] if is_linked else node.inputs
+
+
+def results_of(program: Program, node: Node) -> list[Value]:
+    is_linked = node.links or node.name == "func.call"
+    return [program.values[each] for each in node.op.results] if is_linked else node.outputs
+
+
+def nested_in(program: Program, node: Node) -> Iterator[Node]:
+    """The ops of `node`'s regions, at any depth."""
+    blocks = list(node.regions)
+    for block in blocks:
+        for inner in program.ops_of(block):
+            blocks += inner.regions
+            yield inner
+
+
+def captured_by(program: Program, node: Node) -> list[Value]:
+    """What `node`'s regions read from outside it."""
+    outside = set(node.block.enclosing())
+    read = (value for inner in nested_in(program, node) for value in operands_of(program, inner))
+    return list(dict.fromkeys(value for value in read if value.block in outside))
