@@ -80,9 +80,7 @@ def _written(step: Step) -> int:
     return sum(array.size for array in step.outputs)
 
 
-def _allocate(
-    kernels: list[Step], reads: Kernels, results: list[Array]
-) -> Timeline:
+def _allocate(kernels: list[Step], reads: Kernels, results: list[Array]) -> Timeline:
     home: dict[Array, Array] = {}  # The array in whose memory another lives.
     ends: dict[Array, int] = defaultdict(int)
     for time, step in enumerate(kernels):
@@ -96,7 +94,9 @@ def _allocate(
         dying = [a for a in {home.get(a, a): 0 for a in reads[step]} if a in buffers]
         dying = [array for array in dying if buffers[array].last == time]
         for output in step.outputs:
-            if output in home or (step.node and step.node.role is Role.CONSTANT and _is_table(step)):
+            if output in home or (
+                step.node and step.node.role is Role.CONSTANT and _is_table(step)
+            ):
                 continue
             if _may_overwrite(step) and (same := [a for a in dying if a.size == output.size]):
                 buffers[same[0]].last -= 1

@@ -5,7 +5,6 @@ cap or dropout gives what it gave. Where a vendor's fused kernel computes the sa
 """
 
 import dataclasses
-from dataclasses import dataclass
 
 from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
 from bf16lower_passes.analysis.keep import Keep
@@ -16,30 +15,33 @@ from bf16lower_passes.declarations import Attention
 from bf16lower_passes.formats import BF16
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Node, Place, Value
+from bf16lower_passes.ir.nodes import Node, Value
+from bf16lower_passes.ir.nodes import Place as Place
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.ir.walks import downstream, results_of, with_roles
+from bf16lower_passes.ir.walks import downstream, with_roles
+from bf16lower_passes.ir.walks import results_of as results_of
+from bf16lower_passes.rewrites.stacks import Stack, stacks_of
+from bf16lower_passes.rewrites.tiling import steps as steps
+from bf16lower_passes.rewrites.tiling.loop import Grid, TileLoop
+from bf16lower_passes.rewrites.tiling.phases import phases as phases
+from bf16lower_passes.rewrites.tiling.phases import replace_results as replace_results
+from bf16lower_passes.rewrites.tiling.recipe import (
+    Part,
+    Recipe,
+)
+from bf16lower_passes.rewrites.tiling.recipe import member_part as member_part
+from bf16lower_passes.rewrites.tiling.recipe import plan as plan
+from bf16lower_passes.rewrites.tiling.region import Cut as Cut
+from bf16lower_passes.rewrites.tiling.region import Region, makes_scores
+from bf16lower_passes.rewrites.tiling.twice import Layout, remove_barriers, tile, unstack
 from bf16lower_passes.sensitivity import Sensitivity
 from bf16lower_passes.targets import HARDWARE, AttentionTiles
-from bf16lower_passes.transforms.attention import steps
 from bf16lower_passes.transforms.attention.closed_over import inline_masks
 from bf16lower_passes.transforms.attention.fused import Fuser
-from bf16lower_passes.transforms.attention.loop import TileLoop
 from bf16lower_passes.transforms.attention.operand_order import order_operands
-from bf16lower_passes.transforms.attention.phases import phases, replace_results
-from bf16lower_passes.transforms.attention.recipe import Part, Recipe, member_part, plan
-from bf16lower_passes.transforms.attention.region import Cut, Region, makes_scores
 from bf16lower_passes.transforms.attention.skipping import find_skipping
-from bf16lower_passes.transforms.attention.stacks import Stack, recompute_stacked, stacks_of
-from bf16lower_passes.transforms.attention.tile_sizes import Grid, choose_grid, is_worth_tiling
-
-
-@dataclass(frozen=True)
-class _Layout:
-    """How a region is to be tiled."""
-
-    grid: Grid
-    cuts: dict[int, Cut]  # By axis of the scores. The keys are there only if they can be skipped.
+from bf16lower_passes.transforms.attention.skipping_loop import SkippingLoop
+from bf16lower_passes.transforms.attention.tile_sizes import choose_grid, is_worth_tiling
 
 
 def run(program: Program, options: Attention) -> None:
@@ -105,8 +107,8 @@ def _rewrite(
         program.record("kept", head, layout)
         return []
     assert sharding is not None
-    copies = _unstack(program, region, layout, stacks) if stacks else []
-    _remove_barriers(program, region)
+    copies = unstack(program, region, layout, stacks) if stacks else []
+    remove_barriers(program, region)
     unfused = ""
     if fuser and fuser.is_worthwhile(layout.grid):
         if (why := fuser.fuse(Region.around(scores), layout.grid, sharding)) is None:
@@ -165,7 +167,7 @@ def _lay_out(
     sharding: Sharding | None,
     tiles: AttentionTiles,
     fuser: Fuser | None,
-) -> _Layout | Reason:
+) -> Layout | Reason:
     shape = region.scores.shape
     if sharding is None:
         remedy = "decorate the outermost function, or use shard_map"
@@ -194,48 +196,24 @@ def _lay_out(
     cuts = {axis: cuts[axis] for axis in grid.sizes}
     if along_keys := region.cut(program, keys, may_combine=True):
         cuts[keys] = along_keys
-    return _Layout(grid, cuts)
+    return Layout(grid, cuts)
 
 
-def _recipe(
-    program: Program, region: Region, layout: _Layout, results: list[Value]
-) -> tuple[Recipe, list[Part]]:
-    square = {layout.grid.queries, layout.grid.keys}
+def _tile(program: Program, region: Region, layout: Layout, note: str) -> None:
+    grid, head, shares = layout.grid, region.scores.producer, []
+    keys = grid.shape[grid.keys]
 
-    def is_square(part: Part) -> bool:
-        return region.is_large(part.value) or square.issubset(part.axes)
-
-    parts = [member_part(value, layout.cuts) for value in results]
-    return plan(program, region, layout.cuts, parts, is_square), parts
-
-
-def _unstack(program: Program, region: Region, layout: _Layout, stacks: list[Stack]) -> list[Node]:
-    ends = [value for value in results_of(region.members) if value not in region.inner]
-    recipe, _ = _recipe(program, region, layout, ends)
-    computed = {part.value for part, how in recipe.items() if how}.difference(ends) | region.derived
-    return recompute_stacked(program, region, stacks, computed)
-
-
-def _remove_barriers(program: Program, region: Region) -> None:
-    """They keep a stored value apart from its recomputation, and nothing is stored now."""
-    for link in region.in_order(program):
-        if link.role is Role.LINK:
-            program.replace(link.output, link.inputs[0])
-            steps.retire(program, link)
-
-
-def _tile(program: Program, region: Region, layout: _Layout, note: str) -> None:
-    grid, shares, replaced = layout.grid, [], results_of(region.in_order(program))
-    for phase in phases(program, region):
-        recipe, parts = _recipe(program, region, layout, phase.results)
+    def make_loop(program: Program, recipe: Recipe, parts: list[Part], grid: Grid) -> TileLoop:
         skipping = find_skipping(recipe, parts, grid) if grid.keys in layout.cuts else None
-        last = phase.results[-1].producer
-        totals = TileLoop(program, recipe, parts, grid).build(Place.before(last), skipping)
-        replace_results(program, region, phase, totals)
-        widths = skipping.widths if skipping else [grid.shape[grid.keys]]
-        shares.append(1 - sum(widths) / len(widths) / grid.shape[grid.keys])
+        if skipping is None:
+            shares.append(0.0)
+            return TileLoop(program, recipe, parts, grid)
+        shares.append(1 - sum(skipping.widths) / len(skipping.widths) / keys)
+        return SkippingLoop(program, recipe, parts, grid, skipping)
+
     text = f"its attention is computed {grid.rows:,} queries at a time, and no scores are stored"
+    program.record("rewritten", head, Reason("attention-tiled", text))  # The op is about to go.
+    tile(program, region, layout, make_loop)
     if max(shares):
         text += f"; {sum(shares) / len(shares):.0%} of them are masked, and skipped"
-    program.record("rewritten", region.scores.producer, Reason("attention-tiled", text + note))
-    steps.erase_dead(program, replaced)
+    program.decisions[-1] = dataclasses.replace(program.decisions[-1], reason=text + note)

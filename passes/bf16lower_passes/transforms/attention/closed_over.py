@@ -8,8 +8,8 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Place, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import walk
-from bf16lower_passes.transforms.attention.region import Region
-from bf16lower_passes.transforms.attention.steps import step_of
+from bf16lower_passes.rewrites.tiling.region import Region
+from bf16lower_passes.rewrites.tiling.steps import step_of
 
 _MOST_BYTES = 2**24  # A larger constant would slow the compiler, and swell the executable.
 

@@ -6,7 +6,7 @@ from jaxlib.mlir.dialects import stablehlo
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node, Place, tensor
-from bf16lower_passes.transforms.attention.region import Region
+from bf16lower_passes.rewrites.tiling.region import Region
 
 
 def order_operands(program: Program, region: Region) -> None:

@@ -17,10 +17,11 @@ from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import upstream, with_roles
+from bf16lower_passes.rewrites.tiling.loop import Grid
+from bf16lower_passes.rewrites.tiling.recipe import Instruction, Part, Recipe
 from bf16lower_passes.transforms.attention import intervals
 from bf16lower_passes.transforms.attention.intervals import Interval, between
-from bf16lower_passes.transforms.attention.recipe import Instruction, Part, Recipe
-from bf16lower_passes.transforms.attention.tile_sizes import MOST_WIDTHS, Grid
+from bf16lower_passes.transforms.attention.tile_sizes import MOST_WIDTHS
 
 # Bounds on the arrays to try. A mask that only adds -1e9 or -1e4 needs one of the tighter ones.
 _INPUT_BOUNDS = (2.0**30, 2.0**10, 2.0**4)

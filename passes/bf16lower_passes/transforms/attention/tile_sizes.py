@@ -1,28 +1,11 @@
 """The cost model: whether tiles pay on a target, and how large they are."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
 
+from bf16lower_passes.rewrites.tiling.loop import Grid
 from bf16lower_passes.targets import AttentionTiles
 
 MOST_WIDTHS = 4  # Of the keys that tiles visit. Each is a copy of a tile's ops to compile.
-
-
-@dataclass(frozen=True)
-class Grid:
-    """How the scores are divided. Axes are those of the scores."""
-
-    shape: tuple[int, ...]
-    queries: int
-    keys: int
-    sizes: Mapping[
-        int, int
-    ]  # Of a tile, along the queries and each batch or head axis that is cut.
-
-    @property
-    def rows(self) -> int:
-        return self.sizes[self.queries]
 
 
 def is_worth_tiling(

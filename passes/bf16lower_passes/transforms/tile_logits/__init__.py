@@ -15,9 +15,9 @@ from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import downstream, with_roles
-from bf16lower_passes.rewrites.large_regions import large_region, with_ops_between
-from bf16lower_passes.rewrites.splitting import splits
-from bf16lower_passes.rewrites.tiling import Tiling
+from bf16lower_passes.rewrites.tiling.large_regions import large_region, with_ops_between
+from bf16lower_passes.rewrites.tiling.rows import Tiling
+from bf16lower_passes.rewrites.tiling.splitting import splits
 from bf16lower_passes.targets import HARDWARE, Hardware
 from bf16lower_passes.transforms.tile_logits.on_devices import run_on_each_device
 from bf16lower_passes.transforms.tile_logits.one_hot import scatter_as_one_hot
@@ -110,9 +110,7 @@ def _tile_rows(
     candidates = (Tiling.along(program, members, head.output, a) for a in range(len(axes.free[0])))
     total = contraction.extent(head).m
     rows = max(min(hardware.tile_rows, total // FEWEST_TILES), contraction.extent(head).k)
-    options = [
-        (t, _step(t.units, total, rows)) for t in candidates if t and t.units >= FEWEST_TILES
-    ]
+    options = [(t, t.step_for(rows / total)) for t in candidates if t and t.units >= FEWEST_TILES]
     if not options:
         obstacle = next((node.name for node in members if not splits(program, node)), None)
         why = f"a {obstacle} of them cannot be split" if obstacle else "an op needs all their rows"
@@ -126,9 +124,3 @@ def _tile_rows(
     text = f"its logits and their loss are computed {step * total // tiling.units:,} rows at a time"
     program.record("rewritten", head, Reason("logits-tiled", text))
     tiling.apply(program, step, followers)
-
-
-def _step(units: int, total_rows: int, rows: int) -> int:
-    """How many units hold about `rows` rows, if possible with none left over."""
-    least = -(-rows * units // total_rows)
-    return next((step for step in range(least, 2 * least) if units % step == 0), least)

@@ -10,10 +10,10 @@ from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
-from bf16lower_passes.ir.op_table import HALF
+from bf16lower_passes.ir.op_table import HALF, Role
 from bf16lower_passes.ir.shardings import CONSTRAINTS, Axes, Dims, Mesh, on_each_device
-from bf16lower_passes.rewrites.splitting import copy_for_slice
-from bf16lower_passes.rewrites.tiling import Tiling
+from bf16lower_passes.rewrites.tiling.rows import Tiling
+from bf16lower_passes.rewrites.tiling.steps import copy_step
 
 
 def run_on_each_device(
@@ -48,11 +48,12 @@ def run_on_each_device(
         for node, split in rows.splits.items():
             made = inputs = [parts[cut] for cut in zip(node.inputs, split.inputs, strict=True)]
             if node.name not in CONSTRAINTS:
-                copy = copies[node] = copy_for_slice(
-                    program, inside, node, split, inputs, (1, count)
-                )
+                shape = mesh.local(node.output.shape, dims(len(node.output.shape), split.output))
+                is_partial = node.role is Role.CONTRACTION and split.output is None
+                dtype = "f32" if is_partial and node.output.dtype in HALF else node.output.dtype
+                shard = copy_step(program, inside, node, inputs, node.output, tensor(shape, dtype))
+                copy = copies[node] = shard.producer
                 program.remove_attribute(copy, "sdy.sharding")
-                program.inherit_id(copy, node)
                 made = copy.outputs
             parts.update(zip(((value, split.output) for value in node.outputs), made, strict=True))
         shards = [parts[value, rows.splits[value.producer].output] for value in exits]

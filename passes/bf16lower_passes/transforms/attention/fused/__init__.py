@@ -9,15 +9,15 @@ from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import results_of
+from bf16lower_passes.rewrites.tiling import steps
+from bf16lower_passes.rewrites.tiling.loop import Grid
+from bf16lower_passes.rewrites.tiling.phases import phases, replace_results
+from bf16lower_passes.rewrites.tiling.recipe import member_part, plan
+from bf16lower_passes.rewrites.tiling.region import Region
 from bf16lower_passes.targets import FusedAttention
-from bf16lower_passes.transforms.attention import steps
 from bf16lower_passes.transforms.attention.fused.calls import KernelCalls
 from bf16lower_passes.transforms.attention.fused.masks import Patterns
 from bf16lower_passes.transforms.attention.fused.matching import Match, Mismatch, match
-from bf16lower_passes.transforms.attention.phases import phases, replace_results
-from bf16lower_passes.transforms.attention.recipe import member_part, plan
-from bf16lower_passes.transforms.attention.region import Region
-from bf16lower_passes.transforms.attention.tile_sizes import Grid
 
 
 class Fuser:

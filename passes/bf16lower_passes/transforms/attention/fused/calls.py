@@ -7,11 +7,11 @@ from bf16lower_passes.analysis.sharding_propagation import Sharding
 from bf16lower_passes.ir.nodes import Place, Value
 from bf16lower_passes.ir.shardings import Dims, on_each_device
 from bf16lower_passes.rewrites.kernel_calls import VendorKernel
+from bf16lower_passes.rewrites.tiling.loop import Grid
+from bf16lower_passes.rewrites.tiling.recipe import Part
 from bf16lower_passes.targets import FusedAttention
 from bf16lower_passes.transforms.attention.fused.matching import Match, Mismatch
 from bf16lower_passes.transforms.attention.fused.operands import feature_axis, labels
-from bf16lower_passes.transforms.attention.recipe import Part
-from bf16lower_passes.transforms.attention.tile_sizes import Grid
 
 
 class KernelCalls:

@@ -18,7 +18,7 @@ from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.shardings import CONSTRAINTS
 from bf16lower_passes.ir.walks import walk
-from bf16lower_passes.transforms.attention.recipe import Part, Recipe
+from bf16lower_passes.rewrites.tiling.recipe import Part, Recipe
 from bf16lower_passes.transforms.attention.skipping import constant_elements
 
 Arrays = dict[Part, np.ndarray]

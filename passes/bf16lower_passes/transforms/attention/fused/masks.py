@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bf16lower_passes.rewrites.tiling.loop import Grid
+from bf16lower_passes.rewrites.tiling.recipe import Part, Recipe
 from bf16lower_passes.transforms.attention.fused.evaluation import Evaluation, needed_for
-from bf16lower_passes.transforms.attention.recipe import Part, Recipe
-from bf16lower_passes.transforms.attention.tile_sizes import Grid
 
 _ELEMENTS_AT_A_TIME = 2**22
 

@@ -12,6 +12,9 @@ import numpy as np
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.rewrites.tiling.loop import Grid
+from bf16lower_passes.rewrites.tiling.recipe import Part, Recipe
+from bf16lower_passes.rewrites.tiling.region import Region
 from bf16lower_passes.transforms.attention.fused.evaluation import (
     Arrays,
     Evaluation,
@@ -25,9 +28,6 @@ from bf16lower_passes.transforms.attention.fused.operands import (
     labels,
     sort_operands,
 )
-from bf16lower_passes.transforms.attention.recipe import Part, Recipe
-from bf16lower_passes.transforms.attention.region import Region
-from bf16lower_passes.transforms.attention.tile_sizes import Grid
 
 # The queries and keys of each trial, and the spread and the mean of its scaled scores.
 _TRIALS = ((5, 7, 1.0, 0), (6, 4, 0.05, 0), (3, 9, 12.0, 0), (4, 5, 1.0, 500), (4, 5, 1.0, -500))

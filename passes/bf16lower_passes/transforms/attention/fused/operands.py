@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Value
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.transforms.attention.recipe import Part, source_instruction
-from bf16lower_passes.transforms.attention.steps import is_copyable
-from bf16lower_passes.transforms.attention.tile_sizes import Grid
+from bf16lower_passes.rewrites.tiling.loop import Grid
+from bf16lower_passes.rewrites.tiling.recipe import Part, source_instruction
+from bf16lower_passes.rewrites.tiling.steps import is_copyable
 
 _DEEPEST_COMPARISON = 24  # Ops. A backward pass rebuilds an operand in far fewer.
 

@@ -11,7 +11,7 @@ from bf16lower_passes.ir.axes import axes_of
 from bf16lower_passes.ir.graph import identity
 from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
 from bf16lower_passes.ir.op_table import BITWISE, ELEMENTWISE, Role
-from bf16lower_passes.rewrites.splitting import Split, splits
+from bf16lower_passes.rewrites.tiling.splitting import Split, splits
 
 Shape = tuple[int, ...]
 _NOT_COPIED = frozenset({"gather", "scatter", "convolution", "chlo.top_k"})
@@ -83,6 +83,9 @@ def copy_step(
         bounds = zip(node.attribute("start_indices"), node.attribute("strides"), shape, strict=True)
         limits = [start + stride * (size - 1) + 1 for start, stride, size in bounds]
         program.set_attribute(copy, "limit_indices", ir.DenseI64ArrayAttr.get(limits))
+    elif node.name == "gather":
+        sizes = map(min, node.attribute("slice_sizes"), inputs[0].shape)
+        program.set_attribute(copy, "slice_sizes", ir.DenseI64ArrayAttr.get(list(sizes)))
     program.inherit_id(copy, node)
     return copy.outputs[node.outputs.index(value)]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.transforms.attention.region import Region
+from bf16lower_passes.rewrites.tiling.region import Region
 
 
 @dataclass(frozen=True)

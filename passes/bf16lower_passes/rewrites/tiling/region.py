@@ -8,8 +8,8 @@ from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import origin, results_of, walk
-from bf16lower_passes.rewrites.splitting import Split
-from bf16lower_passes.transforms.attention.steps import Step, is_copyable, step_splits
+from bf16lower_passes.rewrites.tiling.splitting import Split
+from bf16lower_passes.rewrites.tiling.steps import Step, is_copyable, step_splits
 
 Cut = dict[Node, Split]  # How each op of a region is split along one axis of the scores.
 

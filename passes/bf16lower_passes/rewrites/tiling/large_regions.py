@@ -3,7 +3,7 @@
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Block, Node, Value
 from bf16lower_passes.ir.walks import walk
-from bf16lower_passes.rewrites.splitting import splits
+from bf16lower_passes.rewrites.tiling.splitting import splits
 
 
 def large_region(program: Program, large: Value) -> set[Node]:

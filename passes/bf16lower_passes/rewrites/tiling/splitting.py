@@ -1,15 +1,13 @@
 """The ways in which an op can be computed one slice at a time."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
-
-from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.axes import ROWS, Labels, axes_of
 from bf16lower_passes.ir.graph import combiner
-from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
-from bf16lower_passes.ir.op_table import HALF, Role
+from bf16lower_passes.ir.nodes import Node
+from bf16lower_passes.ir.op_table import Role
 
 
 @dataclass(frozen=True)
@@ -37,31 +35,6 @@ def splits(program: Program, node: Node) -> list[Split]:
         for label in dict.fromkeys(labels)
         if label not in (None, ROWS)
     ]
-
-
-def copy_for_slice(
-    program: Program,
-    place: Place,
-    node: Node,
-    split: Split,
-    inputs: Sequence[Value],
-    share: tuple[int, int],
-) -> Node:
-    """`node` on sliced `inputs`, which are `share[0] / share[1]` of the whole."""
-    axis, shapes = split.output, [list(value.shape) for value in node.outputs]
-    dtypes = [value.dtype for value in node.outputs]
-    if axis is not None:
-        for shape in shapes:
-            shape[axis] = shape[axis] * share[0] // share[1]
-    elif node.role is Role.CONTRACTION and dtypes[0] in HALF:
-        dtypes = ["f32"]
-    copy = program.clone(place, node, inputs, list(map(tensor, shapes, dtypes)))
-    name = {"slice": "limit_indices", "gather": "slice_sizes"}.get(node.name)
-    if name and (cut := split.inputs[0]) is not None:
-        sizes = list(node.attribute(name))
-        sizes[cut] = min(sizes[cut], inputs[0].shape[cut])
-        program.set_attribute(copy, name, ir.DenseI64ArrayAttr.get(sizes))
-    return copy
 
 
 def _combines_slices(program: Program, node: Node) -> bool:

@@ -1,17 +1,17 @@
-"""Where a `scan` stacks its attention weights for the backward pass, stack their inputs instead."""
+"""The arrays in which a `scan` saves values for its backward pass, and how to do without one."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import origin, readers
-from bf16lower_passes.transforms.attention import steps
-from bf16lower_passes.transforms.attention.recipe import Part, Window, emit, plan
-from bf16lower_passes.transforms.attention.region import Region
+from bf16lower_passes.rewrites.tiling import steps
 
 _Line = tuple[float, float]  # An index's first value in its loop, and its stride.
+Fetch = Callable[[Value], Value]  # From a value of the writing loop to the same in a reading one.
 
 
 @dataclass(frozen=True)
@@ -49,17 +49,15 @@ def stacks_of(program: Program, block: Block) -> list[Stack]:
 
 
 def recompute_stacked(
-    program: Program, region: Region, stacks: list[Stack], computed: set[Value]
-) -> list[Node]:
-    """Compute masks, and what a tile `computed`, again where their stacks are read.
+    program: Program,
+    stacks: list[Stack],
+    dropped: list[Stack],
+    rebuild: Callable[[Place, list[Value], Fetch], list[Value]],
+) -> None:
+    """Remove the `dropped` among one loop's `stacks`, and `rebuild` their rows where they are read.
 
-    Returns the copies of the product that makes the scores.
+    What `rebuild` fetches from the writing loop's body is stacked, if it is not so already.
     """
-
-    def is_wanted(value: Value) -> bool:
-        return value in computed or _lengths(value) == _lengths(region.scores)
-
-    dropped = [stack for stack in stacks if is_wanted(stack.saved) or is_wanted(stack.row)]
     kept = {(stack.saved, stack.order): stack.links[0].outputs[2] for stack in stacks}
     for stack in dropped:
         kept.pop((stack.saved, stack.order), None)
@@ -67,17 +65,17 @@ def recompute_stacked(
     for stack in dropped:
         for read, order in stack.reads.items():
             groups[read.block, stack.order, order].append((stack, read))
-    products = []
     for (block, _, _), group in groups.items():
         reads = {read for _, read in group}
         first = next(node for node in program.ops_of(block) if node in reads)
         place, stack = Place.before(first), group[0][0]
 
-        def fetch(part: Part, at: Place = place, like: Stack = stack, read: Node = first) -> Value:
-            value = part.value
+        def fetch(
+            value: Value, at: Place = place, like: Stack = stack, read: Node = first
+        ) -> Value:
             while value.producer.name == "while" and value.producer.is_invariant:
                 value = value.producer.inputs[0]
-            if value.block is not region.scores.block:
+            if value.block is not like.write.block:
                 return value
             if (value, like.order) not in kept:
                 kept[value, like.order] = _add_stack(program, like, value)
@@ -86,25 +84,22 @@ def recompute_stacked(
             row = steps.dynamic_slice(program, at, whole, corner, (1, *whole.shape[1:]))
             return program.reshape(at, row, value.shape)
 
-        results = [Part.whole(each.saved) for each, _ in group]
-        recipe = plan(program, region, {}, results, lambda part: is_wanted(part.value))
-        copies = emit(program, place, recipe, Window({}, {}), fetch)
-        products += [copies[p].producer for p in recipe if p.value is region.scores]
-        for (_, read), part in zip(group, results, strict=True):
-            program.replace(read.output, program.reshape(place, copies[part], read.output.shape))
+        rows = rebuild(place, [each.saved for each, _ in group], fetch)
+        for (_, read), row in zip(group, rows, strict=True):
+            program.replace(read.output, program.reshape(place, row, read.output.shape))
         for _, read in group:
             program.erase(read)
     for stack in dropped:
-        row, initial = stack.row, stack.links[0].inputs[0]
-        for link in reversed(stack.links):
-            steps.retire(program, link)
-        program.erase(stack.write)
-        steps.erase_dead(program, [row, initial])
-    return products
+        remove_stack(program, stack)
 
 
-def _lengths(value: Value) -> list[int]:
-    return sorted(size for size in value.shape if size > 1)
+def remove_stack(program: Program, stack: Stack) -> None:
+    """One that nothing reads any more."""
+    row, initial = stack.row, stack.links[0].inputs[0]
+    for link in reversed(stack.links):
+        steps.retire(program, link)
+    program.erase(stack.write)
+    steps.erase_dead(program, [row, initial])
 
 
 def _add_stack(program: Program, like: Stack, value: Value) -> Value:

@@ -1,7 +1,7 @@
 """List the ops that compute a tile of some results, back to the arrays that are only read."""
 
 import graphlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from bf16lower_passes.analysis.program import Program
@@ -10,8 +10,8 @@ from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
 from bf16lower_passes.ir.op_table import FLOAT_BYTES, HALF, Role
 from bf16lower_passes.ir.walks import walk
-from bf16lower_passes.transforms.attention import steps
-from bf16lower_passes.transforms.attention.region import Cut, Region
+from bf16lower_passes.rewrites.tiling import steps
+from bf16lower_passes.rewrites.tiling.region import Cut, Region
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,28 @@ class Window:
 
     starts: Mapping[int, Value]
     sizes: Mapping[int, int]
+    units: Sequence[int] | None = None  # If they count such shares of each axis, and not elements.
 
     def shape(self, part: Part) -> tuple[int, ...]:
-        pairs = zip(part.axes, part.value.shape, strict=True)
-        return tuple(size if axis is None else self.sizes.get(axis, size) for axis, size in pairs)
+        return tuple(
+            size
+            if axis is None or axis not in self.sizes
+            else self.sizes[axis] * self._unit(axis, size)
+            for axis, size in zip(part.axes, part.value.shape, strict=True)
+        )
 
     def corner(self, program: Program, place: Place, part: Part) -> list[Value]:
-        zero = steps.integer(program, place, 0)
-        return [zero if axis is None else self.starts.get(axis, zero) for axis in part.axes]
+        corner = [steps.integer(program, place, 0)] * len(part.axes)
+        for at, axis in enumerate(part.axes):
+            if axis is not None and axis in self.starts:
+                corner[at] = self.starts[axis]
+                if (unit := self._unit(axis, part.value.shape[at])) > 1:
+                    scale = steps.integer(program, place, unit)
+                    corner[at] = steps.apply(program, place, "multiply", corner[at], scale)
+        return corner
+
+    def _unit(self, axis: int, size: int) -> int:
+        return size // self.units[axis] if self.units else 1
 
 
 # Each part comes after its inputs. One with no instruction is read from its array.

@@ -1,0 +1,124 @@
+"""Cut ops along one axis, so that they can run together in one loop, each just once."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir.graph import combiner
+from bf16lower_passes.ir.nodes import Node, Place, Value
+from bf16lower_passes.ir.walks import walk
+from bf16lower_passes.rewrites.tiling.loop import Grid, TileLoop
+from bf16lower_passes.rewrites.tiling.recipe import Instruction, Part, Recipe
+from bf16lower_passes.rewrites.tiling.splitting import Split, splits
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A way to split every op of a region along one axis of the region's values."""
+
+    splits: dict[Node, Split]  # In program order.
+    units: int  # Into how many equal slices every cut axis can be divided.
+
+    @classmethod
+    def along(
+        cls, program: Program, members: Sequence[Node], value: Value, axis: int
+    ) -> "Tiling | None":
+        """The one way to split all of `members` that cuts `value` along `axis`, if there is one."""
+        chosen: dict[Node, Split] = {}
+        inside = set(members)
+
+        def choose(cut: tuple[Value, int]) -> list[tuple[Value, int]]:
+            further = []
+            for node in inside.intersection((cut[0].producer, *cut[0].users)).difference(chosen):
+                fitting = (split for split in splits(program, node) if cut in _cuts(node, split))
+                if (split := next(fitting, None)) is not None:
+                    chosen[node] = split
+                    further += [each for each in _cuts(node, split) if each[0].producer in inside]
+            return further
+
+        walk([(value, axis)], choose)
+        agree = len(chosen) == len(inside) and all(
+            axis is not None and axis == chosen[value.producer].output
+            for node, split in chosen.items()
+            for value, axis in zip(node.inputs, split.inputs, strict=True)
+            if value.producer in inside
+        )
+        if not agree:
+            return None
+        sizes = (v.shape[axis] for node in members for v, axis in _cuts(node, chosen[node]))
+        return cls({node: chosen[node] for node in members}, math.gcd(*sizes))
+
+    def apply(
+        self,
+        program: Program,
+        step: int,
+        followers: Sequence[Node] = (),
+        onto: Sequence[Value] = (),
+    ) -> list[Value]:
+        """Take `step` units at a time, and return what stands for the exits.
+
+        `followers` depend on the ops, and so go after the loop. For `onto`, see `TileLoop.build`.
+        """
+        *_, last = self.splits
+        place, recipe = Place.before(last), self._recipe()
+        results = [_part(value, self.splits[value.producer].output) for value in self.exits()]
+        grid = Grid((self.units,), 0, 0, {0: step}, is_in_units=True)
+        totals = TileLoop(program, recipe, results, grid).build(place, onto)
+        self.replace_exits(program, place, totals, followers)
+        return totals
+
+    def step_for(self, share: float) -> int:
+        """How many units are about that share of the whole, if possible with none left over."""
+        least = max(1, math.ceil(share * self.units - 1e-9))
+        return next((step for step in range(least, 2 * least) if self.units % step == 0), least)
+
+    def _recipe(self) -> Recipe:
+        recipe: Recipe = {}
+        for node, split in self.splits.items():
+            inputs = tuple(map(_part, node.inputs, split.inputs))
+            for part in inputs:
+                recipe.setdefault(part, None)
+            combined = frozenset([0] if split.output is None else [])
+            for value in node.outputs:
+                recipe[_part(value, split.output)] = Instruction(node, inputs, combined)
+        return recipe
+
+    def exits(self) -> list[Value]:
+        """The results that other ops read."""
+        return [
+            value
+            for node in self.splits
+            for value in node.outputs
+            if any(user not in self.splits for user in value.users)
+        ]
+
+    def replace_exits(
+        self, program: Program, place: Place, totals: Sequence[Value], followers: Sequence[Node]
+    ) -> None:
+        """Erase the ops, now that `totals`, which come just before the last, hold their results."""
+        *_, last = self.splits
+        for value, total in zip(self.exits(), totals, strict=True):
+            outside = [user for user in value.users if user not in self.splits]
+            program.replace(value, program.convert(place, total, value.dtype), outside)
+        for node in followers:
+            program.move_before(node, last)
+        for node in reversed(self.splits):
+            program.erase(node)
+
+    def joining_op(self, value: Value) -> str:
+        """What takes a slice's part into the whole of `value`."""
+        node = value.producer
+        if self.splits[node].output is not None:
+            return "dynamic_update_slice"
+        return (combiner(node) if node.name == "reduce" else None) or "add"
+
+
+def _part(value: Value, cut: int | None) -> Part:
+    return Part(value, tuple(0 if axis == cut else None for axis in range(len(value.shape))))
+
+
+def _cuts(node: Node, split: Split) -> list[tuple[Value, int]]:
+    axes = (*split.inputs, *[split.output] * len(node.outputs))
+    pairs = zip((*node.inputs, *node.outputs), axes, strict=True)
+    return [(value, axis) for value, axis in pairs if axis is not None]
