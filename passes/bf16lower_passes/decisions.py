@@ -25,6 +25,10 @@ MULTIPLIED_IN_F32 = "multiplied-in-f32"
 ONEDNN = "onednn"
 PLAIN_PRODUCT = "plain-product"
 WIDENED_AS_READ = "widened-as-read"
+# The codes of --bf16-fit-memory.
+OVER_BUDGET = "over-budget"
+PACED = "made-where-used"
+RECOMPUTED = "recomputed"
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from bf16lower_passes.budgets import Budget
 from bf16lower_passes.policy import (
     AttentionMode,
     Compute,
@@ -39,6 +40,10 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "convolution": (
         Policy.convolution,
         "who runs convolutions on a CPU; a module that calls oneDNN is not portable",
+    ),
+    "memory_budget": (
+        Policy.memory_budget,
+        "what one call may take on each device, like 12GiB; auto knows of no limit here",
     ),
     "narrow": (
         Policy.narrow,
@@ -138,6 +143,7 @@ class UpcastSoftmaxXent(Pass):
     target: Target = _option("target")
     memory: bool = _option("memory")
     narrow: tuple[str, ...] = _option("narrow")
+    memory_budget: Budget = _option("memory_budget")
 
     def stages(self) -> tuple[Pass, ...]:
         alone = dataclasses.replace(self, memory=False)
@@ -152,6 +158,7 @@ class TileLogits(Pass):
 
     keep: tuple[str, ...] = _option("keep")
     target: Target = _option("target")
+    memory_budget: Budget = _option("memory_budget")
 
 
 @dataclass(frozen=True)
@@ -170,6 +177,7 @@ class Attention(Pass):
     keep: tuple[str, ...] = _option("keep")
     state: tuple[int, ...] | None = _option("state")
     narrow: tuple[str, ...] = _option("narrow")
+    memory_budget: Budget = _option("memory_budget")
 
 
 @dataclass(frozen=True)
@@ -235,6 +243,41 @@ class LegalizeCpu(Pass):
 
 
 @dataclass(frozen=True)
+class FitMemory(Pass):
+    """Fit a call into a memory budget, by the steps that free most for the least time.
+
+    Weights are cast, and elementwise results rebuilt, where they are used. Logits, attention and
+    wide layers are tiled, unless `memory` is false. Then stretches of the forward pass, and the
+    bodies of scans, run again in the backward pass.
+    """
+
+    stem = "fit_memory"
+
+    memory_budget: Budget = _option("memory_budget")
+    target: Target = _option("target")
+    keep: tuple[str, ...] = _option("keep")
+    memory: bool = _option("memory")
+
+    def stages(self) -> tuple[Pass, ...]:
+        tiling = (TileLogits, Attention) if self.memory and self.memory_budget != "off" else ()
+        return (*map(self._with_same_options, (*tiling, ShrinkLayers)), self)
+
+
+@dataclass(frozen=True)
+class ShrinkLayers(FitMemory):
+    """The part of that pass that writes loops, and so runs before the passes for a CPU."""
+
+    stem = "shrink_layers"
+
+    @classmethod
+    def flag(cls) -> str:
+        return FitMemory.flag()
+
+    def stages(self) -> tuple[Pass, ...]:
+        return (self,)
+
+
+@dataclass(frozen=True)
 class StoreState(Pass):
     """Turn the f32 state of a train step into bf16 arguments and results, rounded stochastically.
 
@@ -265,7 +308,7 @@ class StoreConstants(Pass):
 
 @dataclass(frozen=True)
 class Pipeline(Pass):
-    """Run autocast, upcast, attention, collectives, stochastic rounding and the CPU's passes."""
+    """Run autocast, upcast, attention, collectives, rounding, the CPU's passes and fit-memory."""
 
     stem = "pipeline"
 
@@ -284,15 +327,21 @@ class Pipeline(Pass):
     attention: AttentionMode = _option("attention")
     narrow: tuple[str, ...] = _option("narrow")
     convolution: ConvolutionMode = _option("convolution")
+    memory_budget: Budget = _option("memory_budget")
 
     @classmethod
     def of(cls, policy: Policy, **options: Any) -> "Pipeline":
         names = (option.name for option in dataclasses.fields(cls) if hasattr(policy, option.name))
         return cls(**{name: getattr(policy, name) for name in names} | options)
 
-    def stages(self) -> tuple[Pass, ...]:
+    @property
+    def acts(self) -> bool:
+        """If not, as under the policy "float32", only what is asked for by name is done."""
         narrows = self.compute != "float32" and self.matmul != "off"
-        acts = narrows or self.upcast or self.collectives or self.rounding != "nearest"
+        return narrows or self.upcast or self.collectives or self.rounding != "nearest"
+
+    def stages(self) -> tuple[Pass, ...]:
+        acts = self.acts
         is_cpu = not HARDWARE[self.target].is_accelerator
         wanted: dict[type[Pass], bool] = {
             Autocast: True,  # When it is off, it still says so for each matmul.
@@ -302,11 +351,13 @@ class Pipeline(Pass):
             and (acts or self.attention != "auto"),
             Collectives: self.collectives,
             StochasticRound: True,
+            ShrinkLayers: True,
             Convolutions: is_cpu and (acts or self.convolution == "onednn"),
             LegalizeCpu: is_cpu and acts,
         }
         passes = (self._with_same_options(kind) for kind, is_on in wanted.items() if is_on)
-        return tuple(stage for declared in passes for stage in declared.stages())
+        earlier = (stage for declared in passes for stage in declared.stages())
+        return (*earlier, self._with_same_options(FitMemory))
 
 
 PASSES: tuple[type[Pass], ...] = (
@@ -319,6 +370,7 @@ PASSES: tuple[type[Pass], ...] = (
     StochasticRound,
     Convolutions,
     LegalizeCpu,
+    FitMemory,
     StoreState,
     StoreConstants,
     Pipeline,

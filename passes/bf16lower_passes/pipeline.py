@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.keep import Keep
+from bf16lower_passes.analysis.memory import Liveness
+from bf16lower_passes.analysis.memory.summary import footprint
 from bf16lower_passes.analysis.program import Caller, Program
 from bf16lower_passes.analysis.result_kinds import rounds_anything
 from bf16lower_passes.decisions import Decision, Reason
-from bf16lower_passes.declarations import Pass
+from bf16lower_passes.declarations import FitMemory, Pass
+from bf16lower_passes.footprint import Footprint
 from bf16lower_passes.ir.inlining import copy_module
 from bf16lower_passes.ir.locations import NARROW_SCOPE
 
@@ -26,6 +29,7 @@ class Outcome:
     changed: bool
     key_added: bool  # The entry point has a new last argument, of type tensor<2xui32>.
     rounds: bool = False  # Some value of the module is rounded to 16 bits.
+    memory: Footprint | None = None  # If --bf16-fit-memory ran.
 
 
 def run_passes(
@@ -39,6 +43,10 @@ def run_passes(
     stages = [stage for declared in passes for stage in declared.stages()]
     with module.context, ir.Location.unknown(), _without_collections():
         program = Program(copy_module(module), caller)
+        fitting = next((s for s in stages if isinstance(s, FitMemory) and program.entries), None)
+        if fitting:
+            before = program.analysis(Liveness, fitting.target)
+            program.temporaries_as_written = before.temporaries
         for stage in stages:
             program.stage = stage.flag()
             importlib.import_module(f"{__package__}.transforms.{stage.stem}").run(program, stage)
@@ -47,10 +55,15 @@ def run_passes(
         for option in ("keep", "narrow"):
             _warn_of_unmatched_patterns(program, stages, option)
         changed, rounds = program.version > 0, rounds_anything(program)
+        memory = None
+        if fitting:
+            after = program.analysis(Liveness, fitting.target)
+            memory = footprint(before, after, fitting.memory_budget)
+            program.decisions += filter(None, [memory.shortfall()])
         if changed:
             program.module.operation.verify()
     result = program.module if changed else module
-    return Outcome(result, tuple(program.decisions), changed, program.key_added, rounds)
+    return Outcome(result, tuple(program.decisions), changed, program.key_added, rounds, memory)
 
 
 @contextlib.contextmanager

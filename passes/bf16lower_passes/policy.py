@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from bf16lower_passes.budgets import Budget, as_budget
 from bf16lower_passes.files import write_atomically
 
 Compute = Literal["bfloat16", "float16", "float32"]
@@ -25,7 +26,7 @@ FORMAT_VERSION = 3
 # The format version that added each field. A policy that leaves them alone is saved without them.
 _ADDED_IN_VERSION = dict.fromkeys(
     ("memory", "narrow", "check", "tolerance", "check_every", "attention"), 2
-) | {"convolution": 3}
+) | {"convolution": 3, "memory_budget": 3}
 MAX_FILE_BYTES = 16 * 2**20
 
 
@@ -59,6 +60,8 @@ class Policy:
             one fits, except in an export; "fused" does so there too; "tiled" never does.
         convolution: who runs convolutions on a CPU. "auto" calls oneDNN where that gains, except
             in an export; "onednn" does so wherever it can; "xla" never does.
+        memory_budget: what one call may take on each device, in bytes or like "12GiB". "auto" is
+            the device's own limit, "min" as little as is possible, and "off" recomputes nothing.
     """
 
     compute: Compute = "bfloat16"
@@ -76,6 +79,7 @@ class Policy:
     check_every: int | None = None
     attention: AttentionMode = "auto"
     convolution: ConvolutionMode = "auto"
+    memory_budget: Budget = "auto"
 
     def __init__(
         self,
@@ -94,6 +98,7 @@ class Policy:
         check_every: int | None = None,
         attention: AttentionMode = "auto",
         convolution: ConvolutionMode = "auto",
+        memory_budget: float | str = "auto",
         **unknown: Any,
     ) -> None:
         for name in unknown:
@@ -119,6 +124,7 @@ class Policy:
             check_every=_period(check_every),
             attention=_choice("attention", attention, AttentionMode),
             convolution=_choice("convolution", convolution, ConvolutionMode),
+            memory_budget=as_budget(memory_budget, "Policy's memory_budget"),
         )
 
     def __repr__(self) -> str:

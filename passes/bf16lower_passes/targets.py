@@ -1,6 +1,7 @@
 """The kinds of hardware that the passes tell apart, and what each can do."""
 
 import functools
+import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +26,7 @@ class AttentionTiles:
     fewest_scores: int  # On one device, over all heads and sequences.
     rows: int  # How many queries a tile has, or up to twice that in a long sequence.
     elements: int  # A tile takes as many heads and sequences as fit in this many scores.
+    most_elements: float = math.inf  # What a memory budget allows a tile, even with fewer rows.
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Hardware:
     tile_rows: int  # Enough to repay reading a matmul's weights once for each tile.
     fewest_tile_rows: int  # What is still worth the memory, where there are few rows in all.
     attention_tiles: AttentionTiles
+    large_bytes: int  # An array that is worth breaking up, or naming, with room to spare.
     has_narrow_collectives: bool  # Or else it promotes 16-bit floats to f32 on the wire.
     hoists_accumulated_sums: bool  # It sends what a loop only accumulates once, after the loop.
     # When it holds enough gradients at a time to gain from storing them in bf16.
@@ -84,6 +87,7 @@ _CPU = Hardware(
     tile_rows=256,
     fewest_tile_rows=256,
     attention_tiles=AttentionTiles(shortest=1024, fewest_scores=2**22, rows=256, elements=2**19),
+    large_bytes=2**26,
     has_narrow_collectives=False,
     hoists_accumulated_sums=False,
     holds_gradients="never",
@@ -100,6 +104,7 @@ _ACCELERATOR = Hardware(
     tile_rows=4096,
     fewest_tile_rows=2048,
     attention_tiles=AttentionTiles(shortest=1024, fewest_scores=2**26, rows=256, elements=2**25),
+    large_bytes=2**30,
     has_narrow_collectives=True,
     hoists_accumulated_sums=True,
     holds_gradients="always",

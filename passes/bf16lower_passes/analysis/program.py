@@ -1,5 +1,6 @@
 """A module as the passes see it: its graph, its entry points, and the decisions so far."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -78,6 +79,7 @@ class Program(Editor):
         self.decisions: list[Decision] = []
         self.stage = ""
         self.key_added = False
+        self.temporaries_as_written = math.inf  # In bytes, if a pass is to ask.
         self.kernels: dict[Any, ir.Module] = {}
         self.shared_kernels: dict[Any, tuple[ir.Attribute, list[ir.Type]]] = {}
         self.matched_patterns: set[str] = set()

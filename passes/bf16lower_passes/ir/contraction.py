@@ -43,6 +43,11 @@ def is_convolution(node: Node) -> bool:
     return node.name in ("convolution", "dynamic_conv")
 
 
+def is_onednn_call(node: Node) -> bool:
+    target = node.attribute("call_target_name").value if node.name == "custom_call" else ""
+    return target.startswith("__onednn$")
+
+
 def dot_axes(node: Node) -> DotAxes:
     return node.read_once(_dot_axes)
 

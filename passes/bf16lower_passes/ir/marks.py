@@ -15,4 +15,5 @@ class Mark(StrEnum):
     WIRE = "bf16lower.wire"  # A collective that --bf16-collectives wrote.
     NOISE = "bf16lower.noise"  # A barrier that keeps a word of the noise out of XLA's fusions.
     SOLVER = "bf16lower.solver"  # It stands at the edge of a solver that is written out as loops.
+    PACED = "bf16lower.paced"  # A barrier that holds ops back until their results are needed.
     LEGAL = "bf16lower.legal"  # An op that --bf16-legalize-cpu wrote.

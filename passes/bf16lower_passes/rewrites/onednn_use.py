@@ -1,6 +1,5 @@
 """Whether a convolution may go to oneDNN. Autocast asks too, since XLA's gain nothing from bf16."""
 
-from bf16lower_kernels.convolution import TARGET
 from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
@@ -43,10 +42,6 @@ def lack_of_onednn(program: Program, dtype: str) -> Reason | None:
         why = "this jaxlib cannot write a call of oneDNN to the persistent compilation cache"
         return _left("onednn-not-saved", why, "upgrade JAX, or turn that cache off")
     return None
-
-
-def is_onednn_call(node: Node) -> bool:
-    return node.name == "custom_call" and node.attribute("call_target_name").value == TARGET
 
 
 def _left(code: str, why: str, remedy: str = "") -> Reason:

@@ -79,10 +79,7 @@ def recompute_stacked(
                 return value
             if (value, like.order) not in kept:
                 kept[value, like.order] = _add_stack(program, like, value)
-            whole = kept[value, like.order]
-            corner = _corner(program, at, read.inputs[1], len(whole.shape))
-            row = steps.dynamic_slice(program, at, whole, corner, (1, *whole.shape[1:]))
-            return program.reshape(at, row, value.shape)
+            return read_row(program, at, kept[value, like.order], read.inputs[1])
 
         rows = rebuild(place, [each.saved for each, _ in group], fetch)
         for (_, read), row in zip(group, rows, strict=True):
@@ -102,15 +99,34 @@ def remove_stack(program: Program, stack: Stack) -> None:
     steps.erase_dead(program, [row, initial])
 
 
+def can_be_stacked(value: Value) -> bool:
+    return value.is_static and bool(value.dtype) and not value.dtype.startswith("complex")
+
+
+def blank_stack(program: Program, place: Place, like: Value, rows: int) -> Value:
+    return program.broadcast(place, program.zeros(place, (), like.dtype), (rows, *like.shape))
+
+
+def write_row(program: Program, place: Place, stack: Value, value: Value, index: Value) -> Value:
+    row = program.reshape(place, value, (1, *stack.shape[1:]))
+    corner = _corner(program, place, index, len(stack.shape))
+    return steps.update_slice(program, place, stack, row, corner)
+
+
+def read_row(program: Program, place: Place, stack: Value, index: Value) -> Value:
+    corner = _corner(program, place, index, len(stack.shape))
+    row = steps.dynamic_slice(program, place, stack, corner, (1, *stack.shape[1:]))
+    return program.reshape(place, row, stack.shape[1:])
+
+
 def _add_stack(program: Program, like: Stack, value: Value) -> Value:
     loop = steps.owner_of(program, like.links[0])
-    before, shape = Place.before(loop), (like.write.output.shape[0], *value.shape)
-    blank = program.broadcast(before, program.zeros(before, (), value.dtype), shape)
+    blank = blank_stack(program, Place.before(loop), value, like.write.output.shape[0])
     held = program.pass_into(loop, blank, blank.handle.type)
     place = Place.before(loop.regions[1].terminator)
-    row = program.reshape(place, value, (1, *value.shape))
-    corner = _corner(program, place, like.write.inputs[2], len(shape))
-    program.set_input(held.producer, 1, steps.update_slice(program, place, held, row, corner))
+    program.set_input(
+        held.producer, 1, write_row(program, place, held, value, like.write.inputs[2])
+    )
     return held.producer.outputs[2]
 
 

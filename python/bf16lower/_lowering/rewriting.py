@@ -14,7 +14,7 @@ from bf16lower._lowering.listeners import collect
 from bf16lower._lowering.marks import Settings, without_op_names
 from bf16lower_passes.analysis.program import Caller
 from bf16lower_passes.decisions import Decision, MissingKeyError
-from bf16lower_passes.declarations import Convolutions, LegalizeCpu, Pass, Pipeline
+from bf16lower_passes.declarations import Convolutions, FitMemory, LegalizeCpu, Pass, Pipeline
 from bf16lower_passes.ir.locations import NARROW_SCOPE
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.report import Report
@@ -83,7 +83,7 @@ def _passes(pipeline: Pipeline, settings: Settings) -> Sequence[Pass]:
     if settings.probe is None:
         return [pipeline]
     stages = pipeline.stages()
-    last = [stage for stage in stages if isinstance(stage, Convolutions | LegalizeCpu)]
+    last = [stage for stage in stages if isinstance(stage, Convolutions | LegalizeCpu | FitMemory)]
     return [*(stage for stage in stages if stage not in last), settings.probe, *last]
 
 

@@ -14,6 +14,7 @@ from bf16lower_passes.analysis.memory.steps import (
     Array,
     Listing,
     Step,
+    is_table,
 )
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.targets import Hardware
@@ -94,9 +95,7 @@ def _allocate(kernels: list[Step], reads: Kernels, results: list[Array]) -> Time
         dying = [a for a in {home.get(a, a): 0 for a in reads[step]} if a in buffers]
         dying = [array for array in dying if buffers[array].last == time]
         for output in step.outputs:
-            if output in home or (
-                step.node and step.node.role is Role.CONSTANT and _is_table(step)
-            ):
+            if output in home or is_table(step):
                 continue
             if _may_overwrite(step) and (same := [a for a in dying if a.size == output.size]):
                 buffers[same[0]].last -= 1
@@ -112,11 +111,6 @@ def _allocate(kernels: list[Step], reads: Kernels, results: list[Array]) -> Time
     return Timeline(kernels, live, list(buffers.values()))
 
 
-def _is_table(constant: Step) -> bool:
-    """Its elements are in the executable. A repeated number is written out when it is needed."""
-    return not getattr(constant.node and constant.node.attribute("value"), "is_splat", False)
-
-
 def _aliases(step: Step) -> list[tuple[Array, Array]]:
     if step.kind in (BARRIER, VIEW):
         return list(zip(step.outputs, step.inputs, strict=False))
@@ -128,7 +122,8 @@ def _aliases(step: Step) -> list[tuple[Array, Array]]:
 
 def _may_overwrite(step: Step) -> bool:
     """Whether it can write a result over an input of that size which nothing reads later."""
-    assert step.node is not None
+    if step.node is None:
+        return False
     if step.kind == COSTLY:
         return step.node.name == "while"
     return step.kind == UPDATE or (step.kind != SUM and step.node.role not in _MOVES_ELEMENTS)

@@ -69,6 +69,23 @@ def kind_of(node: Node) -> str:
     return DEAR if node.role in _DEAR_ROLES else CHEAP if node.role in _CHEAP_ROLES else COSTLY
 
 
+def needed_steps(listing: Listing) -> list[Step]:
+    """Those that lead to a result, or that have none of their own."""
+    wanted, needed = set(listing.results), []
+    for step in reversed(listing.steps):
+        if not step.outputs or not wanted.isdisjoint(step.outputs):
+            needed.append(step)
+            wanted.update(step.inputs)
+    return needed[::-1]
+
+
+def is_table(step: Step) -> bool:
+    """Whether it is a constant whose elements are in the executable, and not one number."""
+    node = step.node
+    is_constant = node is not None and node.role is Role.CONSTANT and bool(node.output.shape)
+    return is_constant and not getattr(node and node.attribute("value"), "is_splat", False)
+
+
 def copied_operands(node: Node, operands: list[Array]) -> dict[int, int]:
     """A CPU wants channels last, batch axes first, and a batched product's operands in f32."""
     if node.name == "convolution":

@@ -8,6 +8,7 @@ import dataclasses
 
 from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
 from bf16lower_passes.analysis.keep import Keep
+from bf16lower_passes.analysis.memory import Room
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.sharding_propagation import Propagation, Sharding
 from bf16lower_passes.decisions import Reason
@@ -20,6 +21,7 @@ from bf16lower_passes.ir.nodes import Place as Place
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import downstream, with_roles
 from bf16lower_passes.ir.walks import results_of as results_of
+from bf16lower_passes.rewrites.join_shard_maps import join_with_backward
 from bf16lower_passes.rewrites.stacks import Stack, stacks_of
 from bf16lower_passes.rewrites.tiling import steps as steps
 from bf16lower_passes.rewrites.tiling.loop import Grid, TileLoop
@@ -48,12 +50,22 @@ def run(program: Program, options: Attention) -> None:
     if options.attention == "off":
         return
     keep, tiles = Keep(program, ()), HARDWARE[options.target].attention_tiles
-    pending = [node for node in program.with_role(Role.CONTRACTION) if _may_be_scores(node, tiles)]
-    regions = {node: Region.around(node.output) for node in pending}
-    pending = [node for node in pending if regions[node].is_attention()]
+    room = Room(program, options.target, options.memory_budget)
+    regions = _regions(program, tiles, room)
+    leaving = [head.block for head, region in regions.items() if region.escapes()]
+    if [body for body in dict.fromkeys(leaving) if join_with_backward(program, body)]:
+        room = Room(program, options.target, options.memory_budget)
+        regions = _regions(program, tiles, room)
+    pending = list(regions)
+    crowding = {head for head in pending if room.is_crowded_by(head.output)}
+    if room.is_short:
+        tiles = dataclasses.replace(tiles, most_elements=room.largest_array / 8)
     fuser = _fuser(program, options, [regions[node] for node in pending])
     shortest = min(tiles.shortest, fuser.shortest) if fuser else tiles.shortest
-    inline_masks(program, [regions[node] for node in pending if _length(node) >= shortest])
+    inline_masks(
+        program,
+        [regions[node] for node in pending if _length(node) >= shortest or node in crowding],
+    )
     shardings = _shardings(program, pending)
     seen: set[Node] = set()
     for head in pending:  # It grows by the scores that a backward loop now computes.
@@ -61,9 +73,22 @@ def run(program: Program, options: Attention) -> None:
             continue
         region = Region.around(head.output)
         seen |= region.roots
-        copies = _rewrite(program, region, shardings[head], tiles, fuser)
+        due = dataclasses.replace(tiles, shortest=0, fewest_scores=0) if head in crowding else tiles
+        copies = _rewrite(program, region, shardings[head], due, fuser)
+        crowding.update(copies if head in crowding else ())
         pending += copies
         shardings |= dict.fromkeys(copies, shardings[head])
+
+
+def _regions(program: Program, tiles: AttentionTiles, room: Room) -> dict[Node, Region]:
+    """Attention that is far too small to tile is not looked for, and gets no line in the report."""
+    products = (n for n in program.with_role(Role.CONTRACTION) if not n.has(Mark.TILED))
+    regions = {
+        node: Region.around(node.output)
+        for node in filter(makes_scores, products)
+        if 4 * _length(node) >= tiles.shortest or room.may_be_crowded_by(node.output)
+    }
+    return {node: region for node, region in regions.items() if region.is_attention()}
 
 
 def _fuser(program: Program, options: Attention, regions: list[Region]) -> Fuser | None:
@@ -124,13 +149,6 @@ def _rewrite(
     return copies
 
 
-def _may_be_scores(node: Node, tiles: AttentionTiles) -> bool:
-    """Attention that is far too small to tile is not looked for, and gets no line in the report."""
-    if node.has(Mark.TILED) or not makes_scores(node):
-        return False
-    return 4 * _length(node) >= tiles.shortest
-
-
 def _length(scores: Node) -> int:
     size = contraction.extent(scores)
     return min(size.m, size.n)
@@ -177,7 +195,8 @@ def _lay_out(
     middle = len(axes.batch[0]) + len(axes.free[0])
     sides = range(len(axes.batch[0]), middle), range(middle, len(shape))
     left, right = (max(side, key=shape.__getitem__) for side in sides)
-    short = _whole("attention-short", "there are too few of them for tiles to pay")
+    why = "there are too few of them for tiles to pay"
+    short = _whole("attention-short", why, 'set memory_budget to a size, or to "min"')
     is_long = is_worth_tiling(local, (shape[left], shape[right]), tiles)
     if not is_long and not (fuser and fuser.is_worthwhile(Grid(local, left, right, {}))):
         return short

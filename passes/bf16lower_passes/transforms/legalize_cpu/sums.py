@@ -14,12 +14,12 @@ import numpy as np
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir.constants import splat_value
+from bf16lower_passes.ir.contraction import is_onednn_call
 from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, Role
 from bf16lower_passes.ir.walks import origin
-from bf16lower_passes.rewrites.onednn_use import is_onednn_call
 
 _FEWEST_ELEMENTS = 2**17
 _FEWEST_TERMS = 64

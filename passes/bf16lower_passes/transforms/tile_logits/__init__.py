@@ -4,49 +4,97 @@ The program's own ops run on each tile, so every label gives what it gave before
 backward share one loop, and nothing is computed twice.
 """
 
+import math
+from dataclasses import dataclass
+
 from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
 from bf16lower_passes.analysis.keep import Keep
+from bf16lower_passes.analysis.memory import Room
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.sharding_propagation import Propagation
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import TileLogits
 from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.contraction import Extent
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import downstream, with_roles
+from bf16lower_passes.rewrites.join_shard_maps import join_with_backward
 from bf16lower_passes.rewrites.tiling.large_regions import large_region, with_ops_between
 from bf16lower_passes.rewrites.tiling.rows import Tiling
 from bf16lower_passes.rewrites.tiling.splitting import splits
 from bf16lower_passes.targets import HARDWARE, Hardware
+from bf16lower_passes.transforms.tile_logits.large_sums import add_in_slices
 from bf16lower_passes.transforms.tile_logits.on_devices import run_on_each_device
 from bf16lower_passes.transforms.tile_logits.one_hot import scatter_as_one_hot
 from bf16lower_passes.transforms.tile_logits.row_lookups import batch_by_rows
 
-FEWEST_LOGITS = 2**24
 FEWEST_TILES = 4
+_LARGE_BYTES = 2**26  # Tiles compute nothing twice, so they pay early on any hardware.
+_FEWEST_ROWS = 64  # Of a tile, under the tightest budget.
+_WANTED = Reason(
+    "logits-wanted",
+    "its logits are held whole, since they are returned, or leave a branch, a loop or a shard_map",
+    "return only what is computed from them",
+)
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """What the hardware and the budget make of a tile."""
+
+    hardware: Hardware
+    largest: float  # In bytes.
+
+    @property
+    def fewest_rows(self) -> int:
+        return self.hardware.fewest_tile_rows if self.largest == math.inf else _FEWEST_ROWS
+
+    def rows(self, size: Extent) -> int:
+        """With fewer rows than `k`, adding up the weights' gradient takes longer than the logits."""
+        usual = min(self.hardware.tile_rows, size.m // FEWEST_TILES)
+        rows = max(usual, min(size.k, size.m // (2 * FEWEST_TILES)))
+        return int(min(rows, max(self.largest / 4 / size.n, self.hardware.fewest_tile_rows // 4)))
 
 
 def run(program: Program, options: TileLogits) -> None:
     keep, hardware = Keep(program, options.keep), HARDWARE[options.target]
-    for head in program.with_role(Role.CONTRACTION):
-        if head.outputs and _is_large_head(head, hardware):  # It has none once it is tiled.
-            region = large_region(program, head.output)
-            if any(map(_is_softmax, region)) and not any(map(keep.covers, region)):
-                _tile(program, head, hardware)
+    heads, sizes = _heads(program, options, keep)
+    leaving = [head.block for head in heads if _leaves(head, large_region(program, head.output))]
+    if [body for body in dict.fromkeys(leaving) if join_with_backward(program, body)]:
+        heads, sizes = _heads(program, options, keep)
+    for head in heads:
+        if head.outputs:  # It has none once it is tiled.
+            _tile(program, head, sizes)
     tiled = {node.block for node in program.with_role(Role.CONTRACTION) if node.has(Mark.TILED)}
     for node in program.with_role(Role.SCATTER_ADD) if tiled and hardware.fuses_one_hot else ():
         if node.block in tiled and node.block.owner is not None:
             scatter_as_one_hot(program, node)
 
 
-def _is_large_head(node: Node, hardware: Hardware, devices: int = 1) -> bool:
+def _heads(program: Program, options: TileLogits, keep: Keep) -> tuple[list[Node], _Sizes]:
+    room = Room(program, options.target, options.memory_budget)
+    sizes, heads = _Sizes(HARDWARE[options.target], room.largest_array), []
+    for node in program.with_role(Role.CONTRACTION):
+        if _is_head(node, sizes) and room.may_be_crowded_by(node.output, _LARGE_BYTES):
+            region = large_region(program, node.output)
+            is_loss = any(map(_is_softmax, region)) and not any(map(keep.covers, region))
+            heads += [node] * (is_loss and room.is_crowded_by(node.output, _LARGE_BYTES))
+    return heads, sizes
+
+
+def _is_head(node: Node, sizes: _Sizes, devices: int = 1) -> bool:
     if node.name not in ("dot", "dot_general") or node.has(Mark.TILED):
         return False
     size = contraction.extent(node)
-    is_large = node.output.is_static and node.output.size >= FEWEST_LOGITS * devices
-    least = FEWEST_TILES * max(hardware.fewest_tile_rows, size.k)
-    return is_large and size.batch == 1 and min(size.m // devices, size.n) >= least
+    is_long = min(size.m // devices, size.n) >= FEWEST_TILES * sizes.fewest_rows
+    is_wide = size.n >= FEWEST_TILES * size.k and size.m // devices >= size.k
+    return node.output.is_static and size.batch == 1 and is_long and is_wide
+
+
+def _leaves(head: Node, region: set[Node]) -> bool:
+    return any(n.block is not head.block or n.role is Role.LINK or not n.outputs for n in region)
 
 
 def _is_softmax(node: Node) -> bool:
@@ -56,13 +104,11 @@ def _is_softmax(node: Node) -> bool:
     return any(user.role is Role.SUM for value in terms for user in value.users)
 
 
-def _tile(program: Program, head: Node, hardware: Hardware) -> None:
+def _tile(program: Program, head: Node, sizes: _Sizes) -> None:
     region = large_region(program, head.output)
-    if any(
-        node.block is not head.block or node.role is Role.LINK or not node.outputs
-        for node in region
-    ):
-        return  # The logits themselves are wanted.
+    if _leaves(head, region):
+        program.record("kept", head, _WANTED)
+        return
     lookups = [
         node
         for node in program.ops_of(head.block)
@@ -75,13 +121,13 @@ def _tile(program: Program, head: Node, hardware: Hardware) -> None:
             region = large_region(program, head.output)
     members, followers = with_ops_between(program, head.block, region)
     if automatic_sharding(program, head.block) is AutomaticSharding.NONE:
-        _tile_rows(program, head, members, followers, hardware)
+        _tile_rows(program, head, members, followers, sizes)
     else:
-        _tile_on_each_device(program, head, members, followers, hardware)
+        _tile_on_each_device(program, head, members, followers, sizes)
 
 
 def _tile_on_each_device(
-    program: Program, head: Node, members: list[Node], followers: list[Node], hardware: Hardware
+    program: Program, head: Node, members: list[Node], followers: list[Node], sizes: _Sizes
 ) -> None:
     is_stated = automatic_sharding(program, head.block) is AutomaticSharding.STATED
     if is_stated and program.analysis(Propagation).succeeded:
@@ -91,12 +137,12 @@ def _tile_on_each_device(
         if sharding.mesh and sharding.is_plain and is_by_rows:
             names = sharding.dims[cut[0]]
             devices = sharding.mesh.count(names)
-            if not _is_large_head(head, hardware, devices):
+            if not _is_head(head, sizes, devices):
                 return
             rows = Tiling.along(program, members, head.output, cut[0])
             if rows and rows.units % devices == 0:
                 copies = run_on_each_device(program, rows, followers, sharding.mesh, names)
-                _tile(program, copies[head], hardware)
+                _tile(program, copies[head], sizes)
                 return
     text = "its logits are held whole, since the compiler shards them, other than by rows alone"
     remedy = "use linear_cross_entropy, or shard_map"
@@ -104,13 +150,13 @@ def _tile_on_each_device(
 
 
 def _tile_rows(
-    program: Program, head: Node, members: list[Node], followers: list[Node], hardware: Hardware
+    program: Program, head: Node, members: list[Node], followers: list[Node], sizes: _Sizes
 ) -> None:
     axes = contraction.dot_axes(head)
     candidates = (Tiling.along(program, members, head.output, a) for a in range(len(axes.free[0])))
-    total = contraction.extent(head).m
-    rows = max(min(hardware.tile_rows, total // FEWEST_TILES), contraction.extent(head).k)
-    options = [(t, t.step_for(rows / total)) for t in candidates if t and t.units >= FEWEST_TILES]
+    count = contraction.extent(head).m
+    rows = sizes.rows(contraction.extent(head))
+    options = [(t, t.step_for(rows / count)) for t in candidates if t and t.units >= FEWEST_TILES]
     if not options:
         obstacle = next((node.name for node in members if not splits(program, node)), None)
         why = f"a {obstacle} of them cannot be split" if obstacle else "an op needs all their rows"
@@ -119,8 +165,10 @@ def _tile_rows(
         return
     # Tiles that are small enough, then no odd one at the end, then the outermost axis.
     tiling, step = min(
-        options, key=lambda o: (o[1] * total > 2 * rows * o[0].units, o[0].units % o[1] > 0)
+        options, key=lambda o: (o[1] * count > 2 * rows * o[0].units, o[0].units % o[1] > 0)
     )
-    text = f"its logits and their loss are computed {step * total // tiling.units:,} rows at a time"
+    text = f"its logits and their loss are computed {step * count // tiling.units:,} rows at a time"
     program.record("rewritten", head, Reason("logits-tiled", text))
-    tiling.apply(program, step, followers)
+    logits = head.output.size * step // tiling.units
+    for total in tiling.apply(program, step, followers):
+        add_in_slices(program, total, logits)

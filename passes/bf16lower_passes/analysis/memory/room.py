@@ -1,0 +1,76 @@
+"""Whether a program has room to spare, and if not, which of its values are worth breaking up."""
+
+import functools
+import math
+
+from bf16lower_passes.analysis.memory.liveness import Liveness
+from bf16lower_passes.analysis.memory.sizes import element_bytes
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.budgets import Budget
+from bf16lower_passes.ir.nodes import Value
+from bf16lower_passes.targets import HARDWARE, Target
+
+# What recomputation can make of the peak, and how many arrays of a layer are then alive at once.
+_BEST_SHARE, _WORKING_ARRAYS = 1 / 16, 8
+_NEGLIGIBLE_SHARE = 1 / 256
+_SMALLEST_BYTES = 2**16
+_SLACK, _SLACK_BYTES = 1.1, 2**23  # Less than this may be the error of the estimates.
+
+
+class Room:
+    """The program as a pass found it. Ask before editing; with no budget, most answers are free."""
+
+    def __init__(self, program: Program, target: Target, budget: Budget) -> None:
+        self._program, self._target, self._budget = program, target, budget
+        self.is_short = budget not in ("auto", "off") and self.peak > self.allowed
+
+    @functools.cached_property
+    def peak(self) -> int:
+        return self._liveness.temporaries
+
+    @functools.cached_property
+    def allowed(self) -> float:
+        """The bytes that the budget leaves for temporaries."""
+        if isinstance(self._budget, int):
+            return max(self._budget - self._liveness.arguments, 0)
+        return 0 if self._budget == "min" else math.inf
+
+    @property
+    def goal(self) -> float:
+        """The same, but no more than the program took as written: bf16 is not to cost memory."""
+        written = self._program.temporaries_as_written
+        is_worse = self._budget != "off" and self.peak > _SLACK * written + _SLACK_BYTES
+        return min(self.allowed, written if is_worse else math.inf)
+
+    @property
+    def is_tight(self) -> bool:
+        return self.peak > self.goal
+
+    @property
+    def largest_array(self) -> float:
+        """The size that an array should not exceed, even if it is soon gone."""
+        if not self.is_short:
+            return math.inf
+        return max(self.allowed, _BEST_SHARE * self.peak) / _WORKING_ARRAYS
+
+    def may_be_crowded_by(self, value: Value, large: int = 0) -> bool:
+        """A quick test, which needs no estimate."""
+        return self.is_short or 4 * value.size >= (large or HARDWARE[self._target].large_bytes)
+
+    def is_crowded_by(self, value: Value, large: int = 0) -> bool:
+        """Whether doing without `value`, and the f32 arrays of its shape, is worth some time.
+
+        With room to spare it takes `large` bytes, by default the hardware's figure.
+        """
+        if not self.may_be_crowded_by(value, large):
+            return False
+        size = self._liveness.size_of(value) * 4 // element_bytes(value.dtype)
+        if self.is_short:
+            return size >= max(_NEGLIGIBLE_SHARE * self.peak, _SMALLEST_BYTES)
+        return size >= max(
+            large or HARDWARE[self._target].large_bytes, 4 * _NEGLIGIBLE_SHARE * self.peak
+        )
+
+    @functools.cached_property
+    def _liveness(self) -> Liveness:
+        return self._program.analysis(Liveness, self._target)

@@ -1,0 +1,61 @@
+"""What it costs to run an op again."""
+
+from bf16lower_passes.analysis.memory.steps import bodies_of, nested_in, results_of
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.nodes import Block, Node
+from bf16lower_passes.ir.op_table import BRANCHES, COLLECTIVES, MOVEMENT, Role
+
+# An element that is computed outside a matmul, or sent, takes as long as this many FLOPs.
+_COMPUTED, _SENT = 4, 2048
+
+
+class Work:
+    """The time of ops, in a matmul's FLOPs. An op with regions counts all that runs in them."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._known: dict[Node, tuple[float, float]] = {}
+        self._runs: dict[Block, float] = {}
+
+    def flops(self, node: Node) -> float:
+        """Those of matmuls and convolutions alone."""
+        return self._both(node)[0]
+
+    def time(self, node: Node) -> float:
+        return sum(self._both(node))
+
+    def runs(self, block: Block) -> float:
+        """How often `block` runs in one call. Branches count as equally likely."""
+        if block not in self._runs:
+            owners = (each.owner for each in block.enclosing())
+            self._runs[block] = max(self._program.scalars.trips(block)[0], 1)
+            for owner in owners:
+                self._runs[block] /= len(owner.regions) if owner and owner.name in BRANCHES else 1
+        return self._runs[block]
+
+    def _both(self, node: Node) -> tuple[float, float]:
+        if node not in self._known:
+            flops = rest = 0.0
+            for each in nested_in(self._program, node) if bodies_of(node) else [node]:
+                runs = self.runs(each.block) / self.runs(node.block)
+                flops += runs * _flops(each)
+                rest += runs * self._elements(each)
+            self._known[node] = flops, rest
+        return self._known[node]
+
+    def _elements(self, node: Node) -> int:
+        if node.role in MOVEMENT or node.links:
+            return 0
+        largest = max((v.size for v in (*node.inputs, *results_of(self._program, node))), default=0)
+        return largest * (_SENT if node.role in COLLECTIVES else _COMPUTED)
+
+
+def _flops(node: Node) -> int:
+    if node.role is Role.CONTRACTION:
+        return contraction.extent(node).flops
+    if contraction.is_onednn_call(node):
+        return 2 * node.output.size * node.inputs[1].size // max(node.output.shape[-1], 1)
+    if node.role is Role.KERNEL and node.inputs:  # Taken for attention, over its longest axis.
+        return 4 * node.inputs[0].size * max(node.inputs[0].shape, default=1)
+    return 0

@@ -1,0 +1,100 @@
+"""Run ops a second time, with their regions: which may be, and how to copy one."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from bf16lower_passes.analysis.memory.steps import (
+    bodies_of,
+    captured_by,
+    nested_in,
+    operands_of,
+    results_of,
+)
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.decisions import RECOMPUTED, Reason
+from bf16lower_passes.ir.contraction import is_onednn_call
+from bf16lower_passes.ir.nodes import METADATA, Block, Node, Place, Value
+from bf16lower_passes.ir.op_table import Role
+
+# These have effects, or draws that may depend on how their copy is sharded.
+_ONLY_ONCE = frozenset({"send", "recv", "infeed", "outfeed", "rng", "rng_bit_generator"})
+_ONLY_ONCE |= {"composite", "async_start", "async_done"}
+
+
+def is_repeatable(program: Program, node: Node) -> bool:
+    """Whether a copy gives the same results, and does nothing else."""
+    inner = nested_in(program, node) if bodies_of(node) else ()
+    return all(_is_pure(program, each) for each in (node, *inner))
+
+
+def _is_pure(program: Program, node: Node) -> bool:
+    if node.name == "func.call":  # A function that is not indexed is one of our kernels.
+        return node.attribute("callee").value not in program.functions
+    if node.name == "custom_call":  # One that we do not know may be a callback.
+        is_known = node.role is not Role.OTHER or is_onednn_call(node)
+        has_effect = getattr(node.attribute("has_side_effect"), "value", False)
+        is_placed = node.role is Role.LAYOUT and node.attribute(METADATA) is not None
+        return is_known and not (has_effect or is_placed)
+    return node.name not in _ONLY_ONCE and all(value.dtype for value in node.outputs)
+
+
+def read_by(program: Program, node: Node) -> list[Value]:
+    return operands_of(program, node) + (captured_by(program, node) if node.regions else [])
+
+
+def copy_op(
+    program: Program, place: Place, node: Node, replacements: Mapping[Value, Value]
+) -> list[Value]:
+    """Insert a copy that reads the `replacements` of what `node` reads. Returns its results."""
+    inputs = [replacements.get(value, value) for value in operands_of(program, node)]
+    copy = program.clone(place, node, inputs, [result.type for result in node.op.results])
+    if node.regions:
+        captured = captured_by(program, node)
+        rewire(program, copy, ((v, replacements[v]) for v in captured if v in replacements))
+    for twins in zip(
+        (copy, *nested_in(program, copy)), (node, *nested_in(program, node)), strict=True
+    ):
+        program.inherit_id(*twins)
+    return list(results_of(program, copy))
+
+
+def rewire(program: Program, node: Node, pairs: Iterable[tuple[Value, Value]]) -> None:
+    """Make `node` and the ops in its regions read the second of each pair in place of the first."""
+    replacements = {old: new for old, new in pairs if old is not new}
+    holders = [node, *nested_in(program, node)] if replacements else []
+    inside = set(holders)
+    for holder in holders:
+        for reader in (holder, *holder.links):
+            for index, value in enumerate(reader.inputs):
+                if value in replacements and reader.wire(index)[0] in inside:
+                    program.set_input(reader, index, replacements[value])
+
+
+def copy_ops(
+    program: Program, place: Place, ops: Iterable[Node], copies: dict[Value, Value]
+) -> None:
+    """Copy `ops` in order. `copies` says what stands for each value, and gains their results."""
+    for node in ops:
+        copies.update(
+            zip(results_of(program, node), copy_op(program, place, node, copies), strict=True)
+        )
+
+
+def ops_behind(
+    program: Program, block: Block, values: Iterable[Value], given: Collection[Value] = ()
+) -> tuple[list[Node], list[Value]]:
+    """The ops of `block` that compute `values`, and what they start from: that is `given`, or no
+    op's result there."""
+    wanted, ops = dict.fromkeys(values), []
+    for node in reversed(program.ops_of(block)):
+        if made := [v for v in results_of(program, node) if v in wanted and v not in given]:
+            ops.append(node)
+            wanted.update(dict.fromkeys(read_by(program, node)))
+            for value in made:
+                del wanted[value]
+    return ops[::-1], list(wanted)
+
+
+def record_recomputed(program: Program, node: Node, flops: float) -> None:
+    if flops:
+        reason = Reason(RECOMPUTED, "it runs again in the backward pass, to fit the memory budget")
+        program.record("rewritten", node, reason, flops=round(flops))

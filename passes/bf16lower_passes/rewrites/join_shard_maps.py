@@ -1,0 +1,99 @@
+"""Make one `shard_map` of the two that its gradient has, so that saved values need not leave it."""
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import sdy
+
+from bf16lower_passes.analysis.memory.steps import operands_of, results_of
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.decisions import Reason
+from bf16lower_passes.ir.nodes import Block, Node, Place, Value
+from bf16lower_passes.ir.shardings import MANUAL, per_value
+from bf16lower_passes.rewrites.copies import copy_ops
+from bf16lower_passes.rewrites.tiling.large_regions import with_ops_between
+from bf16lower_passes.rewrites.tiling.steps import owner_of
+
+_JOINED = Reason("shard-maps-joined", "its forward and backward passes now share one shard_map")
+_ATTRIBUTES = {"in_shardings", "out_shardings", "manual_axes"}
+
+
+def join_with_backward(program: Program, body: Block) -> bool:
+    """If `body` is that of a `shard_map` whose results go straight into another, join the two."""
+    first = body.owner
+    if first is None or first.name != MANUAL:
+        return False
+    links = [user for value in results_of(program, first) for user in value.users]
+    readers = [owner_of(program, link) for link in links if link.name == MANUAL and link.wires]
+    second = max(readers, key=readers.count, default=None)
+    if second is None or second.block is not first.block or not _agree(program, first, second):
+        return False
+    members, followers = with_ops_between(program, first.block, {first, second})
+    if len(members) > 2:
+        return False
+    program.record("rewritten", first, _JOINED)
+    _join(program, first, second, followers)
+    return True
+
+
+def _shardings(node: Node, side: str) -> list[ir.Attribute]:
+    return per_value(node.attribute(f"{side}_shardings"))
+
+
+def _agree(program: Program, first: Node, second: Node) -> bool:
+    made = dict(zip(results_of(program, first), _shardings(first, "out"), strict=True))
+    read = list(zip(operands_of(program, second), _shardings(second, "in"), strict=True))
+    return (
+        all(set(node.op.attributes) == _ATTRIBUTES for node in (first, second))
+        and first.attribute("manual_axes") == second.attribute("manual_axes")
+        and all(made.get(value, sharding) == sharding for value, sharding in read)
+        and all(value.dtype for value in (*made, *dict(read)))  # JAX wants a token to come first.
+    )
+
+
+def _join(program: Program, first: Node, second: Node, followers: list[Node]) -> None:
+    both, place = (first, second), Place.before(second)
+    inner: dict[Value, Value] = {}  # From each result to the same, as its body has it.
+    inputs: dict[tuple[Value, ir.Attribute], list[Value]] = {}  # With the arguments that are it.
+    outputs: dict[Value, ir.Attribute] = {}
+    handed: dict[Value, Value] = {}
+    for node in both:
+        (body,) = node.regions
+        given = zip(operands_of(program, node), _shardings(node, "in"), strict=True)
+        for (value, sharding), argument in zip(given, body.arguments, strict=True):
+            if value in inner:
+                handed[argument] = inner[value]
+            else:
+                inputs.setdefault((value, sharding), []).append(argument)
+        results = results_of(program, node)
+        inner.update(zip(results, operands_of(program, body.terminator), strict=True))
+        for value, sharding in zip(results, _shardings(node, "out"), strict=True):
+            if any(user not in second.links for user in value.users):
+                outputs[value] = sharding
+
+    def empty_body(region: ir.Region) -> None:
+        types = [arguments[0].handle.type for arguments in inputs.values()]
+        block = region.blocks.append(*types, arg_locs=[place.location] * len(types))
+        stand_ins = [next(iter(inputs))[0].handle] * len(outputs)
+        point = ir.InsertionPoint(block)
+        ir.Operation.create("sdy.return", operands=stand_ins, loc=place.location, ip=point)
+
+    attributes = {
+        "in_shardings": sdy.TensorShardingPerValueAttr.get([sharding for _, sharding in inputs]),
+        "out_shardings": sdy.TensorShardingPerValueAttr.get(list(outputs.values())),
+        "manual_axes": first.attribute("manual_axes"),
+    }
+    operands, types = [value for value, _ in inputs], [value.handle.type for value in outputs]
+    joined = program.create(place, MANUAL, operands, types, attributes, [empty_body])
+    (body,) = joined.regions
+    inside = Place(ir.InsertionPoint(body.terminator.op), body, place.location)
+    pairs = zip(inputs.values(), body.arguments, strict=True)
+    copies = {old: new for arguments, new in pairs for old in arguments}
+    copy_ops(program, inside, program.ops_of(first.regions[0])[:-1], copies)
+    copies |= {argument: copies[value] for argument, value in handed.items()}
+    copy_ops(program, inside, program.ops_of(second.regions[0])[:-1], copies)
+    for link, value in zip(joined.links[len(inputs) :], outputs, strict=True):
+        program.set_input(link, 0, copies[inner[value]])
+        program.replace(value, link.output, [u for u in value.users if u not in second.links])
+    for node in followers:
+        program.move_before(node, second)
+    program.erase(second)
+    program.erase(first)

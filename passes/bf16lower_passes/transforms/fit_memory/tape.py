@@ -1,0 +1,113 @@
+"""Where a block turns from a forward pass to a backward one, and what it saves across the turn.
+
+No op's name is read. A turn is where the most is alive, and a step may have several, as when it
+takes the gradients of a few batches one after the other.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterable
+
+from bf16lower_passes.analysis.memory.steps import COSTLY, Array, Listing, Step
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.rewrites.anchors import Anchors
+
+_SMALLEST_BYTES = 256
+_LOWEST_HUMP = 0.1  # Of the highest.
+
+
+class Tape(Anchors):
+    """Attributes:
+    tails: the steps that lead to no costly one, like an optimizer's. XLA runs those early.
+    lap: for each step, how many turns come before it.
+    forward: the arrays that are made on the way up to a turn.
+    saved: those of them that are read after it.
+    """
+
+    def __init__(self, program: Program, listing: Listing, peak: int) -> None:
+        costly = sum(step.kind == COSTLY for step in listing.steps)
+        super().__init__(program, listing, max(peak / 256 / (costly + 16), _SMALLEST_BYTES))
+        self.listing, steps = listing, listing.steps
+        self.tails = _tails(steps)
+        uses = [(a, step) for step in steps for a in step.inputs if self._is_activation(a)]
+        humps = _humps(self._alive(use for use in uses if use[1] not in self.tails))
+        turns = [turn for _, turn in humps]
+        self.lap = {step: bisect.bisect_left(turns, n) for n, step in enumerate(steps)}
+        self._rising = [n for start, turn in humps for n in range(start, turn + 1)]
+        self.forward = {array for n in self._rising for array in steps[n].outputs}
+        self.forward.difference_update(listing.results)
+        late = (a for a, step in uses if a in self.forward and self.is_late(a, step))
+        self.saved = list(dict.fromkeys(late))
+        self._early = [
+            (a, step) for a, step in uses if not self.is_late(a, step) and step not in self.tails
+        ]
+        self._widths = self._alive(self._early)
+
+    def is_late(self, array: Array, reader: Step) -> bool:
+        return array.maker is not None and self.lap[array.maker] < self.lap[reader]
+
+    def made_at(self, array: Array) -> int:
+        return self.position[array.maker] if array.maker else -1
+
+    def kept_with(self, cuts: set[Array]) -> list[Array]:
+        """The least to save, so that no costly op runs again. These count as anchors too."""
+        given = self.anchors | cuts
+        return [array for array in self.needed_for(self.saved, given) if array in given]
+
+    @property
+    def typical_cut(self) -> int:
+        widths = sorted(self._widths[n] for n in self._rising if self._widths[n])
+        return widths[len(widths) // 8] if widths else 1
+
+    def cuts(self, stretches: int) -> set[Array]:
+        """What crosses the narrowest places between that many stretches, which save about alike."""
+        sizes = [0] * len(self.listing.steps)
+        for array in self.kept_with(set()):
+            sizes[self.made_at(array)] += array.size
+        saved = list(itertools.accumulate(sizes[n] for n in self._rising))
+        places = []
+        for number in range(1, stretches) if saved else ():
+            ideal, reach = saved[-1] * number / stretches, saved[-1] / stretches / 2
+            near = range(*(bisect.bisect(saved, ideal + sign * reach) for sign in (-1, 1)))
+            ranked = [(self._widths[self._rising[n]], abs(saved[n] - ideal), n) for n in near]
+            places += [self._rising[min(ranked)[-1]]] if ranked else []
+        return {
+            array
+            for array, step in self._early
+            if bisect.bisect_left(places, self.made_at(array))
+            < bisect.bisect_left(places, self.position[step])
+        }
+
+    def _is_activation(self, array: Array) -> bool:
+        return array.maker is not None and array.size >= self.small and array not in self.free
+
+    def _alive(self, uses: Iterable[tuple[Array, Step]]) -> list[int]:
+        """For each step, the bytes that are held from it to the next, for these uses."""
+        changes = [0] * len(self.listing.steps)
+        for array, last in dict(uses).items():
+            changes[self.made_at(array)] += array.size
+            changes[self.position[last]] -= array.size
+        return list(itertools.accumulate(changes))
+
+
+def _tails(steps: list[Step]) -> set[Step]:
+    leading: set[Step | None] = set()
+    for step in reversed(steps):
+        if step.kind == COSTLY or step in leading:
+            leading.add(step)
+            leading.update(array.maker for array in step.inputs)
+    return set(steps).difference(leading)
+
+
+def _humps(alive: list[int]) -> list[tuple[int, int]]:
+    """The start and the top of each rise that is later undone, at least by half."""
+    least, humps = _LOWEST_HUMP * max(alive, default=0), []
+    start, top, floor = 0, 0, 0
+    for at, height in enumerate(alive):
+        rise = alive[top] - floor
+        if height > alive[top]:
+            top = at
+        elif (rise > least and height <= floor + rise / 2) or height < floor:
+            humps += [(start, top)] if rise > least else []
+            start, top, floor = at + 1, at, height
+    return humps

@@ -1,0 +1,146 @@
+"""Save a long `scan`'s carry only every few steps, and run each chunk again for its gradient.
+
+The backward loop becomes a loop over chunks that holds two: the forward steps, and their gradients.
+So the forward pass runs twice, and memory grows as the square root of its length.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+
+from bf16lower_passes.analysis.memory import Work
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.decisions import Reason
+from bf16lower_passes.ir.nodes import Node, Place, Value
+from bf16lower_passes.ir.walks import walk
+from bf16lower_passes.rewrites.copies import copy_ops, is_repeatable, ops_behind, record_recomputed
+from bf16lower_passes.rewrites.loops import counted_loop
+from bf16lower_passes.rewrites.stacks import (
+    Stack,
+    blank_stack,
+    can_be_stacked,
+    read_row,
+    remove_stack,
+    stacks_of,
+    write_row,
+)
+from bf16lower_passes.rewrites.tiling.steps import apply, integer, owner_of
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """A loop whose stacks one other loop reads, last row first."""
+
+    program: Program
+    forward: Node
+    backward: Node
+    stacks: list[Stack]
+    carried: list[Value]  # The arguments of the forward body that its stacked rows depend on.
+    ops: list[Node]  # Those that compute the rows, and these carries.
+
+    @classmethod
+    def of(cls, program: Program, loop: Node) -> "Chunks | None":
+        body = loop.regions[1]
+        stacks = [stack for stack in stacks_of(program, body) if stack.reads]
+        readers = {owner_of(program, link) for stack in stacks for link in stack.links[1:]}
+        if len(readers) != 1:
+            return None
+        (backward,), trips = readers, stacks[0].write.output.shape[0]
+        is_reversed = program.scalars.trip_count(backward) == trips and all(
+            read.block is backward.regions[1] and order == (trips - 1 - s.order[0], -s.order[1])
+            for s in stacks
+            for read, order in s.reads.items()
+        )
+
+        def needs(values: list[Value]) -> list[Value]:
+            sources = ops_behind(program, body, values)[1]
+            return [value for value in sources if value.block is body and value.producer.is_carry]
+
+        rows = [stack.row for stack in stacks]
+        carried = walk(needs(rows), lambda value: needs(value.producer.inputs[1:]))
+        ops, _ = ops_behind(program, body, rows + [value.producer.inputs[1] for value in carried])
+        is_pure = all(is_repeatable(program, node) for node in ops)
+        if is_reversed and is_pure and all(map(can_be_stacked, carried)):
+            return cls(program, loop, backward, stacks, carried, ops)
+        return None
+
+    def apply(self, steps: int, work: Work) -> None:
+        program, trips = self.program, self.stacks[0].write.output.shape[0]
+        text = f"its carry is saved every {steps} steps, and the steps between run again"
+        program.record("rewritten", self.forward, Reason("scan-chunked", text))
+        for node in self.ops:
+            record_recomputed(program, node, work.flops(node) * work.runs(node.block))
+        saved, place = self._save_carries(trips, steps), Place.before(self.backward)
+        carries = [link for link in self.backward.links if link.is_carry]
+        state = [link.inputs[0] for link in carries]
+        whole, rest = divmod(trips, steps)
+        if rest:
+            state = self._chunk(place, saved, integer(program, place, whole), rest, state)
+        inside, number, links = counted_loop(program, place, whole, state)
+        index = apply(program, inside, "subtract", integer(program, inside, whole - 1), number)
+        state = self._chunk(inside, saved, index, steps, [link.outputs[1] for link in links])
+        for old, link, value in zip(carries, links, state, strict=True):
+            program.set_input(link, 1, value)
+            program.replace(old.outputs[2], link.outputs[2])
+        for link in set(self.backward.links).difference(carries):
+            program.replace(link.outputs[2], link.inputs[0])
+        program.erase(self.backward)
+        for stack in self.stacks:
+            remove_stack(program, dataclasses.replace(stack, links=stack.links[:1]))
+
+    def _save_carries(self, trips: int, steps: int) -> list[Value]:
+        """Step `t` writes row ⌈t / steps⌉, so the last to write a row is the first of its chunk."""
+        program, loop = self.program, self.forward
+        start = integer(program, Place.before(loop), steps - 1)
+        count = program.pass_into(loop, start, start.handle.type)
+        blanks = [
+            blank_stack(program, Place.before(loop), value, (trips + steps - 2) // steps + 1)
+            for value in self.carried
+        ]
+        held = [program.pass_into(loop, blank, blank.handle.type) for blank in blanks]
+        place = Place.before(loop.regions[1].terminator)
+        row = apply(program, place, "divide", count, integer(program, place, steps))
+        following = apply(program, place, "add", count, integer(program, place, 1))
+        program.set_input(count.producer, 1, following)
+        for stack, value in zip(held, self.carried, strict=True):
+            program.set_input(stack.producer, 1, write_row(program, place, stack, value, row))
+        return [stack.producer.outputs[2] for stack in held]
+
+    def _chunk(
+        self, place: Place, saved: list[Value], index: Value, steps: int, state: list[Value]
+    ) -> list[Value]:
+        """Run `steps` forward from row `index` of what is `saved`, and then `state` back."""
+        program, count = self.program, len(saved)
+        starts = [read_row(program, place, stack, index) for stack in saved]
+        blanks = [blank_stack(program, place, stack.saved, steps) for stack in self.stacks]
+        inside, number, links = counted_loop(program, place, steps, starts + blanks)
+        copies = _invariants(self.forward)
+        copies.update(zip(self.carried, (link.outputs[1] for link in links), strict=False))
+        copy_ops(program, inside, self.ops, copies)
+        for link, value in zip(links, self.carried, strict=False):
+            yielded = value.producer.inputs[1]
+            program.set_input(link, 1, copies.get(yielded, yielded))
+        filled = {}
+        for link, stack in zip(links[count:], self.stacks, strict=True):
+            row = copies.get(stack.row, stack.row)
+            program.set_input(link, 1, write_row(program, inside, link.outputs[1], row, number))
+            filled.update(dict.fromkeys(stack.reads, link.outputs[2]))
+
+        inside, number, links = counted_loop(program, place, steps, state)
+        carries = [link for link in self.backward.links if link.is_carry]
+        copies = _invariants(self.backward)
+        copies.update(
+            (old.outputs[1], new.outputs[1]) for old, new in zip(carries, links, strict=True)
+        )
+        at = apply(program, inside, "subtract", integer(program, inside, steps - 1), number)
+        for read, whole in filled.items():
+            row = read_row(program, inside, whole, at)
+            copies[read.output] = program.reshape(inside, row, read.output.shape)
+        ops = program.ops_of(self.backward.regions[1])[:-1]
+        copy_ops(program, inside, [node for node in ops if node not in filled], copies)
+        for old, new in zip(carries, links, strict=True):
+            program.set_input(new, 1, copies.get(old.inputs[1], old.inputs[1]))
+        return [link.outputs[2] for link in links]
+
+
+def _invariants(loop: Node) -> dict[Value, Value]:
+    return {link.outputs[1]: link.inputs[0] for link in loop.links if link.is_invariant}

@@ -1,0 +1,121 @@
+"""Make a `scan` stack less for its backward pass: only anchors, only its carry, or less still."""
+
+import math
+from dataclasses import dataclass
+
+from bf16lower_passes.analysis.memory import Liveness, Room, Work
+from bf16lower_passes.analysis.memory.steps import Array
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.decisions import Reason
+from bf16lower_passes.ir.nodes import Node, Place, Value
+from bf16lower_passes.rewrites.anchors import Anchors
+from bf16lower_passes.rewrites.copies import copy_ops, ops_behind, record_recomputed
+from bf16lower_passes.rewrites.stacks import (
+    Fetch,
+    Stack,
+    can_be_stacked,
+    recompute_stacked,
+    remove_stack,
+    stacks_of,
+)
+from bf16lower_passes.targets import Target
+from bf16lower_passes.transforms.shrink_layers.chunks import Chunks
+
+_SMALLEST_SHARE = 0.002  # Of the peak, for a loop's stacks to be worth any work.
+_LEAST_GAIN = 0.9
+_MOST_DEGREES = 32
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """What one loop is to stack."""
+
+    size: float  # The bytes that it then holds.
+    kept: frozenset[Value] | None = None  # None for what it stacks now.
+    chunk: int = 0  # If not 0, it stacks these for only so many steps at a time.
+
+
+def restack(program: Program, target: Target, room: Room) -> bool:
+    """Returns whether any loop changed. One that was inside it is then for the next round."""
+    if not room.is_short:
+        return False
+    liveness, work, excess = (
+        program.analysis(Liveness, target),
+        Work(program),
+        room.peak - room.allowed,
+    )
+    alive = {array.value for array in liveness.alive_at_peak()}
+    chosen: dict[Node, _Choice] = {}
+    for loop in [node for node in program.in_order() if node.name == "while" and node.regions]:
+        stacks = [stack for stack in stacks_of(program, loop.regions[1]) if stack.reads]
+        size = sum(liveness.size_of(stack.write.output) for stack in stacks)
+        is_held = any(stack.links[0].outputs[2] in alive for stack in stacks)
+        is_inside = any(block.owner in chosen for block in loop.block.enclosing())
+        if excess > 0 and is_held and not is_inside and size > _SMALLEST_SHARE * room.peak:
+            choice = _choose(program, liveness, work, stacks, size - excess)
+            if choice.size < _LEAST_GAIN * size or choice.size <= size - excess:
+                chosen[loop], excess = choice, excess - size + choice.size
+    for loop, choice in chosen.items():
+        if choice.kept is not None:
+            _stack_only(program, loop, choice.kept, work)
+        if choice.chunk and (chunks := Chunks.of(program, loop)):
+            chunks.apply(choice.chunk, work)
+    for loop in [node for node in program.in_order() if node.name == "while" and node.regions]:
+        for stack in (
+            stacks_of(program, loop.regions[1]) if chosen and loop.links[0].outputs else ()
+        ):
+            if not stack.reads:  # A copy of this loop fills it now.
+                remove_stack(program, stack)
+    return bool(chosen)
+
+
+def _choose(
+    program: Program, liveness: Liveness, work: Work, stacks: list[Stack], allowed: float
+) -> _Choice:
+    """The first that fits, of those that cost more and more. Or else the smallest."""
+    body, trips = stacks[0].write.block, stacks[0].write.output.shape[0]
+    listing = liveness.listing(body)
+    arrays = {a.value: a for step in listing.steps for a in (*step.inputs, *step.outputs)}
+    carried = {a for v, a in arrays.items() if v in body.arguments and v.producer.is_carry}
+    anchors, saved = Anchors(program, listing, 0, carried), [arrays[s.saved] for s in stacks]
+    unavoidable = carried | {array for array in anchors.fixed if array.maker}
+
+    def keeping(given: set[Array]) -> list[Array]:
+        return [array for array in anchors.needed_for(saved, given) if array in given]
+
+    def row_bytes(kept: list[Array]) -> float:
+        return sum(a.size if can_be_stacked(a.value) else math.inf for a in kept)
+
+    first = keeping(anchors.anchors | unavoidable)
+    row, now = row_bytes(first), row_bytes(saved)
+    order = anchors.cheapest_first(set(first) - unavoidable, set(first), work)
+    choices = []
+    for count in sorted({len(order) * n // _MOST_DEGREES for n in range(_MOST_DEGREES + 1)}):
+        kept = keeping(set(first).difference(order[:count]) | unavoidable)
+        # The backward loop also holds one step's worth of what it computes.
+        choices.append(_Choice(trips * row_bytes(kept) + now, frozenset(a.value for a in kept)))
+    if body.owner and (chunks := Chunks.of(program, body.owner)):
+        carry, row = sum(map(liveness.size_of, chunks.carried)), min(row, now)
+        steps = round(math.sqrt(trips * carry / row))
+        size = (trips / max(steps, 1) + 1) * carry + steps * row + now
+        if steps > 1 and size < _LEAST_GAIN**2 * min(choice.size for choice in choices):
+            choices.append(_Choice(size, choices[0].kept if row < now else None, steps))
+    return min(choices, key=lambda choice: max(choice.size, allowed))
+
+
+def _stack_only(program: Program, loop: Node, kept: frozenset[Value], work: Work) -> None:
+    body = loop.regions[1]
+    stacks = [stack for stack in stacks_of(program, body) if stack.reads]
+    runs = work.runs(body)
+
+    def rebuild(place: Place, values: list[Value], fetch: Fetch) -> list[Value]:
+        ops, sources = ops_behind(program, body, values, kept)
+        copies = {value: fetch(value) for value in sources}
+        copy_ops(program, place, ops, copies)
+        for node in ops:
+            record_recomputed(program, node, work.flops(node) * runs)
+        return [copies[value] for value in values]
+
+    text = f"it stacks {len(kept)} values in place of {len(stacks)}; its backward loop rebuilds the rest"
+    program.record("rewritten", loop, Reason("restacked", text))
+    recompute_stacked(program, stacks, [s for s in stacks if s.saved not in kept], rebuild)
