@@ -164,6 +164,13 @@ def detect_target(platform: str, device: object = None) -> Target:
     return "tpu" if platform == "tpu" else "unknown"
 
 
+def has_early_cpu_backend() -> bool:
+    """Before jaxlib 0.12.1 it fuses and merges ops through barriers, and bf16 dots crash it."""
+    from jaxlib.version import __version__
+
+    return tuple(map(int, re.findall(r"\d+", __version__)[:3])) < (0, 12, 1)
+
+
 def _gpu_has_bf16_dots(device: object) -> bool:
     capability = str(getattr(device, "compute_capability", ""))
     if nvidia := re.fullmatch(r"(\d+)\.\d+", capability):

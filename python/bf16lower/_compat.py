@@ -3,6 +3,7 @@
 Nothing private is touched at import. `require_private_names` tells whether all of it is there.
 """
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -24,6 +25,7 @@ _PRIVATE_NAMES = {
         "positional_effects",
         "AbstractToken",
     ),
+    "distributed": ("global_state.client",),
     "pjit": ("jit_p", "make_jit", "_resolve_and_lower"),
     "interpreters.batching": ("bdim_at_front", "fancy_primitive_batchers"),
     "interpreters.mlir": ("_lowerings", "lower_per_platform", "ModuleContext.replace"),
@@ -144,7 +146,7 @@ def module_of(computation: Any) -> ir.Module:
 
 
 def set_module(computation: Any, module: ir.Module) -> None:
-    computation._hlo = module
+    computation._hlo, computation._executable = module, None
 
 
 def compiler_options_of(computation: Any) -> dict[str, Any]:
@@ -154,6 +156,11 @@ def compiler_options_of(computation: Any) -> dict[str, Any]:
 
 def set_compiler_options(computation: Any, options: dict[str, Any]) -> None:
     computation._compiler_options_kvs = tuple(options.items())
+
+
+def has_devices(computation: Any) -> bool:
+    """Not so under an abstract mesh, and then it cannot be compiled yet."""
+    return bool(computation._device_list)
 
 
 def platforms_of(computation: Any) -> Sequence[str]:
@@ -233,7 +240,21 @@ def hoisted_constants(jaxpr: Any) -> tuple[Any, ...]:
 
 def runs_vendor_kernels(platform: str, lowering_parameters: Any) -> bool:
     """An export must stay portable, and ROCm shares the target "gpu" but has no cuDNN."""
-    return platform != "rocm" and not getattr(lowering_parameters, "for_export", True)
+    return platform != "rocm" and not is_for_export(lowering_parameters)
+
+
+def is_for_export(lowering_parameters: Any) -> bool:
+    return bool(getattr(lowering_parameters, "for_export", True))
+
+
+def first_to_say(key: str, text: str) -> str:
+    """The text that some process of the job first gave for `key`. It waits for none of them."""
+    client = _private("distributed").global_state.client
+    if client is None:  # As on a TPU pod whose runtime joins the hosts by itself.
+        return text
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # It is there already.
+        client.key_value_set(key, text)
+    return str(client.blocking_key_value_get(key, 60_000))
 
 
 def varying_axes(aval: Any) -> frozenset[str]:

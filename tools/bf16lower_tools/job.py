@@ -4,11 +4,13 @@ import dataclasses
 import itertools
 import re
 import time
+from typing import TypeVar
 
 from jaxlib.mlir import ir
 
 from bf16lower_passes.decisions import Decision, PassError
 from bf16lower_passes.declarations import Pass, Pipeline
+from bf16lower_passes.footprint import Held
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.report import Report
@@ -27,6 +29,8 @@ from bf16lower_tools.formats.writing import module_text, write_program
 from bf16lower_tools.pass_options import StockPass
 
 _SPLIT_LINE = re.compile(r"^[ \t]*// -----(?!-).*$", re.MULTILINE)
+
+Placed = TypeVar("Placed", Decision, Held)
 
 
 def run_job(request: Request, data: bytes, console: Console) -> Result:
@@ -116,7 +120,7 @@ class _Job:
 
         self.console.begin("writing the output")
         if request.report:
-            output = _report(request, outcome.decisions).encode()
+            output = _report(request, outcome).encode()
         else:
             output = write_program(program, outcome, request)
             self.diagnostics += _export_warnings(program, outcome, request)
@@ -137,6 +141,7 @@ class _Job:
                 total.decisions + last.decisions,
                 total.changed or last.changed,
                 total.key_added or last.key_added,
+                memory=last.memory or total.memory,
             )
         return total
 
@@ -218,20 +223,23 @@ def _export_warnings(program: Program, outcome: Outcome, request: Request) -> li
     return [Diagnostic("warning", message) for message in messages]
 
 
-def _report(request: Request, decisions: tuple[Decision, ...]) -> str:
+def _report(request: Request, outcome: Outcome) -> str:
     policy = None
     if len(request.steps) == 1 and isinstance(pipeline := request.steps[0], Pipeline):
         names = [
             field.name for field in dataclasses.fields(Policy) if hasattr(pipeline, field.name)
         ]
         policy = Policy(**{name: getattr(pipeline, name) for name in names})
-    named = tuple(_with_file_name(decision, request.name) for decision in decisions)
-    report = Report(name=request.name, policy=policy, target=request.target, decisions=named)
+    named = tuple(_with_file_name(decision, request.name) for decision in outcome.decisions)
+    if memory := outcome.memory:
+        largest = tuple(_with_file_name(held, request.name) for held in memory.largest)
+        memory = dataclasses.replace(memory, largest=largest)
+    report = Report(request.name, policy, request.target, named, memory=memory)
     render = {"text": report.__str__, "json": report.to_json, "html": report.to_html}
     return render[request.report or "text"]().rstrip("\n") + "\n"
 
 
-def _with_file_name(decision: Decision, name: str) -> Decision:
-    if decision.source and decision.source.file == UNNAMED_BUFFER:
-        return dataclasses.replace(decision, source=dataclasses.replace(decision.source, file=name))
-    return decision
+def _with_file_name(entry: Placed, name: str) -> Placed:
+    if entry.source and entry.source.file == UNNAMED_BUFFER:
+        return dataclasses.replace(entry, source=dataclasses.replace(entry.source, file=name))
+    return entry

@@ -6,6 +6,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
 
+from bf16lower_passes.budgets import Budget, as_budget
 from bf16lower_passes.declarations import PASSES, Pass
 from bf16lower_passes.policy import Policy, suggest
 from bf16lower_tools.diagnostics import ToolError
@@ -85,6 +86,8 @@ def split_pipeline(text: str) -> list[tuple[str, str]]:
 
 def value_syntax(kind: Any) -> str:
     """How a value of an option's type is written."""
+    if kind == Budget:
+        return "SIZE|auto|min|off"
     kind = _without_none(kind)
     if get_origin(kind) is Literal:
         return "|".join(get_args(kind))
@@ -113,6 +116,11 @@ def _without_none(kind: Any) -> Any:
 
 
 def _value(option: str, text: str, kind: Any) -> Any:
+    if kind == Budget:
+        try:
+            return as_budget(text, option)
+        except ValueError as error:
+            raise ToolError(str(error)) from None
     kind = _without_none(kind)
     if get_origin(kind) is tuple:
         entries = text.removeprefix("{").removesuffix("}").split(",")

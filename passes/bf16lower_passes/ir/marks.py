@@ -16,4 +16,5 @@ class Mark(StrEnum):
     NOISE = "bf16lower.noise"  # A barrier that keeps a word of the noise out of XLA's fusions.
     SOLVER = "bf16lower.solver"  # It stands at the edge of a solver that is written out as loops.
     PACED = "bf16lower.paced"  # A barrier that holds ops back until their results are needed.
+    REPEATED = "bf16lower.repeated"  # A copy of a forward op, in the backward pass.
     LEGAL = "bf16lower.legal"  # An op that --bf16-legalize-cpu wrote.

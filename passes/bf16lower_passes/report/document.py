@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from bf16lower_passes.decisions import Action, Decision, Source
 from bf16lower_passes.files import write_atomically
+from bf16lower_passes.footprint import Footprint, Held
 from bf16lower_passes.policy import Policy, stored_fields
 from bf16lower_passes.report.html import render_fragment, render_page
 from bf16lower_passes.report.summary import Contents, Totals
@@ -29,6 +30,7 @@ class Report(Contents):
         target: the hardware that the decisions were made for.
         decisions: everything that was changed or declined, in the order of the passes.
         check: whether and how the result was checked against f32. Empty for a module on disk.
+        memory: what one call takes on one device. None unless `--bf16-fit-memory` ran.
     """
 
     @classmethod
@@ -86,6 +88,7 @@ class Report(Contents):
                 **dataclasses.asdict(totals),
                 "state": self.state,
             },
+            "memory": self.memory and dataclasses.asdict(self.memory),
             "decisions": [dataclasses.asdict(decision) for decision in self.decisions],
         }
         return json.dumps(document, indent=2)
@@ -113,6 +116,7 @@ class Report(Contents):
                 target=_checked("target", document["target"], str),
                 decisions=tuple(map(_read_decision, document["decisions"])),
                 check=_checked("check", document.get("check", ""), str),
+                memory=_read_memory(document.get("memory")),
             )
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
@@ -148,13 +152,29 @@ def _read_record(kind: Any, entry: Any) -> Any:
     return kind(**{name: _checked(name, value, types[name]) for name, value in known.items()})
 
 
-def _read_decision(entry: Any) -> Decision:
-    sources = {
+def _with_sources(entry: Any) -> Any:
+    return _checked("an entry", entry, dict) | {
         name: _read_record(Source, _checked(name, entry[name], dict))
         for name in ("source", "library_source")
-        if _checked("a decision", entry, dict).get(name) is not None
+        if entry.get(name) is not None
     }
-    decision: Decision = _read_record(Decision, entry | sources)
+
+
+def _read_decision(entry: Any) -> Decision:
+    decision: Decision = _read_record(Decision, _with_sources(_checked("a decision", entry, dict)))
     if decision.action not in get_args(Action):
         raise ValueError(f"action cannot be {decision.action!r}")
     return decision
+
+
+def _read_memory(entry: Any) -> Footprint | None:
+    if entry is None:
+        return None
+    rest = dict(_checked("memory", entry, dict))
+    lists = {
+        name: tuple(_checked(name, size, int) for size in rest.pop(name))
+        for name in ("live_before", "live")
+    }
+    largest = tuple(_read_record(Held, _with_sources(each)) for each in rest.pop("largest"))
+    memory: Footprint = _read_record(Footprint, rest)
+    return dataclasses.replace(memory, largest=largest, **lists)  # type: ignore[arg-type]

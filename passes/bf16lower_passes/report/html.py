@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from html import escape
 
+from bf16lower_passes.report.memory import render_section
 from bf16lower_passes.report.summary import (
     Contents,
     Group,
@@ -93,6 +94,8 @@ def render_fragment(report: Contents) -> str:
     if warnings := [group for group in groups if group.action == "warning"]:
         parts.append("<h2>Warnings</h2>")
         parts += [_decision(group, total_flops, with_place=True) for group in warnings]
+    if report.memory:
+        parts.append(render_section(report.memory, report.decisions))
     if report.state:
         parts.append(_state(report.state))
 

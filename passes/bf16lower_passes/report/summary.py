@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from bf16lower_passes.budgets import byte_size
 from bf16lower_passes.decisions import (
     MULTIPLIED_IN_F32,
     ONEDNN,
@@ -15,6 +16,7 @@ from bf16lower_passes.decisions import (
     layer_of,
 )
 from bf16lower_passes.declarations import Autocast, Collectives
+from bf16lower_passes.footprint import Footprint
 from bf16lower_passes.policy import Policy
 
 CHANGES = ("narrowed", "widened", "rounded", "compressed", "stored", "rewritten")
@@ -40,6 +42,7 @@ class Contents:
     target: str
     decisions: tuple[Decision, ...]
     check: str = ""
+    memory: Footprint | None = None
 
     @property
     def state(self) -> tuple[str, ...]:
@@ -255,10 +258,6 @@ def percent(share: float) -> str:
 
 
 _FLOP_UNITS = ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP", "EFLOP")
-
-
-def byte_size(count: int) -> str:
-    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
 
 
 def _scaled(count: int, base: int, units: Sequence[str]) -> str:

@@ -7,6 +7,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from bf16lower_passes.report import memory
 from bf16lower_passes.report.summary import (
     Contents,
     Group,
@@ -22,6 +23,7 @@ WIDTH = 100
 SCREEN_LINES = 40
 WARNING_LINES = 9
 STATE_LINES = 5
+HELD_LINES, SMALLEST_HELD_BYTES = 3, 2**20
 # On one screen, no single text may crowd the others out. A warning is shown whole, or not at all.
 MAX_WRAPPED_LINES = 3
 
@@ -45,6 +47,7 @@ def render_text(report: Contents, *, full: bool) -> str:
     if not full:
         warnings = _fit(warnings, page.warnings, WARNING_LINES) or warnings[:1]
     lines += _section("Warnings", page.warnings(warnings))
+    lines += _section("Memory on one device, estimated", page.memory(report))
     lines += _section("State, rounded stochastically", page.state(report.state))
     if not full:
         # The section's title and the footer take two lines each.
@@ -110,6 +113,16 @@ class _Page:
             text = f"{prefix and prefix + ': '}{group.folded('reason')}"
             lines += self.wrap(text, 2, is_whole=True) + self._remedy(group, 4)
         return lines
+
+    def memory(self, report: Contents) -> list[str]:
+        if report.memory is None:
+            return []
+        texts = [memory.sizes(report.memory), *memory.remarks(report.memory, report.decisions)]
+        largest = report.memory.largest
+        if not self.full:
+            largest = tuple(x for x in largest[:HELD_LINES] if x.bytes >= SMALLEST_HELD_BYTES)
+        texts += (f"at the peak: {memory.held(each)}" for each in largest)
+        return [line for text in texts for line in self.wrap(text, 2)]
 
     def state(self, paths: Sequence[str]) -> list[str]:
         rows = [(path, 1) for path in paths] if self.full else _outline(paths)

@@ -1,10 +1,12 @@
 """Run ops a second time, with their regions: which may be, and how to copy one."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from bf16lower_passes.analysis.memory.steps import (
+    COSTLY,
     bodies_of,
     captured_by,
+    kind_of,
     nested_in,
     operands_of,
     results_of,
@@ -12,6 +14,7 @@ from bf16lower_passes.analysis.memory.steps import (
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import RECOMPUTED, Reason
 from bf16lower_passes.ir.contraction import is_onednn_call
+from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import METADATA, Block, Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
 
@@ -92,6 +95,22 @@ def ops_behind(
             for value in made:
                 del wanted[value]
     return ops[::-1], list(wanted)
+
+
+def repeat_ops(
+    program: Program, place: Place, ops: Sequence[Node], copies: dict[Value, Value]
+) -> None:
+    """`copy_ops`, where the originals stay."""
+    copy_ops(program, place, ops, copies)
+    for node in ops:
+        if kind_of(node) == COSTLY:
+            program.mark(copies[results_of(program, node)[0]].producer, Mark.REPEATED)
+
+
+def has_repeats(program: Program, block: Block) -> bool:
+    """Whether some of its work is being done for the second time already."""
+    ops = (node for each in block.enclosing() for node in program.ops_of(each))
+    return any(node.has(Mark.REPEATED) for node in ops if kind_of(node) == COSTLY)
 
 
 def record_recomputed(program: Program, node: Node, flops: float) -> None:

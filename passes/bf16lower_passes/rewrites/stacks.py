@@ -147,15 +147,17 @@ def _stack(program: Program, link: Node) -> Stack | None:
     if order is None or trips != count or order not in ((0, 1), (count - 1, -1)):
         return None
     links, reads = [link], {}
-    for user in whole.users:
-        if not (user.name == "while" and user.is_invariant and user.block is link.block):
+    for user in whole.users:  # A loop that is handed it, or an op inside a loop.
+        is_handed = user.name == "while" and user.is_invariant and user.block is link.block
+        if is_handed and (user.outputs[0].users or user.outputs[2].users):
             return None
-        if user.outputs[0].users or user.outputs[2].users:
-            return None
-        links.append(user)
-        for read in readers(user):
+        links += [user] * is_handed
+        for read in readers(user) if is_handed else [user]:
             is_row = read.name == "dynamic_slice" and read.output.shape == row_shape
-            if not is_row or (line := _line(program, read.inputs[1])) is None:
+            loop = read.block.owner
+            if not is_row or loop is None or loop.block is not link.block:
+                return None
+            if (line := _line(program, read.inputs[1])) is None:
                 return None
             reads[read] = line
     return Stack(write, order, links, reads)

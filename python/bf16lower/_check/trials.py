@@ -26,7 +26,7 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.result_kinds import ResultKind, result_kinds, rounds_anything
 from bf16lower_passes.analysis.state import State
 from bf16lower_passes.decisions import Decision, Source
-from bf16lower_passes.declarations import Pass
+from bf16lower_passes.declarations import FitMemory, Pass
 from bf16lower_passes.ir.inlining import copy_module
 from bf16lower_passes.ir.locations import source_of
 from bf16lower_passes.ir.op_table import ELEMENTWISE, REDUCTIONS
@@ -186,7 +186,10 @@ class Trials:
         original = _compat.with_module(self.lowering, rewriting_of(self.lowering).original)
         platform = _compat.devices_of(self.lowering)[0].platform
         options = self._analyse(lambda program: options_for_one_run(program, platform))
-        return Trial(self, self._silenced(original, Reference(perturb)), self._leading, options)
+        passes: list[Pass] = [Reference(perturb)]
+        if (budget := rewriting_of(self.lowering).budget) not in ("auto", "off"):
+            passes.append(FitMemory(budget, self.report.target))  # type: ignore[arg-type]
+        return Trial(self, self._silenced(original, *passes), self._leading, options)
 
     def switched(
         self, words: int, **changes: Any

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import dataclasses
 import os
 import runpy
 import sys
@@ -9,14 +10,18 @@ from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
 
-from bf16lower._jitting.policies import set_policy
+from bf16lower._jitting.policies import get_policy, set_policy
 from bf16lower._launcher.allocator import keep_freed_memory
 from bf16lower._launcher.import_hook import after_import
 from bf16lower._launcher.summary import REPORT_SUFFIXES, Summary
+from bf16lower_passes.budgets import as_budget
 from bf16lower_passes.policy import NAMED_POLICIES, Policy, suggest
 
 PROGRAM = "python -m bf16lower"
-_USAGE = f"{PROGRAM} [--policy NAME_OR_FILE] [--report FILE] (script.py | -m module) [args]"
+_USAGE = (
+    f"{PROGRAM} [--policy NAME_OR_FILE] [--memory-budget SIZE] [--report FILE] "
+    "(script.py | -m module) [args]"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,6 +38,8 @@ def main() -> None:
     )
     names = ", ".join(NAMED_POLICIES)
     parser.add_argument("--policy", metavar="NAME_OR_FILE", help=f"{names}, or a saved Policy")
+    sizes = "for one call on each device: like 12GiB, or auto, min or off"
+    parser.add_argument("--memory-budget", metavar="SIZE", help=sizes)
     parser.add_argument("--report", metavar="FILE", help="save all reports as .html, .json or .txt")
     parser.add_argument("-m", action="store_true", help="the program is a module's name")
     own, program = _split(sys.argv[1:])
@@ -44,6 +51,9 @@ def main() -> None:
             raise ValueError(f"there is no file {program[0]!r}; check the path, or use -m module")
         if options.policy is not None:
             set_policy(_policy(options.policy))
+        if options.memory_budget is not None:
+            budget = as_budget(options.memory_budget, "--memory-budget")
+            set_policy(dataclasses.replace(get_policy(), memory_budget=budget))
         summary = Summary(None if options.report is None else _report_path(options.report))
     except ValueError as error:
         parser.error(str(error))
@@ -58,7 +68,7 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
     count = 0
     while count < len(words) and words[count].startswith("-"):
         word = words[count]
-        count += 2 if word in ("--policy", "--report") else 1
+        count += 2 if word in ("--policy", "--memory-budget", "--report") else 1
         if word in ("-m", "--"):
             break
     return [word for word in words[:count] if word != "--"], words[count:]

@@ -9,12 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bf16lower._lowering.listeners import report_listeners
+from bf16lower_passes.decisions import PACED, RECOMPUTED
 from bf16lower_passes.files import write_atomically
 from bf16lower_passes.report import Report
 from bf16lower_passes.report.html import render_page
+from bf16lower_passes.report.memory import sizes
 from bf16lower_passes.report.summary import CHANGES, counted, grouped, headline, why_unchanged
 
 REPORT_SUFFIXES = (".html", ".htm", ".json", ".txt")
+_FITTING = (PACED, RECOMPUTED)
 _MOST_FUNCTIONS = 20
 _MOST_WARNINGS = 3  # For each function.
 
@@ -94,6 +97,8 @@ def _changes(report: Report) -> str:
         for label, value, _ in headline(report.decisions)
         if value not in ("none", "0%")
     ]
+    if (memory := report.memory) and any(each.code in _FITTING for each in report.decisions):
+        figures.append(sizes(memory).partition(",")[0])
     if not _has_changed(report):
         return "unchanged"
     return ", ".join(figures) or "the same maths, in a faster or smaller form"

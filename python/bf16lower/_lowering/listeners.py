@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from bf16lower._lowering.fallback import STAGE
 from bf16lower._lowering.marks import Mark
 from bf16lower._warnings import warn
-from bf16lower_passes.decisions import Decision, whereabouts
+from bf16lower_passes.decisions import OVER_BUDGET, Decision, whereabouts
 from bf16lower_passes.report import Report
 
 # Each is told of every function that is lowered, in any thread, and of the report it outdates.
@@ -55,8 +55,9 @@ def publish(mark: Mark, report: Report, is_whole: bool) -> None:
     mark.published[id(report)] = report
     announce(report)
     alike: dict[str, list[Decision]] = {}
-    for each in report.decisions if mark.settings.policy.check != "off" else ():
-        is_doubt = each.action == "warning" and each.stage != STAGE
+    for each in report.decisions:
+        is_wanted = mark.settings.policy.check != "off" or each.code == OVER_BUDGET
+        is_doubt = is_wanted and each.action == "warning" and each.stage != STAGE
         if is_doubt and (is_whole or not each.code.startswith("unmatched")):
             alike.setdefault(each.code, []).append(each)
     for code, (first, *others) in alike.items():

@@ -16,11 +16,12 @@ from jaxlib.mlir.dialects import func
 
 from bf16lower import _compat
 from bf16lower._lowering.entry import Entry, main_of
-from bf16lower._lowering.listeners import publish
+from bf16lower._lowering.fitting import fitted
+from bf16lower._lowering.listeners import collect, publish
 from bf16lower._lowering.marks import Mark, Settings, without_rounding
 from bf16lower._lowering.missing_kernels import lower_with_missing_kernels
-from bf16lower._lowering.rewriting import rewrite
-from bf16lower._lowering.target import runs_here, target_for
+from bf16lower._lowering.rewriting import budget_of, rewrite
+from bf16lower._lowering.target import limit_for, runs_here, target_for
 
 _is_sparing = contextvars.ContextVar("", default=False)
 
@@ -72,16 +73,22 @@ def _lower_for(
     if known is None:
         parameters = outer.lowering_parameters
         context, results = lower_with_missing_kernels(emit_apart, params["jaxpr"], parameters)
-        entry = _entry(context.module, shardings, params)
-        rewritten = rewrite(
+        entry, settings = _entry(context.module, shardings, params), _settings_of(params["name"])
+        devices = _compat.devices_in(outer)
+        rewrite_for = functools.partial(
+            rewrite,
             entry,
-            _settings_of(params["name"]),
-            target_for(outer.module, platform, _compat.devices_in(outer)),
+            settings,
+            target_for(outer.module, platform, devices),
             manual_axes=_manual_axes(outer),
             varying=_varying(entry, params["jaxpr"]),
             hides_shardings=hides_shardings,
             runs_here=runs_here(outer.module, platform, parameters),
         )
+        limit = functools.partial(limit_for, outer.module, platform, devices, parameters)
+        rewritten = fitted(rewrite_for, budget_of(settings), limit)
+        if settings.inspect is None:
+            collect(rewritten.report)
         if not params["name"].settings.is_nested:  # Or the enclosing function's report has it.
             publish(params["name"], rewritten.report, is_whole=False)
         module = rewritten.module or entry.finish(entry.module)

@@ -12,12 +12,20 @@ from jaxlib.mlir import ir
 from bf16lower import _compat
 from bf16lower._lowering.entry import Entry
 from bf16lower._lowering.fallback import warn_of_fallback
-from bf16lower._lowering.listeners import collecting_reports, publish
+from bf16lower._lowering.fitting import Compiler, compiled_sizes, fitted
+from bf16lower._lowering.listeners import collect, collecting_reports, publish
 from bf16lower._lowering.marks import Mark
 from bf16lower._lowering.missing_kernels import lower_with_missing_kernels
 from bf16lower._lowering.nested import sparing_nested
-from bf16lower._lowering.rewriting import Rewritten, rewrite
-from bf16lower._lowering.target import compiler_options, runs_here, target_for
+from bf16lower._lowering.rewriting import Rewritten, budget_of, rewrite
+from bf16lower._lowering.target import (
+    compiler_options,
+    limit_for,
+    options_for_barriers,
+    runs_here,
+    target_for,
+)
+from bf16lower_passes.budgets import Budget
 from bf16lower_passes.decisions import ONEDNN
 from bf16lower_passes.report import Report
 from bf16lower_passes.rewrites.onednn_trials import can_be_saved
@@ -39,6 +47,7 @@ class Rewriting:
     rounds: bool
     has_nested: bool  # Then those have been rewritten in `original` too.
     for_saving: Callable[[], ir.Module]  # A module whose executable can be serialized.
+    budget: Budget  # The one that the passes aimed for.
 
 
 class Watcher(Protocol):
@@ -92,10 +101,12 @@ def lower_outermost(jax_function: Callable[..., Any], **params: Any) -> Any:
         computation = lower_with_missing_kernels(lower, params["jaxpr"], parameters)
         if computation not in _rewritings:  # JAX caches them.
             original = _compat.module_of(computation)
-            rounds, for_saving = _rewrite(computation, original, mark, parameters, params["jaxpr"])
+            rewritten, for_saving = _rewrite(
+                computation, original, mark, parameters, params["jaxpr"]
+            )
             report = Report.combined(reports) if reports else Report("", None, "", ())
             _rewritings[computation] = Rewriting(
-                original, report, rounds, len(reports) > 1, for_saving
+                original, report, rewritten.rounds, len(reports) > 1, for_saving, rewritten.budget
             )
     rewriting = _rewritings[computation]
     if gate.watcher is not None and gate.watcher.stops_running(mark, rewriting):
@@ -109,33 +120,54 @@ def lower_outermost(jax_function: Callable[..., Any], **params: Any) -> Any:
 
 def _rewrite(
     computation: Any, original: ir.Module, mark: Mark, parameters: Any, jaxpr: Any
-) -> tuple[bool, Callable[[], ir.Module]]:
-    """Returns the `rounds` and the `for_saving` of its `Rewriting`."""
-    (platform,) = _compat.platforms_of(computation)
+) -> tuple[Rewritten, Callable[[], ir.Module]]:
+    """Returns what `computation` now holds, and the `for_saving` of its `Rewriting`."""
+    (platform,), devices = _compat.platforms_of(computation), _compat.devices_named_by(computation)
+    given = _compat.compiler_options_of(computation)
     with original.context, ir.Location.unknown():
-        target = target_for(original, platform, _compat.devices_named_by(computation))
+        target = target_for(original, platform, devices)
         known: dict[str, Any] = {"better_names": mark.better_names(jaxpr)}
         known["runs_here"] = runs_here(original, platform, parameters)
         known["constants"] = _compat.hoisted_constants(jaxpr)
 
-    def rewrite_with(**further: Any) -> Rewritten:
+    def rewrite_for(budget: Budget, **further: Any) -> Rewritten:
         with original.context, ir.Location.unknown():
-            return rewrite(Entry(original), mark.settings, target, **known, **further)
+            return rewrite(Entry(original), mark.settings, target, budget, **known, **further)
 
-    rewritten = rewrite_with()
+    def install(rewritten: Rewritten) -> None:
+        ours = compiler_options(target) if known["runs_here"] and rewritten.rounds else {}
+        ours = ours if rewritten.module else {}
+        if rewritten.is_squeezed and not _compat.is_for_export(parameters):
+            ours |= options_for_barriers(platform)
+        _compat.set_module(computation, rewritten.module or original)
+        _compat.set_compiler_options(computation, ours | given)
+
+    def measure(rewritten: Rewritten) -> tuple[int, int] | None:
+        install(rewritten)
+        return compiled_sizes(computation)
+
+    def limit() -> int | None:
+        with original.context:
+            return limit_for(original, platform, devices, parameters)
+
+    can_compile = _compat.has_devices(computation) and not _compat.is_for_export(parameters)
+    # Where XLA drops a program's own barriers, it may take many times the estimate.
+    trusted = 1 / 16 if options_for_barriers(platform) else 1 / 3
+    compiler = Compiler(measure, trusted, margin=0.97) if can_compile else Compiler()
+    rewritten = fitted(rewrite_for, budget_of(mark.settings), limit, compiler)
+    install(rewritten)
+    if mark.settings.inspect is None:
+        collect(rewritten.report)
     if rewritten.module is not None:
-        _compat.set_module(computation, rewritten.module)
-        _compile_or_fall_back(computation, original, mark.settings.name)
-        if known["runs_here"] and rewritten.rounds:
-            given = _compat.compiler_options_of(computation)
-            _compat.set_compiler_options(computation, compiler_options(target) | given)
-    return rewritten.rounds, lambda: rewrite_with(is_saved=True).module or original
+        _compile_or_fall_back(computation, original, mark.settings.name, given)
+    return rewritten, lambda: rewrite_for(rewritten.budget, is_saved=True).module or original
 
 
-def _compile_or_fall_back(computation: Any, original: ir.Module, name: str) -> None:
+def _compile_or_fall_back(
+    computation: Any, original: ir.Module, name: str, options: dict[str, Any]
+) -> None:
     """If XLA refuses the passes' module and takes the original, the fault is ours."""
     own, jax_compile = weakref.proxy(computation), type(computation).compile
-    options = _compat.compiler_options_of(computation)
 
     def compile_either(*args: Any, **kwargs: Any) -> Any:
         try:

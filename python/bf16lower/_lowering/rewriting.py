@@ -10,10 +10,10 @@ from jaxlib.mlir import ir
 
 from bf16lower._lowering.entry import Entry
 from bf16lower._lowering.fallback import STAGE, warn_of_fallback
-from bf16lower._lowering.listeners import collect
 from bf16lower._lowering.marks import Settings, without_op_names
 from bf16lower_passes.analysis.program import Caller
-from bf16lower_passes.decisions import Decision, MissingKeyError
+from bf16lower_passes.budgets import Budget
+from bf16lower_passes.decisions import PACED, Decision, MissingKeyError
 from bf16lower_passes.declarations import Convolutions, FitMemory, LegalizeCpu, Pass, Pipeline
 from bf16lower_passes.ir.locations import NARROW_SCOPE
 from bf16lower_passes.pipeline import Outcome, run_passes
@@ -27,9 +27,18 @@ class Rewritten:
     module: ir.Module | None  # With its old signature. None if it is to stay as it is.
     report: Report
     rounds: bool = False  # It rounds something to 16 bits.
+    budget: Budget = "auto"  # The one that the passes aimed for.
+
+    @property
+    def is_squeezed(self) -> bool:
+        """Whether it counts on XLA to respect its barriers."""
+        is_paced = any(each.code == PACED for each in self.report.decisions)
+        return is_paced or self.budget not in ("auto", "off")
 
 
-def rewrite(entry: Entry, settings: Settings, target: Target, **surroundings: Any) -> Rewritten:
+def rewrite(
+    entry: Entry, settings: Settings, target: Target, budget: Budget, **surroundings: Any
+) -> Rewritten:
     """`surroundings` are the fields of `Caller` that depend on an enclosing program."""
     if _kernels_of(settings.target or target) != _kernels_of(target):
         surroundings = surroundings | {"runs_here": False}
@@ -39,6 +48,7 @@ def rewrite(entry: Entry, settings: Settings, target: Target, **surroundings: An
     state = _state_arguments(entry, settings)
     # Results have their types by now, so none can be widened.
     pipeline = Pipeline.of(settings.policy, target=target, state=state, widen_results=False)
+    pipeline = dataclasses.replace(pipeline, memory_budget=budget)
     if settings.finds_kept_ops and settings.inspect is None:  # They are in scopes by now.
         narrow = without_op_names(pipeline.narrow)
         narrow += (NARROW_SCOPE,) if narrow != pipeline.narrow else ()
@@ -53,15 +63,22 @@ def rewrite(entry: Entry, settings: Settings, target: Target, **surroundings: An
         outcome = _run(entry.module, pipeline, caller, settings)
         module = entry.finish(outcome.module) if outcome.changed else None
         decisions = (*_tracing_decisions(entry), *outcome.decisions)
-        rounds = outcome.rounds
+        rounds, memory = outcome.rounds, outcome.memory
     except MissingKeyError:
         raise
     except Exception as error:
-        module, decisions, rounds = None, (warn_of_fallback(settings.name, error),), False
+        module, decisions = None, (warn_of_fallback(settings.name, error),)
+        rounds, memory = False, None
     check = f"not checked: {_why_unchecked(settings, rounds)}"
-    report = Report(settings.name, settings.policy, target, decisions, check)
-    collect(report)
-    return Rewritten(module, report, rounds)
+    report = Report(settings.name, settings.policy, target, decisions, check, memory)
+    return Rewritten(module, report, rounds, budget)
+
+
+def budget_of(settings: Settings) -> Budget:
+    """A policy that asks for nothing gets nothing, and an enclosing decorator fits the device."""
+    is_idle = settings.is_nested or not Pipeline.of(settings.policy).acts
+    budget = settings.policy.memory_budget
+    return "off" if budget == "auto" and is_idle else budget
 
 
 def _kernels_of(target: Target) -> str:

@@ -8,8 +8,9 @@ import jax
 from jaxlib.mlir import ir
 
 from bf16lower import _compat
+from bf16lower._lowering.device_limit import device_limit
 from bf16lower_passes.ir.replica_groups import device_counts
-from bf16lower_passes.targets import HARDWARE, Target, detect_target
+from bf16lower_passes.targets import HARDWARE, Target, detect_target, has_early_cpu_backend
 
 
 def target_for(module: ir.Module, platform: str, devices: Sequence[Any]) -> Target:
@@ -30,6 +31,21 @@ def compiler_options(target: Target) -> dict[str, Any]:
     """For a program that we have changed. XLA's default spares older CPUs a lower clock."""
     name, bits = "xla_cpu_prefer_vector_width", HARDWARE[target].vector_bits
     return {name: bits} if bits and name not in os.environ.get("XLA_FLAGS", "") else {}
+
+
+def options_for_barriers(platform: str) -> dict[str, Any]:
+    """An early CPU backend would drop the barriers, and merge each recomputed op with its first."""
+    is_needed = platform == "cpu" and has_early_cpu_backend()
+    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if is_needed else {}
+
+
+def limit_for(
+    module: ir.Module, platform: str, devices: Sequence[Any], lowering_parameters: Any
+) -> int | None:
+    """The memory of each device. An export may run anywhere, and so has no limit."""
+    if _compat.is_for_export(lowering_parameters):
+        return None
+    return device_limit(platform, next(filter(None, devices), None), max(device_counts(module)))
 
 
 def _is_shared(module: ir.Module) -> bool:

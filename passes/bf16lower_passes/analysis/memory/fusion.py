@@ -32,6 +32,7 @@ def fuse(listing: Listing, hardware: Hardware) -> Kernels:
     reader: dict[Array, Step] = dict.fromkeys(listing.results, _SEVERAL)
     uses: Counter[Array] = Counter()
     summed: set[Array] = set()  # Read by a library's sum, which shares no op with another kernel.
+    in_rows: set[Array] = set()  # A sum along rows takes in all the arithmetic before it.
     kernels: set[Step] = set()
     for step in reversed(list(needed)):
         readers = [reader[array] for array in step.outputs if array in reader]
@@ -40,14 +41,19 @@ def fuse(listing: Listing, hardware: Hardware) -> Kernels:
             continue
         inputs, is_fused = needed[step], False
         is_summed = hardware.sums_by_library and _is_library_sum(step)
-        if step.kind in _FUSIBLE and len(step.outputs) == 1 and step.outputs[0] not in stored:
+        if step.kind == UPDATE and _is_folded(step) and step.outputs[0] not in stored:
+            is_fused = True
+        elif step.kind in _FUSIBLE and len(step.outputs) == 1 and step.outputs[0] not in stored:
             if step.outputs[0] in summed:
-                is_fused = is_summed = uses[step.outputs[0]] == 1 and _is_library_op(step)
-                is_fused = is_fused or _is_blank(step.outputs[0])
+                is_alone = uses[step.outputs[0]] == 1
+                is_summed = _is_library_op(step) and (is_alone or step.outputs[0] in in_rows)
+                is_fused = (is_summed and is_alone) or _is_blank(step.outputs[0])
             else:
                 is_fused = readers[0] is not _SEVERAL or _is_repeated(step)
         if is_summed:
             summed.update(inputs)
+            if step.outputs[0] in in_rows or (step.kind == SUM and _sums_rows(step)):
+                in_rows.update(inputs)
         if not is_fused:
             kernels.add(step)
             if step.kind in (COSTLY, BARRIER, VIEW):
@@ -91,10 +97,22 @@ def _with_reads(steps: Kernels, kernels: set[Step]) -> Kernels:
     return reads
 
 
+def _is_folded(update: Step) -> bool:
+    """XLA turns a scatter into zeros, which is then added to an array, into a scatter into that."""
+    node, users = update.node, update.outputs[0].value.users
+    is_sum = node is not None and node.role is Role.SCATTER_ADD and _is_blank(update.inputs[0])
+    return is_sum and len(users) == 1 and users[0].name == "add"
+
+
 def _is_library_sum(step: Step) -> bool:
     is_reduce = step.node is not None and step.node.name == "reduce" and len(step.outputs) == 1
     terms = step.inputs[0] if is_reduce else None
     return bool(terms and terms.value.dtype == "f32" and terms.size >= _FEWEST_LIBRARY_BYTES)
+
+
+def _sums_rows(step: Step) -> bool:
+    axes = step.node.attribute("dimensions") if step.node else ()
+    return list(axes) == [len(step.inputs[0].value.shape) - 1]
 
 
 def _is_library_op(step: Step) -> bool:

@@ -36,15 +36,15 @@ class Room:
         return 0 if self._budget == "min" else math.inf
 
     @property
-    def goal(self) -> float:
-        """The same, but no more than the program took as written: bf16 is not to cost memory."""
-        written = self._program.temporaries_as_written
-        is_worse = self._budget != "off" and self.peak > _SLACK * written + _SLACK_BYTES
-        return min(self.allowed, written if is_worse else math.inf)
+    def is_tight(self) -> bool:
+        """Whether it is short of room, or now needs more than it did as written."""
+        written = _SLACK * self._program.temporaries_as_written + _SLACK_BYTES
+        return self.is_short or (self._budget != "off" and self.peak > written)
 
     @property
-    def is_tight(self) -> bool:
-        return self.peak > self.goal
+    def goal(self) -> float:
+        """For a tight program. With no budget, take all that is to be had without more matmuls."""
+        return self.allowed if self.is_short else 0
 
     @property
     def largest_array(self) -> float:

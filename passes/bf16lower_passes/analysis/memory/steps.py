@@ -66,7 +66,18 @@ class Listing:
 def kind_of(node: Node) -> str:
     if kind := _KINDS.get(node.name):
         return kind
+    if node.name == "transpose" and _is_folded(node):
+        return VIEW
     return DEAR if node.role in _DEAR_ROLES else CHEAP if node.role in _CHEAP_ROLES else COSTLY
+
+
+def _is_folded(transpose: Node) -> bool:
+    """A matmul reads its weights, and writes its result, either way round."""
+    result = transpose.output
+    is_read = all(u.name == "dot_general" and u.inputs[1] is result for u in result.users)
+    return len(result.shape) == 2 and (
+        is_read or transpose.inputs[0].producer.name == "dot_general"
+    )
 
 
 def needed_steps(listing: Listing) -> list[Step]:
@@ -87,16 +98,17 @@ def is_table(step: Step) -> bool:
 
 
 def copied_operands(node: Node, operands: list[Array]) -> dict[int, int]:
-    """A CPU wants channels last, batch axes first, and a batched product's operands in f32."""
+    """A CPU wants channels last, batch axes first, and bf16 only in plain products of pairs."""
     if node.name == "convolution":
         numbers = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
         is_in_order = numbers.input_feature_dimension == len(node.output.shape) - 1
         return {} if is_in_order else {0: operands[0].size}
     copied = {}
     batches = contraction.dot_axes(node).batch if node.name == "dot_general" else ()
+    is_odd = batches and contraction.extent(node).k % 2
     for side, batch in enumerate(batches):
-        is_widened = operands[side].value.dtype == "bf16"
-        if batch and (is_widened or batch != list(range(len(batch)))):
+        is_widened = operands[side].value.dtype == "bf16" and bool(batch or is_odd)
+        if is_widened or batch != list(range(len(batch))):
             copied[side] = operands[side].size * (1 + is_widened)
     return copied
 

@@ -5,9 +5,11 @@ from collections import defaultdict
 from bf16lower_passes.analysis.memory.liveness import Liveness
 from bf16lower_passes.analysis.memory.steps import Array
 from bf16lower_passes.budgets import Budget
+from bf16lower_passes.decisions import Source
 from bf16lower_passes.footprint import Footprint, Held
 from bf16lower_passes.ir import locations
 
+_Sources = tuple[Source | None, Source | None]
 _POINTS, _MOST_HELD, _MOST_PLACED = 120, 8, 400
 
 
@@ -33,7 +35,7 @@ def _curve(liveness: Liveness) -> tuple[int, ...]:
 
 
 def _largest(arrays: list[Array]) -> tuple[Held, ...]:
-    groups: defaultdict[tuple[object, ...], list[Array]] = defaultdict(list)
+    groups: defaultdict[tuple[str, str, _Sources], list[Array]] = defaultdict(list)
     for array in sorted(arrays, key=lambda array: -array.size)[:_MOST_PLACED]:
         node = array.value.producer
         spelled = f"{array.value.dtype}[{','.join(map(str, array.value.shape))}]"
@@ -42,5 +44,5 @@ def _largest(arrays: list[Array]) -> tuple[Held, ...]:
     for (spelled, op, sources), members in groups.items():
         scopes = {locations.scope_of(array.value.producer.op.location) for array in members}
         scope, size = scopes.pop() if len(scopes) == 1 else "", sum(a.size for a in members)
-        found.append(Held(spelled, len(members), size, op, scope, *sources))  # type: ignore[arg-type, misc]
+        found.append(Held(spelled, len(members), size, op, scope, *sources))
     return tuple(sorted(found, key=lambda held: -held.bytes)[:_MOST_HELD])

@@ -15,7 +15,7 @@ def large_region(program: Program, large: Value) -> set[Node]:
             for value in (*node.inputs, *node.outputs)
             if 2 * value.size >= large.size
             and value.producer.block is node.block
-            and splits(program, value.producer)
+            and (value.producer.name == "scatter" or splits(program, value.producer))
             for other in (value.producer, *value.users)
         ]
 

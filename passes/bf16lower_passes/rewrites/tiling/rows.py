@@ -12,6 +12,8 @@ from bf16lower_passes.rewrites.tiling.loop import Grid, TileLoop
 from bf16lower_passes.rewrites.tiling.recipe import Instruction, Part, Recipe
 from bf16lower_passes.rewrites.tiling.splitting import Split, splits
 
+ALIGNED = 128  # A matmul's kernels want its axes to be multiples of this.
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -68,10 +70,12 @@ class Tiling:
         self.replace_exits(program, place, totals, followers)
         return totals
 
-    def step_for(self, share: float) -> int:
+    def step_for(self, share: float, multiple: int = 1) -> int:
         """How many units are about that share of the whole, if possible with none left over."""
-        least = max(1, math.ceil(share * self.units - 1e-9))
-        return next((step for step in range(least, 2 * least) if self.units % step == 0), least)
+        multiple = multiple if share * self.units >= multiple else 1
+        least = max(1, math.ceil(share * self.units / multiple - 1e-9)) * multiple
+        fitting = (step for step in range(least, 2 * least, multiple) if self.units % step == 0)
+        return min(next(fitting, least), self.units)
 
     def _recipe(self) -> Recipe:
         recipe: Recipe = {}

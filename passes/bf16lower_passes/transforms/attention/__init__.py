@@ -195,8 +195,8 @@ def _lay_out(
     middle = len(axes.batch[0]) + len(axes.free[0])
     sides = range(len(axes.batch[0]), middle), range(middle, len(shape))
     left, right = (max(side, key=shape.__getitem__) for side in sides)
-    why = "there are too few of them for tiles to pay"
-    short = _whole("attention-short", why, 'set memory_budget to a size, or to "min"')
+    remedy = 'set memory_budget to a size, or to "min"'
+    short = _whole("attention-short", "there are too few of them for tiles to pay", remedy)
     is_long = is_worth_tiling(local, (shape[left], shape[right]), tiles)
     if not is_long and not (fuser and fuser.is_worthwhile(Grid(local, left, right, {}))):
         return short

@@ -46,7 +46,7 @@ def _plans(program: Program, liveness: Liveness, room: Room, work: Work) -> dict
                 left = max(allowed - (live - step.scratch), allowed / 4)
                 step.scratch = max(fit(body, left) for body in bodies_of(step.node))
         planner = Planner(program, liveness, block, work)
-        if planner.peak > allowed and (trial := planner.best(allowed, room.is_short)):
+        if planner.peak > allowed and (trial := planner.best(allowed, room)):
             plans[block] = trial
             return trial.peak
         return planner.peak

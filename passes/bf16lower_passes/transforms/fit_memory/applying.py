@@ -38,7 +38,7 @@ def apply(program: Program, block: Block, replay: Replay) -> list[Node]:
         values.update(zip(step.outputs, made, strict=True))
     for node, pairs in rewired:
         rewire(program, node, pairs)
-    for node in (step.node for step in reversed(replay.originals) if step not in needed):
-        if node and not any(value.users for value in results_of(program, node)):
+    for node in (s.node for s in reversed(replay.originals) if s.node and s not in needed):
+        if not any(value.users for value in results_of(program, node)):
             program.erase(node)
     return copied

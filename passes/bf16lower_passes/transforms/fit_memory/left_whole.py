@@ -1,11 +1,11 @@
 """Say why each large value at the peak is still held whole, and what would change that."""
 
 from bf16lower_passes.analysis.memory import Liveness
-from bf16lower_passes.analysis.memory.steps import Array
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.budgets import byte_size
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import FitMemory
+from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.shardings import MANUAL
 from bf16lower_passes.rewrites.copies import is_repeatable
 from bf16lower_passes.targets import HARDWARE
@@ -22,14 +22,12 @@ def explain_large_values(program: Program, options: FitMemory, was_short: bool) 
         least = max(least, HARDWARE[options.target].large_bytes)
     for array in liveness.alive_at_peak() if liveness.temporaries >= least else ():
         if array.size >= least and array.maker and array.maker.node:
-            why, remedy = _why(program, array, was_short)
+            why, remedy = _why(program, array.maker.node, was_short)
             text = f"its result of {byte_size(array.size)} is held whole, since {why}"
             program.record("kept", array.maker.node, Reason("held-whole", text, remedy))
 
 
-def _why(program: Program, array: Array, was_short: bool) -> tuple[str, str]:
-    node = array.maker and array.maker.node
-    assert node is not None
+def _why(program: Program, node: Node, was_short: bool) -> tuple[str, str]:
     if not was_short:
         return "no budget is exceeded", 'set memory_budget to a size, or to "min"'
     if not is_repeatable(program, node):

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bf16lower_passes.analysis.host_memory import host_values
-from bf16lower_passes.analysis.memory import Liveness, Work
+from bf16lower_passes.analysis.memory import Liveness, Room, Work
 from bf16lower_passes.analysis.memory.steps import Array, needed_steps
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Block
+from bf16lower_passes.rewrites.copies import has_repeats
 from bf16lower_passes.transforms.fit_memory.replay import Plan, Replay, replay
 from bf16lower_passes.transforms.fit_memory.tape import Tape
 
@@ -30,16 +31,20 @@ class Planner:
         self._liveness, self._work = liveness, work
         self.peak = liveness.simulate(liveness.listing(block)).peak
         self._tape = Tape(program, liveness.listing(block), self.peak)
+        self._has_repeats = has_repeats(program, block)
         self._on_host = program.analysis(host_values)
 
-    def best(self, allowed: float, may_repeat_work: bool) -> Trial | None:
+    def best(self, allowed: float, room: Room) -> Trial | None:
         """If none fits, the one that comes nearest. None if no plan gains anything."""
         found = self._try(Plan())
         if found.peak > allowed and self._tape.saved:
             families = [self._rebuilding()]
-            if may_repeat_work and families[0](_MOST_DEGREES).peak > allowed:
+            if room.is_short and families[0](_MOST_DEGREES).peak > allowed:
                 families += map(self._recomputing, self._stretch_counts())
             ends = {family: family(_MOST_DEGREES) for family in families}
+            if self._has_repeats:  # Work is done a third time only to halve the memory, or to fit.
+                bar = max(allowed, ends[families[0]].peak - room.peak / 2)
+                ends = {f: t for f, t in ends.items() if f is families[0] or t.peak <= bar}
             goal = max(allowed, _NEGLIGIBLE * min(trial.peak for trial in ends.values()))
             if found.peak > goal:
                 fitting = (family for family, trial in ends.items() if trial.peak <= goal)

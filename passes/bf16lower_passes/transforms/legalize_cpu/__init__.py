@@ -1,9 +1,5 @@
 """--bf16-legalize-cpu: put ops into the forms that XLA's CPU backend runs well."""
 
-import re
-
-from jaxlib.version import __version__ as jaxlib_version
-
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import LegalizeCpu
@@ -13,21 +9,20 @@ from bf16lower_passes.ir.op_table import HALF, VIEWS, Role
 from bf16lower_passes.ir.walks import downstream, origin, with_roles
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.rewrites.retype import retype
-from bf16lower_passes.targets import HARDWARE
+from bf16lower_passes.targets import HARDWARE, has_early_cpu_backend
 from bf16lower_passes.transforms.legalize_cpu.dots import choose_kernels
 from bf16lower_passes.transforms.legalize_cpu.lookups import look_up_in_bf16
 from bf16lower_passes.transforms.legalize_cpu.pooling import unroll_pooling
 from bf16lower_passes.transforms.legalize_cpu.sums import fuse_sums
 from bf16lower_passes.transforms.legalize_cpu.transposed_operands import transpose_the_smaller
 
-_CPU_DOTS_NEED_BARRIERS = tuple(map(int, re.findall(r"\d+", jaxlib_version)[:3])) < (0, 12, 1)
 _FEWEST_ELEMENTS = 2**14
 _MOST_UNROLLED_ROWS = 16
 _SLICINGS = ("dynamic_slice", "dynamic_update_slice")
 
 
 def run(program: Program, options: LegalizeCpu) -> None:
-    is_fenced = options.barriers == "on" or (options.barriers == "auto" and _CPU_DOTS_NEED_BARRIERS)
+    is_fenced = options.barriers == "on" or (options.barriers == "auto" and has_early_cpu_backend())
     transpose_the_smaller(program)
     unroll_pooling(program, is_fenced)
     fuse_sums(program)

@@ -12,7 +12,13 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.walks import walk
-from bf16lower_passes.rewrites.copies import copy_ops, is_repeatable, ops_behind, record_recomputed
+from bf16lower_passes.rewrites.copies import (
+    copy_ops,
+    is_repeatable,
+    ops_behind,
+    record_recomputed,
+    repeat_ops,
+)
 from bf16lower_passes.rewrites.loops import counted_loop
 from bf16lower_passes.rewrites.stacks import (
     Stack,
@@ -23,7 +29,7 @@ from bf16lower_passes.rewrites.stacks import (
     stacks_of,
     write_row,
 )
-from bf16lower_passes.rewrites.tiling.steps import apply, integer, owner_of
+from bf16lower_passes.rewrites.tiling.steps import apply, integer
 
 
 @dataclass(frozen=True)
@@ -41,10 +47,10 @@ class Chunks:
     def of(cls, program: Program, loop: Node) -> "Chunks | None":
         body = loop.regions[1]
         stacks = [stack for stack in stacks_of(program, body) if stack.reads]
-        readers = {owner_of(program, link) for stack in stacks for link in stack.links[1:]}
-        if len(readers) != 1:
+        readers = {read.block.owner for stack in stacks for read in stack.reads}
+        if len(readers) != 1 or (backward := readers.pop()) is None:
             return None
-        (backward,), trips = readers, stacks[0].write.output.shape[0]
+        trips = stacks[0].write.output.shape[0]
         is_reversed = program.scalars.trip_count(backward) == trips and all(
             read.block is backward.regions[1] and order == (trips - 1 - s.order[0], -s.order[1])
             for s in stacks
@@ -115,7 +121,7 @@ class Chunks:
         inside, number, links = counted_loop(program, place, steps, starts + blanks)
         copies = _invariants(self.forward)
         copies.update(zip(self.carried, (link.outputs[1] for link in links), strict=False))
-        copy_ops(program, inside, self.ops, copies)
+        repeat_ops(program, inside, self.ops, copies)
         for link, value in zip(links, self.carried, strict=False):
             yielded = value.producer.inputs[1]
             program.set_input(link, 1, copies.get(yielded, yielded))

@@ -8,13 +8,15 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, VIEWS, Role
-from bf16lower_passes.ir.walks import origin
-from bf16lower_passes.rewrites.copies import rewire
-from bf16lower_passes.rewrites.tiling.rows import Tiling
+from bf16lower_passes.ir.walks import origin, walk
+from bf16lower_passes.rewrites.copies import copy_ops, ops_behind, rewire
+from bf16lower_passes.rewrites.tiling.one_hot import scatter_as_one_hot
+from bf16lower_passes.rewrites.tiling.rows import ALIGNED, Tiling
 
 _SMALLEST_COPY = 2**24
 _SLICE_BYTES = 2**21
-_LARGE_SHARE = 1 / 3  # Of the room for temporaries.
+_LIGHT, _MOST_REBUILT = ELEMENTWISE | {Role.LAYOUT, Role.COMPARE}, 48
+_LARGE_SHARE = 1 / 6  # Of the peak.
 _REASON = Reason("weights-sliced", "its weights are cast a slice at a time, and have no whole copy")
 
 
@@ -22,7 +24,7 @@ def cast_in_slices(program: Program, products: Callable[[], list[Node]], room: R
     if not any(_is_large_copy(node.output) for node in program.with_role(Role.CAST)):
         return
     found = [(n, v) for n in products() for v in n.inputs if _is_large_copy(v)]
-    least = _LARGE_SHARE * max(room.goal, room.largest_array if room.is_short else 0)
+    least = 2 * room.largest_array if room.is_short else _LARGE_SHARE * room.peak
     for product, weights in found if room.is_tight else ():
         if product.outputs and whole_bytes(weights) >= max(least, whole_bytes(product.output) / 2):
             _slice(program, product, weights)
@@ -37,40 +39,42 @@ def _is_large_copy(value: Value) -> bool:
 
 
 def _slice(program: Program, product: Node, weights: Value) -> None:
-    place, views, value = Place.before(product), [], weights
-    while (node := value.producer).role is not Role.ARGUMENT:
-        views.append(node)
-        value = node.inputs[0]
-    own: list[Node] = []
-    for node in reversed(views):
-        if node.role is not Role.LINK:
-            own.append(program.clone(place, node, [value], [node.output.handle.type]))
+    views = walk([weights], lambda value: value.producer.inputs[:1])
+    place, value, own = Place.before(product), views[-1], []
+    for view in reversed(views[:-1]):
+        if view.producer.role is not Role.LINK:
+            own.append(program.clone(place, view.producer, [value], [view.handle.type]))
             value = own[-1].output
-    axis = max(range(len(value.shape)), key=value.shape.__getitem__)
     rewire(program, product, [(weights, value)])
+    axis = max(range(len(value.shape)), key=value.shape.__getitem__)
+    tiling = Tiling.along(program, [*own, product], value, axis)
     (other,) = (each for each in product.inputs if each is not value)
-    # Where the other operand is cut too, so is what only it is made from.
-    choices = ([*_private_ops(other), *own, product], [*own, product])
-    if tiling := next(
-        filter(None, (Tiling.along(program, ops, value, axis) for ops in choices)), None
-    ):
+    if tiling and None not in tiling.splits[product].inputs and whole_bytes(other) > _SLICE_BYTES:
+        rebuilt = _private_copy(program, product, other)
+        tiling = Tiling.along(program, [*own, *rebuilt, product], value, axis) or tiling
+    if tiling:
         program.record("rewritten", product, _REASON)
-        tiling.apply(program, tiling.step_for(_SLICE_BYTES / whole_bytes(weights)))
-    program.erase_unused([weights])
+        tiling.apply(program, tiling.step_for(_SLICE_BYTES / whole_bytes(weights), ALIGNED))
+    program.erase_unused([weights, other])
 
 
-def _private_ops(value: Value) -> list[Node]:
-    """The elementwise ops and views that lead only to `value`'s reader, in order."""
-    found, values = [], [value]
-    for each in values:
-        node = each.producer
-        is_light = node.role in ELEMENTWISE | {Role.LAYOUT, Role.COMPARE}
-        if (
-            is_light
-            and len(each.users) == 1
-            and each.size == value.size
-            and each.block is value.block
-        ):
-            found.append(node)
-            values += node.inputs
-    return found[::-1]
+def _private_copy(program: Program, reader: Node, value: Value) -> list[Node]:
+    """Give `reader` elementwise ops of its own for `value`, which then need not exist whole."""
+
+    def is_light(each: Value) -> bool:
+        return (
+            each.size == value.size and each.block is value.block and each.producer.role in _LIGHT
+        )
+
+    def chain() -> list[Value]:
+        found = walk([value], lambda each: each.producer.inputs if is_light(each) else ())
+        return found if len(found) <= _MOST_REBUILT else [value]
+
+    for scatter in [v.producer for v in chain()[1:] if v.producer.role is Role.SCATTER_ADD]:
+        scatter_as_one_hot(program, scatter)
+    sources = [each for each in chain() if not is_light(each)]
+    ops, _ = ops_behind(program, reader.block, [value], sources)
+    copies: dict[Value, Value] = {}
+    copy_ops(program, Place.before(reader), ops, copies)
+    rewire(program, reader, copies.items())
+    return [copy.producer for copy in copies.values()]

@@ -9,7 +9,7 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.rewrites.anchors import Anchors
-from bf16lower_passes.rewrites.copies import copy_ops, ops_behind, record_recomputed
+from bf16lower_passes.rewrites.copies import has_repeats, ops_behind, record_recomputed, repeat_ops
 from bf16lower_passes.rewrites.stacks import (
     Fetch,
     Stack,
@@ -22,7 +22,7 @@ from bf16lower_passes.targets import Target
 from bf16lower_passes.transforms.shrink_layers.chunks import Chunks
 
 _SMALLEST_SHARE = 0.002  # Of the peak, for a loop's stacks to be worth any work.
-_LEAST_GAIN = 0.9
+_LEAST_GAIN = 0.1
 _MOST_DEGREES = 32
 
 
@@ -53,7 +53,9 @@ def restack(program: Program, target: Target, room: Room) -> bool:
         is_inside = any(block.owner in chosen for block in loop.block.enclosing())
         if excess > 0 and is_held and not is_inside and size > _SMALLEST_SHARE * room.peak:
             choice = _choose(program, liveness, work, stacks, size - excess)
-            if choice.size < _LEAST_GAIN * size or choice.size <= size - excess:
+            # Work is done a third time only to halve the memory, or to meet the budget.
+            least = room.peak / 2 if has_repeats(program, loop.regions[1]) else _LEAST_GAIN * size
+            if size - choice.size >= min(least, excess):
                 chosen[loop], excess = choice, excess - size + choice.size
     for loop, choice in chosen.items():
         if choice.kept is not None:
@@ -88,7 +90,7 @@ def _choose(
 
     first = keeping(anchors.anchors | unavoidable)
     row, now = row_bytes(first), row_bytes(saved)
-    order = anchors.cheapest_first(set(first) - unavoidable, set(first), work)
+    order = anchors.cheapest_first([a for a in first if a not in unavoidable], set(first), work)
     choices = []
     for count in sorted({len(order) * n // _MOST_DEGREES for n in range(_MOST_DEGREES + 1)}):
         kept = keeping(set(first).difference(order[:count]) | unavoidable)
@@ -98,7 +100,7 @@ def _choose(
         carry, row = sum(map(liveness.size_of, chunks.carried)), min(row, now)
         steps = round(math.sqrt(trips * carry / row))
         size = (trips / max(steps, 1) + 1) * carry + steps * row + now
-        if steps > 1 and size < _LEAST_GAIN**2 * min(choice.size for choice in choices):
+        if steps > 1 and size < (1 - 2 * _LEAST_GAIN) * min(choice.size for choice in choices):
             choices.append(_Choice(size, choices[0].kept if row < now else None, steps))
     return min(choices, key=lambda choice: max(choice.size, allowed))
 
@@ -111,11 +113,11 @@ def _stack_only(program: Program, loop: Node, kept: frozenset[Value], work: Work
     def rebuild(place: Place, values: list[Value], fetch: Fetch) -> list[Value]:
         ops, sources = ops_behind(program, body, values, kept)
         copies = {value: fetch(value) for value in sources}
-        copy_ops(program, place, ops, copies)
+        repeat_ops(program, place, ops, copies)
         for node in ops:
             record_recomputed(program, node, work.flops(node) * runs)
         return [copies[value] for value in values]
 
-    text = f"it stacks {len(kept)} values in place of {len(stacks)}; its backward loop rebuilds the rest"
+    text = "it stacks less, and its backward loop computes the rest again"
     program.record("rewritten", loop, Reason("restacked", text))
     recompute_stacked(program, stacks, [s for s in stacks if s.saved not in kept], rebuild)

@@ -6,6 +6,7 @@ from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.rewrites.copies import record_recomputed
 from bf16lower_passes.rewrites.stacks import stacks_of
 from bf16lower_passes.rewrites.tiling.loop import Grid
 from bf16lower_passes.rewrites.tiling.region import Region, makes_scores
@@ -40,6 +41,9 @@ def tile_wide_layers(program: Program, products: list[Node], room: Room) -> None
             )
             text = f"its wide result is computed {rows:,} rows at a time, and is not stored"
             program.record("rewritten", head, Reason("layer-tiled", text))
+            if len(region.roots) > 1:  # Else it has no gradient.
+                runs = program.scalars.trips(head.block)[0]
+                record_recomputed(program, head, contraction.extent(head).flops * runs)
             tile(program, region, layout)
 
 

@@ -22,12 +22,12 @@ from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import downstream, with_roles
 from bf16lower_passes.rewrites.join_shard_maps import join_with_backward
 from bf16lower_passes.rewrites.tiling.large_regions import large_region, with_ops_between
+from bf16lower_passes.rewrites.tiling.one_hot import scatter_as_one_hot
 from bf16lower_passes.rewrites.tiling.rows import Tiling
 from bf16lower_passes.rewrites.tiling.splitting import splits
 from bf16lower_passes.targets import HARDWARE, Hardware
 from bf16lower_passes.transforms.tile_logits.large_sums import add_in_slices
 from bf16lower_passes.transforms.tile_logits.on_devices import run_on_each_device
-from bf16lower_passes.transforms.tile_logits.one_hot import scatter_as_one_hot
 from bf16lower_passes.transforms.tile_logits.row_lookups import batch_by_rows
 
 FEWEST_TILES = 4
@@ -52,7 +52,7 @@ class _Sizes:
         return self.hardware.fewest_tile_rows if self.largest == math.inf else _FEWEST_ROWS
 
     def rows(self, size: Extent) -> int:
-        """With fewer rows than `k`, adding up the weights' gradient takes longer than the logits."""
+        """With fewer rows than `k`, a tile is smaller than the gradient that it adds to."""
         usual = min(self.hardware.tile_rows, size.m // FEWEST_TILES)
         rows = max(usual, min(size.k, size.m // (2 * FEWEST_TILES)))
         return int(min(rows, max(self.largest / 4 / size.n, self.hardware.fewest_tile_rows // 4)))

@@ -4,7 +4,7 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import VIEWS, Role
 from bf16lower_passes.ir.walks import origin
-from bf16lower_passes.rewrites.tiling.rows import Tiling
+from bf16lower_passes.rewrites.tiling.rows import ALIGNED, Tiling
 
 _SLICE_ELEMENTS = 2**20
 
@@ -27,7 +27,7 @@ def _slice(program: Program, add: Node) -> None:
         return
     axis = max(range(len(part.shape)), key=part.shape.__getitem__)
     if tiling := Tiling.along(program, ops, part, axis):
-        step = tiling.step_for(_SLICE_ELEMENTS / part.size)
+        step = tiling.step_for(_SLICE_ELEMENTS / part.size, ALIGNED)
         (joined,) = tiling.apply(program, step, onto=[held])
         program.replace(add.output, joined)
         program.erase(add)

@@ -39,8 +39,10 @@ def scatter_as_one_hot(program: Program, node: Node) -> None:
         flat = program.reshape(place, value, [indices.shape[axis] for axis in long])
         return program.broadcast(place, flat, table.shape, [batching[axis] for axis in long])
 
-    along = {"iota_dimension": ir.IntegerAttr.get(ir.IntegerType.get_signless(64), indexed[0])}
-    classes = program.create(place, "iota", [], [tensor(table.shape, indices.dtype)], along).output
+    along = {"iota_dimension": ir.IntegerAttr.get(ir.IntegerType.get_signless(64), 0)}
+    row = [tensor([table.shape[indexed[0]]], indices.dtype)]
+    counted = program.create(place, "iota", [], row, along).output
+    classes = program.broadcast(place, counted, table.shape, indexed)
     equal = {"comparison_direction": stablehlo.ComparisonDirectionAttr.get("EQ")}
     compared, flags = [classes, along_rows(indices)], [tensor(table.shape, "i1")]
     is_label = program.create(place, "compare", compared, flags, equal).output

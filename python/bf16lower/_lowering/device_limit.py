@@ -1,0 +1,65 @@
+"""How much memory a program may take on each device, for `memory_budget="auto"`."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.errors import JaxRuntimeError
+
+from bf16lower import _compat
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+# What Python, the compiler and the data take of a machine's memory: the larger of these.
+_RESERVED_BYTES, _RESERVED_SHARE = 2**30, 0.1
+
+
+def device_limit(platform: str, device: Any, count: int) -> int | None:
+    """For a program on `count` devices like `device`, if that is known. None for no limit.
+
+    It is what the device has in all, and not what is free, so every run gets the same program.
+    """
+    if platform == "cpu":
+        total = host_bytes()
+        usable = max(total - max(_RESERVED_BYTES, _RESERVED_SHARE * total), total / 4)
+        limit = int(usable) // min(count, jax.local_device_count("cpu"))
+    else:
+        limit = _stated_limit(device)
+    if count > 1 and jax.process_count() > 1:
+        limit = int(_compat.first_to_say(f"bf16lower/memory/{platform}/{count}", str(limit)))
+    return limit or None
+
+
+def _stated_limit(device: Any) -> int:
+    """A device of another process tells nothing, so one of ours of that kind stands in."""
+    kind = getattr(device, "device_kind", None)
+    alike = (
+        d for d in jax.local_devices() if d.platform != "cpu" and kind in (None, d.device_kind)
+    )
+    with contextlib.suppress(JaxRuntimeError, StopIteration):
+        return int((next(alike).memory_stats() or {}).get("bytes_limit", 0))
+    return 0
+
+
+def host_bytes() -> int:
+    """The machine's memory, or the least that this process's cgroups allow."""
+    import psutil  # Only here, so that a bare checkout runs on an accelerator with jax alone.
+
+    limits = [psutil.virtual_memory().total]
+    for file in _limit_files():
+        with contextlib.suppress(OSError, ValueError):  # It may be missing, or say "max".
+            limits.append(int(file.read_text()))
+    return int(min(limits))
+
+
+def _limit_files() -> Iterator[Path]:
+    """Those of our own cgroup and its parents, in version 2 or 1."""
+    with contextlib.suppress(OSError, ValueError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers == "" or "memory" in controllers.split(","):
+                name = "memory.limit_in_bytes" if controllers else "memory.max"
+                own = Path(path.lstrip("/"))
+                yield from (_CGROUPS / controllers / each / name for each in (own, *own.parents))

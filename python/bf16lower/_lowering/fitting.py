@@ -1,0 +1,102 @@
+"""Rewrite a function until it fits its memory budget. The compiler has the last word."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jax.errors import JaxRuntimeError
+
+from bf16lower._lowering.rewriting import Rewritten
+from bf16lower_passes.budgets import Budget
+from bf16lower_passes.decisions import OVER_BUDGET
+from bf16lower_passes.footprint import Footprint
+
+_MOST_TIGHTENINGS = 3
+_REFUSED_SHARE = 1.25  # Of the room: what a program is taken to need, if the compiler refuses it.
+_SURELY_OVER = 2  # An estimate of so many times the room is not worth compiling.
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """Who can say what a rewritten function really takes. By default, nobody."""
+
+    # Gives the bytes of its arguments and of its temporaries, or None. May raise `MemoryError`.
+    measure: Callable[[Rewritten], tuple[int, int] | None] = lambda _: None
+    surely_fits: float = 0.9  # The share of a device up to which an estimate is trusted.
+    margin: float = 0.9  # The share of the room that a plan aims for.
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    rewritten: Rewritten
+    estimate: Footprint
+    memory: Footprint  # The compiler's figures, if it has given any.
+
+
+def fitted(
+    rewrite: Callable[[Budget], Rewritten],
+    budget: Budget,
+    limit: Callable[[], int | None],
+    compiler: Compiler = Compiler(),
+) -> Rewritten:
+    """`limit` gives the device's own."""
+    roomy = rewrite("auto" if isinstance(budget, int) else budget)
+    estimate = roomy.report.memory
+    allowed = budget if isinstance(budget, int) else limit() if budget == "auto" else None
+    if allowed is None or estimate is None:
+        return roomy
+    room = allowed - estimate.arguments
+    if budget == "auto" and estimate.temporaries <= compiler.surely_fits * room:
+        return roomy
+    is_near = estimate.temporaries <= _SURELY_OVER * room
+    attempts = [_attempt(roomy, estimate, compiler if is_near else Compiler(), room)]
+    for number in range(1 + _MOST_TIGHTENINGS):
+        last = attempts[-1]
+        if last.memory.total <= allowed or last.rewritten.budget == "min":
+            break
+        share = (allowed - last.memory.arguments) / max(last.memory.temporaries, 1)
+        aim = int(compiler.margin * share * last.estimate.temporaries)
+        is_least = aim <= 0 or number == _MOST_TIGHTENINGS or last.estimate.shortfall() is not None
+        tighter = rewrite("min" if is_least else estimate.arguments + aim)
+        if tighter.report.memory is None:  # The passes have failed, and have said so.
+            break
+        attempts.append(_attempt(tighter, tighter.report.memory, compiler, room))
+    return _reported(min(attempts, key=lambda each: max(each.memory.total, allowed)), allowed)
+
+
+def compiled_sizes(computation: Any) -> tuple[int, int] | None:
+    """For `Compiler.measure`. JAX keeps the executable, so the call does not compile it again."""
+    try:
+        used = computation.compile().memory_analysis()
+    except (JaxRuntimeError, NotImplementedError) as error:
+        if "RESOURCE_EXHAUSTED" in str(error):  # A TPU's compiler refuses what does not fit.
+            raise MemoryError from None
+        return None
+    if used is None:
+        return None
+    held = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
+    return int(held), int(used.temp_size_in_bytes)
+
+
+def _attempt(rewritten: Rewritten, estimate: Footprint, compiler: Compiler, room: int) -> _Attempt:
+    try:
+        sizes = compiler.measure(rewritten)
+    except MemoryError:
+        guess = int(_REFUSED_SHARE * max(room, estimate.temporaries))
+        return _Attempt(rewritten, estimate, dataclasses.replace(estimate, temporaries=guess))
+    if sizes is None:
+        return _Attempt(rewritten, estimate, estimate)
+    memory = dataclasses.replace(
+        estimate, arguments=sizes[0], temporaries=sizes[1], is_compiled=True
+    )
+    return _Attempt(rewritten, estimate, memory)
+
+
+def _reported(attempt: _Attempt, allowed: int) -> Rewritten:
+    """With the user's budget, in place of the one that the passes aimed for."""
+    report, memory = attempt.rewritten.report, dataclasses.replace(attempt.memory, budget=allowed)
+    decisions = [each for each in report.decisions if each.code != OVER_BUDGET]
+    decisions += filter(None, [memory.shortfall()])
+    report = dataclasses.replace(report, memory=memory, decisions=tuple(decisions))
+    return dataclasses.replace(attempt.rewritten, report=report)
