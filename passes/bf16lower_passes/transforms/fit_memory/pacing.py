@@ -1,0 +1,111 @@
+"""Hold steps back, so that XLA runs them in the order of a plan.
+
+It would merge a copy with its original, or run it at once. So after each costly step comes a
+barrier, which ties what the next steps read from earlier to that step's result, the *clock*.
+"""
+
+from bf16lower_passes.analysis.memory.steps import BARRIER, COSTLY, Array, Listing, Step, is_table
+from bf16lower_passes.ir.nodes import Value
+from bf16lower_passes.ir.op_table import COLLECTIVES
+
+_SOON = 2  # An array is recent if at most this many costly steps have run since its last use.
+
+
+class Pacer:
+    """Collects the steps of a plan. An array is named as it was made, before any barrier."""
+
+    def __init__(self, small: float, on_host: set[Value]) -> None:
+        self._small, self._on_host = small, on_host
+        self._steps: list[Step] = []
+        self._now = 0  # This and the next two count costly steps.
+        self._made: dict[Array, int] = {}
+        self._used: dict[Array, int] = {}
+        self._passed: dict[Array, Array] = {}  # Each clock, as it came out of its last barrier.
+        self._unread: Array | None = None  # The clock, or a view of it, if nothing has read that.
+        self._barrier = Step(None, BARRIER, [])
+        self._clocks: list[Array] = []
+        self._tied: dict[Array, Array] = {}
+        self._group: list[Step] = []  # The steps after that barrier.
+
+    def is_recent(self, array: Array) -> bool:
+        return self._now - self._used.get(array, self._made[array]) <= _SOON
+
+    def use(self, array: Array) -> None:
+        self._used[array] = self._now
+
+    def latest(self, array: Array) -> Array:
+        """XLA drops a clock from its barrier, unless it is read from there."""
+        return self._passed.get(array, array)
+
+    def tie(self, array: Array) -> Array:
+        """`array`, as it comes out of the barrier after the last costly step."""
+        maker, source = array.maker, self.latest(array)
+        is_movable = array.value.dtype and array.value not in self._on_host
+        if (
+            not self._clocks
+            or array in self._clocks
+            or not is_movable
+            or (maker and is_table(maker))
+        ):
+            return source
+        if array not in self._tied:
+            if self._made.get(array) == self._now:  # Only a constant can move before the barrier.
+                if maker is None or maker.inputs:
+                    return source
+                self._steps.append(early := Step(maker.node, maker.kind, []))
+                early.outputs.append(source := Array(array.value, array.size, early))
+            self._tied[array] = self._pass(source)
+        return self._tied[array]
+
+    def add(self, like: Step, inputs: list[Array]) -> Step:
+        step = Step(like.node, like.kind, inputs, [], like.scratch, like.copied)
+        step.outputs = [Array(array.value, array.size, step) for array in like.outputs]
+        self._made.update(dict.fromkeys(step.outputs, self._now))
+        self._group.append(step)
+        if self._unread and self.latest(self._unread) in inputs:
+            is_view = len(inputs) == len(step.outputs) == 1 and len(inputs[0].value.users) == 1
+            self._unread = step.outputs[0] if is_view and step.kind != COSTLY else None
+        if clock := self._clock_of(step):
+            self._end_group()
+            # A weight's gradient waits one step more, until the weight has been read for the last
+            # time. Its update can then be written over it.
+            self._clocks = [*filter(None, [self._unread]), clock]
+            self._passed.update((each, self._pass(self.latest(each))) for each in self._clocks)
+            self._unread, self._now = clock, self._now + 1
+        return step
+
+    def finish(self, results: list[Array]) -> Listing:
+        skipped = self._end_group()
+        return Listing(self._steps, [skipped.get(array, array) for array in results])
+
+    def _pass(self, array: Array) -> Array:
+        barrier = self._barrier
+        barrier.inputs.append(array)
+        barrier.outputs.append(Array(array.value, array.size, barrier))
+        return barrier.outputs[-1]
+
+    def _clock_of(self, step: Step) -> Array | None:
+        """The result for which later steps wait. They do not wait for a collective."""
+        if step.kind != COSTLY or step.node is None or step.node.role in COLLECTIVES:
+            return None
+        if max((array.size for array in (*step.inputs, *step.outputs)), default=0) < self._small:
+            return None
+        made = [
+            array
+            for array in step.outputs
+            if array.value.dtype and array.value.users and array.value not in self._on_host
+            if not array.value.producer.is_invariant
+        ]
+        return max(made, key=lambda array: array.size, default=None)
+
+    def _end_group(self) -> dict[Array, Array]:
+        """A barrier that ties nothing is left out. Returns what then stands for its results."""
+        barrier = self._barrier
+        skipped = {} if self._tied else dict(zip(barrier.outputs, barrier.inputs, strict=True))
+        if skipped:
+            self._passed.update((clock, skipped[self._passed[clock]]) for clock in self._clocks)
+            for step in self._group:
+                step.inputs = [skipped.get(array, array) for array in step.inputs]
+        self._steps += [barrier] * bool(self._tied) + self._group
+        self._barrier, self._tied, self._group = Step(None, BARRIER, []), {}, []
+        return skipped
