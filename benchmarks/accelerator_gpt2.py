@@ -21,22 +21,24 @@ from accelerators import (
     deviceless_parser,
 )
 from bf16lower import Policy, precision_lower
+from memory_budget import MOST_FLOPS, flops
 from timing import markdown
 
 # The most of the expert's temporary memory, and of the bytes that the expert accesses.
 LIMITS = {"gpu": (0.8, 1.1), "tpu": (1.0, None)}
-WAYS = ("f32", "by-hand", "expert", "tiled", "lowered")
+WAYS = ("f32", "by-hand", "expert", "tiled", "lowered", "checkpoint", "min")
+POLICIES = {"tiled": Policy(attention="tiled"), "lowered": None, "min": Policy(memory_budget="min")}
 
 
 def step_of(way: str, target: str) -> Any:
     losses = {
         "by-hand": transformer.by_hand(long_models.loss),
         "expert": long_models.expert_loss(target),
+        "checkpoint": long_models.expert_loss(target, jax.checkpoint),
     }
     step = transformer.train_step(losses.get(way, long_models.loss))
-    if way in ("tiled", "lowered"):
-        policy = Policy(attention="tiled") if way == "tiled" else None
-        return precision_lower(step, policy, donate_argnums=(0, 1))
+    if way in POLICIES:
+        return precision_lower(step, POLICIES[way], donate_argnums=(0, 1))
     return jax.jit(step, donate_argnums=(0, 1))
 
 
@@ -56,9 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     shapes = params, jax.eval_shape(transformer.OPTIMIZER.init, params), transformer.tokens(config)
     sharding = NamedSharding(Mesh(np.array([device]), ("data",)), PartitionSpec())
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
-    steps = {
-        w: step_of(w, options.target) for w in WAYS if w in (*options.also, "expert", "lowered")
-    }
+    wanted = (*options.also, "expert", "lowered", "checkpoint", "min")
+    steps = {way: step_of(way, options.target) for way in WAYS if way in wanted}
     figures = {
         way: Figures.of(step.lower(*args), options.dump and options.dump / f"gpt2-{way}.hlo")
         for way, step in steps.items()
@@ -82,6 +83,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         f"temporary memory is at most {memory}× the expert's": ours.temporary_bytes
         <= memory * expert.temporary_bytes,
     }
+    cost = flops(steps["min"].lower(*args)) / flops(steps["lowered"].lower(*args))
+    claim = f'"min" needs no more than jax.checkpoint, for {cost:.2f}× the FLOPs'
+    is_smaller = figures["min"].temporary_bytes <= figures["checkpoint"].temporary_bytes
+    checks[claim] = is_smaller and cost <= MOST_FLOPS
     if accessed:
         claim = f"bytes accessed are at most {accessed}× the expert's"
         checks[claim] = ours.accessed_bytes <= accessed * expert.accessed_bytes

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from deep_networks import Wrap, as_written
 from transformer import Config, Loss, Params, by_hand, layer_norm
 
 GPT2_SMALL = Config(layers=12, width=768, vocabulary=50257, batch=8, length=1024)
@@ -69,21 +70,26 @@ def _pallas_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     )
 
 
-def loss(params: Params, tokens: jax.Array, attend: Attend = plain_attention) -> jax.Array:
+def loss(
+    params: Params, tokens: jax.Array, attend: Attend = plain_attention, wrap: Wrap = as_written
+) -> jax.Array:
     def dense(layer: Params, x: jax.Array) -> jax.Array:
         return x @ layer["w"] + layer["b"]
 
-    x = params["words"][tokens[:, :-1]] + params["positions"]
-    for block in params["blocks"]:
+    def layer(x: jax.Array, block: Params) -> jax.Array:
         qkv = jnp.split(dense(block["qkv"], layer_norm(block["norm1"], x)), 3, -1)
         mixed = attend(*(part.reshape(*x.shape[:2], -1, Config.head_size) for part in qkv))
         x += dense(block["out"], mixed.reshape(x.shape))
-        x += dense(block["down"], jax.nn.gelu(dense(block["up"], layer_norm(block["norm2"], x))))
+        hidden = jax.nn.gelu(dense(block["up"], layer_norm(block["norm2"], x)))
+        return x + dense(block["down"], hidden)
+
+    x = params["words"][tokens[:, :-1]] + params["positions"]
+    x = functools.reduce(wrap(layer), params["blocks"], x)
     logits = (layer_norm(params["norm"], x) @ params["words"].T).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-def expert_loss(platform: str) -> Loss:
+def expert_loss(platform: str, wrap: Wrap = as_written) -> Loss:
     """bf16 by hand, with the fused attention of "gpu" or "tpu". A CPU has none."""
     attend = {"gpu": _cudnn_attention, "tpu": _pallas_attention}.get(platform, plain_attention)
-    return by_hand(functools.partial(loss, attend=attend))
+    return by_hand(functools.partial(loss, attend=attend, wrap=wrap))

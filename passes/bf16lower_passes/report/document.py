@@ -88,7 +88,7 @@ class Report(Contents):
                 **dataclasses.asdict(totals),
                 "state": self.state,
             },
-            "memory": self.memory and dataclasses.asdict(self.memory),
+            **({"memory": dataclasses.asdict(self.memory)} if self.memory else {}),
             "decisions": [dataclasses.asdict(decision) for decision in self.decisions],
         }
         return json.dumps(document, indent=2)

@@ -1,6 +1,7 @@
 """How much memory a program may take on each device, for `memory_budget="auto"`."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -44,14 +45,14 @@ def _stated_limit(device: Any) -> int:
 
 
 def host_bytes() -> int:
-    """The machine's memory, or the least that this process's cgroups allow."""
-    import psutil  # Only here, so that a bare checkout runs on an accelerator with jax alone.
-
-    limits = [psutil.virtual_memory().total]
+    """The machine's memory, or the least that this process's cgroups allow. 0 if none is known."""
+    limits = []
+    with contextlib.suppress(AttributeError, ValueError):  # Windows does not say.
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     for file in _limit_files():
         with contextlib.suppress(OSError, ValueError):  # It may be missing, or say "max".
             limits.append(int(file.read_text()))
-    return int(min(limits))
+    return min(limits, default=0)
 
 
 def _limit_files() -> Iterator[Path]:

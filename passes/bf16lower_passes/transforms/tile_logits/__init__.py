@@ -19,6 +19,7 @@ from bf16lower_passes.ir.contraction import Extent
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.shardings import Axes, Mesh
 from bf16lower_passes.ir.walks import downstream, with_roles
 from bf16lower_passes.rewrites.join_shard_maps import join_with_backward
 from bf16lower_passes.rewrites.tiling.large_regions import large_region, with_ops_between
@@ -31,7 +32,7 @@ from bf16lower_passes.transforms.tile_logits.on_devices import run_on_each_devic
 from bf16lower_passes.transforms.tile_logits.row_lookups import batch_by_rows
 
 FEWEST_TILES = 4
-_LARGE_BYTES = 2**26  # Tiles compute nothing twice, so they pay early on any hardware.
+FEWEST_LOGITS = 2**24  # With room to spare. Tiles compute nothing twice, so they pay early.
 _FEWEST_ROWS = 64  # Of a tile, under the tightest budget.
 _WANTED = Reason(
     "logits-wanted",
@@ -77,10 +78,11 @@ def _heads(program: Program, options: TileLogits, keep: Keep) -> tuple[list[Node
     room = Room(program, options.target, options.memory_budget)
     sizes, heads = _Sizes(HARDWARE[options.target], room.largest_array), []
     for node in program.with_role(Role.CONTRACTION):
-        if _is_head(node, sizes) and room.may_be_crowded_by(node.output, _LARGE_BYTES):
+        if _is_head(node, sizes) and room.may_be_crowded_by(node.output, 4 * FEWEST_LOGITS):
             region = large_region(program, node.output)
-            is_loss = any(map(_is_softmax, region)) and not any(map(keep.covers, region))
-            heads += [node] * (is_loss and room.is_crowded_by(node.output, _LARGE_BYTES))
+            if any(map(_is_softmax, region)) and not any(map(keep.covers, region)):
+                is_due = room.is_crowded_by(node.output, 4 * FEWEST_LOGITS)
+                heads += [node] * (is_due or _is_sharded_otherwise(program, node))
     return heads, sizes
 
 
@@ -126,24 +128,36 @@ def _tile(program: Program, head: Node, sizes: _Sizes) -> None:
         _tile_on_each_device(program, head, members, followers, sizes)
 
 
+def _sharded_rows(program: Program, head: Node) -> tuple[Mesh, int, Axes] | None:
+    """The one axis of the logits that is sharded, if it counts rows, and along what."""
+    is_stated = automatic_sharding(program, head.block) is AutomaticSharding.STATED
+    if not (is_stated and program.analysis(Propagation).succeeded):
+        return None
+    sharding = program.analysis(Propagation).of(head.output)
+    cut = [axis for axis, names in enumerate(sharding.dims) if names]
+    is_by_rows = len(cut) == 1 and cut[0] < len(contraction.dot_axes(head).free[0])
+    if sharding.mesh and sharding.is_plain and is_by_rows:
+        return sharding.mesh, cut[0], sharding.dims[cut[0]]
+    return None
+
+
+def _is_sharded_otherwise(program: Program, head: Node) -> bool:
+    is_sharded = automatic_sharding(program, head.block) is not AutomaticSharding.NONE
+    return is_sharded and _sharded_rows(program, head) is None
+
+
 def _tile_on_each_device(
     program: Program, head: Node, members: list[Node], followers: list[Node], sizes: _Sizes
 ) -> None:
-    is_stated = automatic_sharding(program, head.block) is AutomaticSharding.STATED
-    if is_stated and program.analysis(Propagation).succeeded:
-        sharding = program.analysis(Propagation).of(head.output)
-        cut = [axis for axis, names in enumerate(sharding.dims) if names]
-        is_by_rows = len(cut) == 1 and cut[0] < len(contraction.dot_axes(head).free[0])
-        if sharding.mesh and sharding.is_plain and is_by_rows:
-            names = sharding.dims[cut[0]]
-            devices = sharding.mesh.count(names)
-            if not _is_head(head, sizes, devices):
-                return
-            rows = Tiling.along(program, members, head.output, cut[0])
-            if rows and rows.units % devices == 0:
-                copies = run_on_each_device(program, rows, followers, sharding.mesh, names)
-                _tile(program, copies[head], sizes)
-                return
+    if cut := _sharded_rows(program, head):
+        mesh, axis, names = cut
+        if not _is_head(head, sizes, mesh.count(names)):
+            return
+        rows = Tiling.along(program, members, head.output, axis)
+        if rows and rows.units % mesh.count(names) == 0:
+            copies = run_on_each_device(program, rows, followers, mesh, names)
+            _tile(program, copies[head], sizes)
+            return
     text = "its logits are held whole, since the compiler shards them, other than by rows alone"
     remedy = "use linear_cross_entropy, or shard_map"
     program.record("kept", head, Reason("logits-sharded", text, remedy))
