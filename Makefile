@@ -19,7 +19,8 @@ demo: .venv-demo/installed
 BY_VERSION = $(filter-out %/test_everywhere.py,$(wildcard tests/driver/test_*.py)) \
 	tests/devices tests/check/test_check.py tests/rules/test_values.py \
 	tests/rules/test_loops.py tests/state/test_finding_state.py tests/test_decoding.py \
-	tests/convolutions tests/tool/test_opt_formats.py tests/tool/test_opt_exports.py
+	tests/convolutions tests/memory/test_any_budget.py tests/memory/test_budgets.py \
+	tests/tool/test_opt_formats.py tests/tool/test_opt_exports.py
 LIT_BY_VERSION = $(addprefix lit_tests/,tool legalize_cpu convolutions collectives)
 test:
 	@$(PYTHON) -c ''

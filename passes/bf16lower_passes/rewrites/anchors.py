@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable
 
 from bf16lower_passes.analysis.memory import Work
 from bf16lower_passes.analysis.memory.steps import (
-    BARRIER,
     COSTLY,
     Array,
     Listing,
@@ -87,5 +86,4 @@ class Anchors:
 def _must_not_repeat(program: Program, step: Step) -> bool:
     node = step.node
     assert node is not None
-    is_checkpoint = step.kind == BARRIER and len(step.outputs) > 1  # As `jax.checkpoint` writes.
-    return is_checkpoint or is_table(step) or is_ranking(node) or not is_repeatable(program, node)
+    return is_table(step) or is_ranking(node) or not is_repeatable(program, node)

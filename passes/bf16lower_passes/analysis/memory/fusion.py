@@ -13,6 +13,7 @@ from bf16lower_passes.analysis.memory.steps import (
     Array,
     Listing,
     Step,
+    blank_arrays,
 )
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.targets import Hardware
@@ -27,7 +28,7 @@ _LIBRARY_OPS = frozenset({"broadcast_in_dim", "reshape", "exponential", "convert
 
 
 def fuse(listing: Listing, hardware: Hardware) -> Kernels:
-    needed = _without_repeats(listing)
+    needed, blank = _without_repeats(listing), blank_arrays(listing.steps)
     stored = set(listing.results)
     reader: dict[Array, Step] = dict.fromkeys(listing.results, _SEVERAL)
     uses: Counter[Array] = Counter()
@@ -47,9 +48,9 @@ def fuse(listing: Listing, hardware: Hardware) -> Kernels:
             if step.outputs[0] in summed:
                 is_alone = uses[step.outputs[0]] == 1
                 is_summed = _is_library_op(step) and (is_alone or step.outputs[0] in in_rows)
-                is_fused = (is_summed and is_alone) or _is_blank(step.outputs[0])
+                is_fused = (is_summed and is_alone) or _is_splat(step.outputs[0])
             else:
-                is_fused = readers[0] is not _SEVERAL or _is_repeated(step)
+                is_fused = readers[0] is not _SEVERAL or _is_repeated(step, blank)
         if is_summed:
             summed.update(inputs)
             if step.outputs[0] in in_rows or (step.kind == SUM and _sums_rows(step)):
@@ -100,7 +101,7 @@ def _with_reads(steps: Kernels, kernels: set[Step]) -> Kernels:
 def _is_folded(update: Step) -> bool:
     """XLA turns a scatter into zeros, which is then added to an array, into a scatter into that."""
     node, users = update.node, update.outputs[0].value.users
-    is_sum = node is not None and node.role is Role.SCATTER_ADD and _is_blank(update.inputs[0])
+    is_sum = node is not None and node.role is Role.SCATTER_ADD and _is_splat(update.inputs[0])
     return is_sum and len(users) == 1 and users[0].name == "add"
 
 
@@ -120,10 +121,10 @@ def _is_library_op(step: Step) -> bool:
     return step.node.role is Role.ARITHMETIC or step.node.name in _LIBRARY_OPS
 
 
-def _is_repeated(step: Step) -> bool:
+def _is_repeated(step: Step, blank: set[Array]) -> bool:
     """XLA repeats a cheap op in each reader, unless they would then read two arrays for one."""
     elements = step.outputs[0].value.size
-    large = [a for a in set(step.inputs) if a.value.size >= elements and not _is_spread(a)]
+    large = [a for a in set(step.inputs) - blank if a.value.size >= elements and not _is_spread(a)]
     return step.kind != DEAR and len(large) <= 1
 
 
@@ -132,6 +133,6 @@ def _is_spread(array: Array) -> bool:
     return bool(node and (not node.inputs or node.name == "broadcast_in_dim"))
 
 
-def _is_blank(array: Array) -> bool:
+def _is_splat(array: Array) -> bool:
     """Whether it is one number, repeated."""
     return _is_spread(array) and not any(each.shape for each in array.value.producer.inputs)

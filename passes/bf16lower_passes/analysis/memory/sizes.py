@@ -9,6 +9,7 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.sharding_propagation import Propagation
 from bf16lower_passes.ir.nodes import Value
 from bf16lower_passes.ir.replica_groups import device_counts
+from bf16lower_passes.ir.shardings import MANUAL
 
 _SMALLEST_ASKED = 2**12  # Reading a sharding is slow, and fewer elements weigh nothing.
 
@@ -31,6 +32,7 @@ class Sizes:
         if kind is AutomaticSharding.STATED and program.analysis(Propagation).succeeded:
             self._propagation = program.analysis(Propagation)
         is_whole = kind in (AutomaticSharding.NONE, AutomaticSharding.UNSTATED)
+        self._has_shard_maps = is_whole and device_counts(program.module)[1] > 1
         # Where the shardings cannot be read, every value is taken to be split evenly.
         self._devices = 1 if is_whole or self._propagation else device_counts(program.module)[1]
 
@@ -40,4 +42,13 @@ class Sizes:
             if sharding.mesh and len(sharding.dims) == len(value.shape):
                 shard = sharding.mesh.local(value.shape, sharding.dims)
                 return math.prod(shard) * element_bytes(value.dtype)
-        return whole_bytes(value) // self._devices
+        return whole_bytes(self._shard_of(value)) // self._devices
+
+    def _shard_of(self, value: Value) -> Value:
+        """The same value inside a `shard_map` that it enters or leaves."""
+        if self._has_shard_maps:
+            if value.producer.name == MANUAL and value.producer.block is value.block:
+                return value.producer.inputs[0]
+            entries = (u for u in value.users if u.name == MANUAL and u.block is value.block)
+            return next((link.output for link in entries), value)
+        return value

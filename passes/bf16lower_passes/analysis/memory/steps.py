@@ -90,6 +90,15 @@ def needed_steps(listing: Listing) -> list[Step]:
     return needed[::-1]
 
 
+def blank_arrays(steps: list[Step]) -> set[Array]:
+    """Those that are computed from positions and single numbers alone, by ops that XLA repeats."""
+    blank: set[Array] = set()
+    for step in steps:
+        if step.kind in (CHEAP, VIEW) and blank.issuperset(step.inputs) and not is_table(step):
+            blank.update(step.outputs)
+    return blank
+
+
 def is_table(step: Step) -> bool:
     """Whether it is a constant whose elements are in the executable, and not one number."""
     node = step.node

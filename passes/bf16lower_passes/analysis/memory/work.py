@@ -1,5 +1,7 @@
 """What it costs to run an op again."""
 
+import math
+
 from bf16lower_passes.analysis.memory.steps import bodies_of, nested_in, results_of
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir import contraction
@@ -28,11 +30,20 @@ class Work:
     def runs(self, block: Block) -> float:
         """How often `block` runs in one call. Branches count as equally likely."""
         if block not in self._runs:
-            owners = (each.owner for each in block.enclosing())
-            self._runs[block] = max(self._program.scalars.trips(block)[0], 1)
-            for owner in owners:
-                self._runs[block] /= len(owner.regions) if owner and owner.name in BRANCHES else 1
+            owners = (each.owner for each in block.enclosing() if each.owner)
+            self._runs[block] = math.prod(map(self._runs_in, owners))
         return self._runs[block]
+
+    def _runs_in(self, owner: Node) -> float:
+        if owner.name != "while":
+            return 1 / len(owner.regions) if owner.name in BRANCHES else 1
+        scalars, test = self._program.scalars, owner.regions[0].terminator.inputs[0].producer
+        trips = scalars.trip_count(owner)
+        if (
+            trips is None and test.name == "compare" and not test.data
+        ):  # It may count up to a bound.
+            return max(scalars.known.get(test.inputs[1], 1), 1)
+        return max(trips or 1, 1)
 
     def _both(self, node: Node) -> tuple[float, float]:
         if node not in self._known:

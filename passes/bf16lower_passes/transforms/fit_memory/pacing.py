@@ -25,7 +25,10 @@ class Pacer:
         self._barrier = Step(None, BARRIER, [])
         self._clocks: list[Array] = []
         self._tied: dict[Array, Array] = {}
-        self._group: list[Step] = []  # The steps after that barrier.
+        self._group: dict[Step, None] = {}  # The steps after that barrier.
+        self._skipped: dict[
+            Array, Array
+        ] = {}  # For the barriers that tie nothing, and are left out.
 
     def is_recent(self, array: Array) -> bool:
         return self._now - self._used.get(array, self._made[array]) <= _SOON
@@ -39,44 +42,36 @@ class Pacer:
 
     def tie(self, array: Array) -> Array:
         """`array`, as it comes out of the barrier after the last costly step."""
-        maker, source = array.maker, self.latest(array)
         is_movable = array.value.dtype and array.value not in self._on_host
-        if (
-            not self._clocks
-            or array in self._clocks
-            or not is_movable
-            or (maker and is_table(maker))
-        ):
-            return source
+        if array.maker and is_table(array.maker):
+            is_movable = False
+        if not self._clocks or array in self._clocks or not is_movable:
+            return self.latest(array)
         if array not in self._tied:
-            if self._made.get(array) == self._now:  # Only a constant can move before the barrier.
-                if maker is None or maker.inputs:
-                    return source
-                self._steps.append(early := Step(maker.node, maker.kind, []))
-                early.outputs.append(source := Array(array.value, array.size, early))
-            self._tied[array] = self._pass(source)
+            if array.maker in self._group:  # Then it takes a further barrier.
+                self._start_group(self._clocks)
+            self._tied[array] = self._pass(self.latest(array))
         return self._tied[array]
 
     def add(self, like: Step, inputs: list[Array]) -> Step:
+        inputs = [self._skipped.get(array, array) for array in inputs]
         step = Step(like.node, like.kind, inputs, [], like.scratch, like.copied)
         step.outputs = [Array(array.value, array.size, step) for array in like.outputs]
         self._made.update(dict.fromkeys(step.outputs, self._now))
-        self._group.append(step)
+        self._group[step] = None
         if self._unread and self.latest(self._unread) in inputs:
             is_view = len(inputs) == len(step.outputs) == 1 and len(inputs[0].value.users) == 1
             self._unread = step.outputs[0] if is_view and step.kind != COSTLY else None
         if clock := self._clock_of(step):
-            self._end_group()
             # A weight's gradient waits one step more, until the weight has been read for the last
             # time. Its update can then be written over it.
-            self._clocks = [*filter(None, [self._unread]), clock]
-            self._passed.update((each, self._pass(self.latest(each))) for each in self._clocks)
+            self._start_group([*filter(None, [self._unread]), clock])
             self._unread, self._now = clock, self._now + 1
         return step
 
     def finish(self, results: list[Array]) -> Listing:
-        skipped = self._end_group()
-        return Listing(self._steps, [skipped.get(array, array) for array in results])
+        self._start_group([])
+        return Listing(self._steps, [self._skipped.get(array, array) for array in results])
 
     def _pass(self, array: Array) -> Array:
         barrier = self._barrier
@@ -98,14 +93,14 @@ class Pacer:
         ]
         return max(made, key=lambda array: array.size, default=None)
 
-    def _end_group(self) -> dict[Array, Array]:
-        """A barrier that ties nothing is left out. Returns what then stands for its results."""
+    def _start_group(self, clocks: list[Array]) -> None:
         barrier = self._barrier
-        skipped = {} if self._tied else dict(zip(barrier.outputs, barrier.inputs, strict=True))
-        if skipped:
-            self._passed.update((clock, skipped[self._passed[clock]]) for clock in self._clocks)
+        if not self._tied:
+            self._skipped.update(zip(barrier.outputs, barrier.inputs, strict=True))
+            self._passed.update((each, self._skipped[self._passed[each]]) for each in self._clocks)
             for step in self._group:
-                step.inputs = [skipped.get(array, array) for array in step.inputs]
-        self._steps += [barrier] * bool(self._tied) + self._group
-        self._barrier, self._tied, self._group = Step(None, BARRIER, []), {}, []
-        return skipped
+                step.inputs = [self._skipped.get(array, array) for array in step.inputs]
+        self._steps += [barrier] * bool(self._tied) + list(self._group)
+        self._barrier, self._tied, self._group = Step(None, BARRIER, []), {}, {}
+        self._clocks = clocks
+        self._passed.update((each, self._pass(self.latest(each))) for each in clocks)

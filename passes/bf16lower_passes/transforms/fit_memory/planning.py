@@ -78,7 +78,7 @@ class Planner:
     def _stretch_counts(self) -> list[int]:
         """Least is alive when the cuts together take as much as one stretch does."""
         saved = sum(array.size for array in self._tape.kept_with(set()))
-        ideal = math.sqrt(saved / self._tape.typical_cut)
+        ideal = math.sqrt(len(self._tape.turns) * saved / self._tape.typical_cut)
         return sorted({max(2, round(ideal * factor)) for factor in (0.7, 1, 1.4, 2)})
 
     def _try(self, plan: Plan) -> Trial:

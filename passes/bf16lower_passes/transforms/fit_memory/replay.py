@@ -104,7 +104,7 @@ class _Writer:
                 is_old = array.maker is None or self._is_planned(array, reader)
                 is_tied = is_old if array.size >= tape.small else self._spreads(step, array)
                 found[array] = self._out.tie(made) if is_tied else self._out.latest(made)
-            elif _is_blank(array) and step.kind not in (COSTLY, UPDATE):
+            elif array in tape.blank and step.kind not in (COSTLY, UPDATE):
                 found[array] = self._own[array]
             else:
                 found[array] = self._free_copy(array)
@@ -126,13 +126,13 @@ class _Writer:
             return each in tape.free and not (copy and self._out.is_recent(copy))
 
         def sources(each: Array) -> list[Array]:
-            return [a for a in _sources(each) if is_stale(a) and not _is_blank(a)]
+            return [a for a in _sources(each) if is_stale(a) and a not in tape.blank]
 
         for step in self._makers(walk([array], sources) if is_stale(array) else []):
             inputs = []
             for each in step.inputs:
                 if each in tape.free:
-                    inputs.append((self._own if _is_blank(each) else self._copies)[each])
+                    inputs.append((self._own if each in tape.blank else self._copies)[each])
                 elif each.size >= tape.small or self._spreads(step, each):
                     inputs.append(self._out.tie(self._own.get(each, each)))
                 else:
@@ -148,8 +148,3 @@ class _Writer:
 
 def _sources(array: Array) -> list[Array]:
     return array.maker.inputs if array.maker else []
-
-
-def _is_blank(array: Array) -> bool:
-    """Whether it is one number, repeated. XLA stores that only for a loop or the like to fill."""
-    return array.maker is not None and not any(each.value.shape for each in array.maker.inputs)

@@ -8,20 +8,25 @@ import bisect
 import itertools
 from collections.abc import Iterable
 
-from bf16lower_passes.analysis.memory.steps import COSTLY, Array, Listing, Step
+from bf16lower_passes.analysis.memory.steps import COSTLY, Array, Listing, Step, blank_arrays
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.rewrites.anchors import Anchors
 
 _SMALLEST_BYTES = 256
+_SHORT_LIFE = 2  # In costly steps. What dies so soon is a layer's work in hand, and is not saved.
 _LOWEST_HUMP = 0.1  # Of the highest.
 
 
 class Tape(Anchors):
-    """Attributes:
-    tails: the steps that lead to no costly one, like an optimizer's. XLA runs those early.
-    lap: for each step, how many turns come before it.
-    forward: the arrays that are made on the way up to a turn.
-    saved: those of them that are read after it.
+    """A block's arrays, sorted further.
+
+    Attributes:
+        tails: the steps that lead to no costly one, like an optimizer's. XLA runs those early.
+        blank: what cheap ops make of positions and numbers. XLA stores that only for a loop.
+        turns: the positions of the last steps of forward passes.
+        lap: for each step, how many turns come before it.
+        forward: the arrays that are made on the way up to a turn.
+        saved: those of them that are read after it.
     """
 
     def __init__(self, program: Program, listing: Listing, peak: int) -> None:
@@ -29,9 +34,17 @@ class Tape(Anchors):
         super().__init__(program, listing, max(peak / 256 / (costly + 16), _SMALLEST_BYTES))
         self.listing, steps = listing, listing.steps
         self.tails = _tails(steps)
+        self.blank = self.free & blank_arrays(steps)
         uses = [(a, step) for step in steps for a in step.inputs if self._is_activation(a)]
-        humps = _humps(self._alive(use for use in uses if use[1] not in self.tails))
-        turns = [turn for _, turn in humps]
+        clock = list(itertools.accumulate(step.kind == COSTLY for step in steps))
+        lasting = (
+            (array, step)
+            for array, step in uses
+            if step not in self.tails
+            and clock[self.position[step]] - clock[self.made_at(array)] > _SHORT_LIFE
+        )
+        humps = _humps(self._alive(lasting))
+        self.turns = turns = [turn for _, turn in humps]
         self.lap = {step: bisect.bisect_left(turns, n) for n, step in enumerate(steps)}
         self._rising = [n for start, turn in humps for n in range(start, turn + 1)]
         self.forward = {array for n in self._rising for array in steps[n].outputs}
@@ -105,7 +118,7 @@ def _humps(alive: list[int]) -> list[tuple[int, int]]:
     start, top, floor = 0, 0, 0
     for at, height in enumerate(alive):
         rise = alive[top] - floor
-        if height > alive[top]:
+        if height >= alive[top]:
             top = at
         elif (rise > least and height <= floor + rise / 2) or height < floor:
             humps += [(start, top)] if rise > least else []
