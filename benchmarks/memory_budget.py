@@ -2,11 +2,14 @@
 
 `least` compiles four networks under "min", and fails if one needs more memory than the expert's,
 or over 1.4× the FLOPs. `curve` times the decoder at five budgets, and draws memory against time.
+`scaling` times the passes at 12 and at 120 layers.
 """
 
 import argparse
+import dataclasses
 import functools
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +22,9 @@ import deep_networks
 from bf16lower import Policy, precision_lower
 from bf16lower_passes.analysis.memory import Work
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.declarations import Pipeline
 from bf16lower_passes.ir.inlining import copy_module
+from bf16lower_passes.pipeline import run_passes
 from deep_networks import NETWORKS, Network
 from timing import Timing, describe_machine, markdown, race
 
@@ -99,6 +104,23 @@ def curve(rounds: int, path: Path) -> bool:
     )
 
 
+def scaling(target: Any) -> bool:
+    rows, per_layer = [["layers", *(f'"{each}"' for each in ("auto", "min"))]], []
+    for layers in (12, 120):
+        config = dataclasses.replace(deep_networks.DECODER, layers=layers)
+        network = deep_networks.decoder(config)
+        module = jax.jit(network.gradient()).lower(*network.arguments).compiler_ir()
+        seconds = []
+        for budget in ("auto", "min"):
+            start = time.process_time()
+            run_passes(module, [Pipeline(target=target, memory_budget=budget)])
+            seconds.append(time.process_time() - start)
+        rows.append([str(layers), *(f"{each:.1f} s" for each in seconds)])
+        per_layer.append(seconds[1] / layers)
+    print(f"{describe_machine()}\n\n{markdown(rows)}")
+    return per_layer[1] <= 1.5 * per_layer[0]
+
+
 def draw(sizes: dict[str, float], timings: dict[str, Timing], ours: list[str], path: Path) -> None:
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes = figure.subplots()
@@ -117,15 +139,16 @@ def draw(sizes: dict[str, float], timings: dict[str, Timing], ours: list[str], p
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["least", "curve"])
+    parser.add_argument("what", choices=["least", "curve", "scaling"])
     parser.add_argument("--target", choices=["cpu", "cpu-bf16"], default="cpu-bf16")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", type=Path, default=Path("build/memory_budget.png"))
     options = parser.parse_args(arguments)
-    holds = (
-        least(options.target) if options.what == "least" else curve(options.rounds, options.plot)
-    )
-    print("\nWe are ahead of the expert." if holds else "\nFAILED: the expert is ahead somewhere.")
+    if options.what == "curve":
+        holds = curve(options.rounds, options.plot)
+    else:
+        holds = {"least": least, "scaling": scaling}[options.what](options.target)
+    print("\nIt holds." if holds else "\nFAILED.")
     return 0 if holds else 1
 
 

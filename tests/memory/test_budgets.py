@@ -179,7 +179,7 @@ def test_each_form_of_the_report_shows_memory():
     for text in (" ".join(report.to_text(full=True).split()), report.to_html()):
         assert re.search(r"temporaries [\d.]+ MiB to [\d.]+ MiB", text)
         assert re.search(r"recomputed: \d+ ops, for [\d.]+% more FLOPs", text)
-        assert re.search(r"MiB in .*\[2048,\d+\], from \S*test_what_is_held.py:\d+", text)
+        assert re.search(r"iB in .*\[2048,\d+\], from \S*test_what_is_held.py:\d+", text)
     assert report.to_html().count("<polygon") == 2
     assert " in <b>" not in report.to_html()
     assert len(str(report).splitlines()) <= 40

@@ -91,14 +91,20 @@ class TileLoop:
         def by(name: str, value: Value, count: int) -> Value:
             return apply(program, inside, name, value, integer(program, inside, count))
 
+        outermost, *others = counts
         indices, left = {}, number
-        for axis, count in reversed(counts.items()):
-            indices[axis], left = by("remainder", left, count), by("divide", left, count)
-        block = indices[grid.queries] = by("add", indices[grid.queries], blocks.start)
+        for axis in reversed(others):
+            indices[axis], left = (
+                by("remainder", left, counts[axis]),
+                by("divide", left, counts[axis]),
+            )
+        indices[outermost] = left
+        if blocks.start:
+            indices[grid.queries] = by("add", indices[grid.queries], blocks.start)
         starts = {axis: by("multiply", index, grid.sizes[axis]) for axis, index in indices.items()}
         units = grid.shape if grid.is_in_units else None
         window = Window(starts, {**grid.sizes, grid.queries: rows}, units)
-        return OpenLoop(inside, number, block, window, carries)
+        return OpenLoop(inside, number, indices[grid.queries], window, carries)
 
     def _join(
         self, loop: OpenLoop, tiles: Sequence[Value], is_right: Value | None = None
