@@ -292,6 +292,10 @@ class Editor(Graph):
         if following.previous is not None:
             following.previous.next = node
         following.previous = node
+        if node.block.is_ranked:  # Ops are mostly inserted in order, so leave room after this one.
+            low = node.previous.rank if node.previous else 0
+            node.rank = low + (following.rank - low) // 16
+            node.block.is_ranked = node.rank > low
         self._reordered()
 
     def _unchain(self, node: Node) -> None:

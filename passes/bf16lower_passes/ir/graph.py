@@ -14,6 +14,7 @@ from bf16lower_passes.ir.nodes import Block, Node, Value, size_of
 from bf16lower_passes.ir.op_table import Role
 
 _LINKED = op_table.ISOLATED | {"while", "optimization_barrier", "func.call"}
+_RANK_BITS = 256  # The room between two ops, for those that are inserted later.
 _Described = tuple[tuple[int, ...], str, int, bool]  # The fields that a `Value` has from its type.
 
 _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -78,6 +79,14 @@ class Graph:
             ops.append(node)
             node = node.previous
         return ops[::-1]
+
+    def rank(self, node: Node) -> int:
+        """A key that sorts the ops of one block. Most edits keep it, unlike `order`."""
+        if not node.block.is_ranked:
+            for number, each in enumerate(self.ops_of(node.block)):
+                each.rank = (number + 1) << _RANK_BITS
+            node.block.is_ranked = True
+        return (self.nodes[identity(node.op)] if node.role is Role.LINK else node).rank
 
     def ops_reading(self, node: Node) -> Iterator[Node]:
         """The ops of `node`'s own block that read it, in their regions or directly."""

@@ -62,6 +62,7 @@ class Node:
     regions: tuple[Block, ...] = ()
     links: list[Node] = field(default_factory=list)
     order: int = 0  # As of the last `Graph.in_order`.
+    rank: int = 0  # Rises along a block, if that block `is_ranked`.
     previous: Node | None = None  # An op's neighbours in its block.
     next: Node | None = None
     parsed: dict[Any, Any] | None = None  # What `read_once` has read, since the last edit.
@@ -111,6 +112,7 @@ class Block:
     owner: Node | None  # None for a function's body.
     arguments: list[Value] = field(default_factory=list)
     terminator: Node = field(init=False)
+    is_ranked: bool = False
 
     def enclosing(self) -> list[Block]:
         """This block and those that enclose it, from the inside out."""

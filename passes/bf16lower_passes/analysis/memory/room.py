@@ -4,7 +4,7 @@ import functools
 import math
 
 from bf16lower_passes.analysis.memory.liveness import Liveness
-from bf16lower_passes.analysis.memory.sizes import element_bytes
+from bf16lower_passes.analysis.memory.sizes import Sizes, element_bytes
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.ir.nodes import Value
@@ -57,19 +57,17 @@ class Room:
         """A quick test, which needs no estimate."""
         return self.is_short or 4 * value.size >= (large or HARDWARE[self._target].large_bytes)
 
-    def is_crowded_by(self, value: Value, large: int = 0) -> bool:
-        """Whether doing without `value`, and the f32 arrays of its shape, is worth some time.
+    def is_crowded_by(self, value: Value, large: int = 0, layers: int = 1) -> bool:
+        """Whether doing without `value` in f32, in each of so many layers, is worth some time.
 
         With room to spare it takes `large` bytes, by default the hardware's figure.
         """
         if not self.may_be_crowded_by(value, large):
             return False
-        size = self._liveness.size_of(value) * 4 // element_bytes(value.dtype)
+        size = self._program.analysis(Sizes).of(value) * 4 // element_bytes(value.dtype)
         if self.is_short:
-            return size >= max(_NEGLIGIBLE_SHARE * self.peak, _SMALLEST_BYTES)
-        return size >= max(
-            large or HARDWARE[self._target].large_bytes, 4 * _NEGLIGIBLE_SHARE * self.peak
-        )
+            return size >= _SMALLEST_BYTES and size * layers >= _NEGLIGIBLE_SHARE * self.peak
+        return size >= (large or HARDWARE[self._target].large_bytes)
 
     @functools.cached_property
     def _liveness(self) -> Liveness:

@@ -6,7 +6,7 @@ from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.rewrites.tiling.splitting import splits
 
 
-def large_region(program: Program, large: Value) -> set[Node]:
+def large_region(large: Value) -> set[Node]:
     """The ops that write or read `large`, or anything about as large that is joined to them."""
 
     def sharing_a_large_value(node: Node) -> list[Node]:
@@ -15,7 +15,7 @@ def large_region(program: Program, large: Value) -> set[Node]:
             for value in (*node.inputs, *node.outputs)
             if 2 * value.size >= large.size
             and value.producer.block is node.block
-            and (value.producer.name == "scatter" or splits(program, value.producer))
+            and (value.producer.name == "scatter" or splits(value.producer))
             for other in (value.producer, *value.users)
         ]
 

@@ -8,6 +8,8 @@ from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.rewrites.tiling.region import Region
 
+_FARTHEST = 1000  # In ops. A result beyond this gets another loop, and so the search is short.
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -25,14 +27,15 @@ def phases(program: Program, region: Region) -> Iterator[Phase]:
         waiting: set[Node] = set()
         passed: list[Node] = []
         count = 0
-        for node in program.ops_of(region.scores.block):
+        for node in _nearby(program, pending, results):
             if node in waiting:
                 if node in region.members:
                     break
                 passed.append(node)
                 waiting.update(_readers(program, node))
             elif ready := [value for value in node.outputs if value in pending]:
-                results, count = results + ready, len(passed)
+                results += ready
+                count = len(passed)
                 pending.difference_update(ready)
                 is_inner = not region.inner.isdisjoint(ready)
                 waiting.update(
@@ -41,6 +44,15 @@ def phases(program: Program, region: Region) -> Iterator[Phase]:
                 if not pending:
                     break
         yield Phase(results, passed[:count])
+
+
+def _nearby(program: Program, pending: set[Value], results: list[Value]) -> Iterator[Node]:
+    """The ops from the first that is pending, until none has added to `results` for a long way."""
+    node: Node | None = min((value.producer for value in pending), key=program.rank)
+    count = since = 0
+    while node is not None and since < _FARTHEST:
+        yield node
+        node, count, since = node.next, len(results), since + 1 if count == len(results) else 0
 
 
 def replace_results(program: Program, region: Region, phase: Phase, made: list[Value]) -> None:

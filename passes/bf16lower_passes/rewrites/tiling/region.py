@@ -9,7 +9,7 @@ from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import origin, results_of, walk
 from bf16lower_passes.rewrites.tiling.splitting import Split
-from bf16lower_passes.rewrites.tiling.steps import Step, is_copyable, step_splits
+from bf16lower_passes.rewrites.tiling.steps import Step, is_copyable, owner_of, step_splits
 
 Cut = dict[Node, Split]  # How each op of a region is split along one axis of the scores.
 
@@ -35,8 +35,12 @@ class Region:
 
     def in_order(self, program: Program) -> list[Node]:
         """The members. Edits follow this order, so that every process writes the same module."""
-        ops = program.ops_of(self.scores.block)
-        return [each for node in ops for each in (node, *node.links) if each in self.members]
+
+        def place(node: Node) -> tuple[int, int]:
+            is_link = node.role is Role.LINK
+            return program.rank(node), owner_of(program, node).links.index(node) if is_link else 0
+
+        return sorted((node for node in self.members if node.outputs), key=place)
 
     def is_large(self, value: Value) -> bool:
         return _is_large(value, self.scores)
@@ -83,7 +87,7 @@ class Region:
             if user not in self.members and self.derived.isdisjoint(user.outputs)
         ]
 
-    def cut(self, program: Program, axis: int, may_combine: bool = False) -> Cut | None:
+    def cut(self, axis: int, may_combine: bool = False) -> Cut | None:
         """How to split every member along an axis of the scores, if that can be done.
 
         `may_combine` lets an inner value be a total over that axis, as a softmax's is over keys.
@@ -99,7 +103,7 @@ class Region:
             further = []
             for node in self.members.intersection((end[0].producer, *end[0].users)):
                 if node not in chosen:
-                    options = step_splits(program, Step(node, tuple(node.inputs)), node.output)
+                    options = step_splits(Step(node, tuple(node.inputs)), node.output)
                     if split := next((s for s in options if end in ends(node, s)), None):
                         chosen[node] = split
                         further += ends(node, split)

@@ -23,9 +23,7 @@ class Tiling:
     units: int  # Into how many equal slices every cut axis can be divided.
 
     @classmethod
-    def along(
-        cls, program: Program, members: Sequence[Node], value: Value, axis: int
-    ) -> "Tiling | None":
+    def along(cls, members: Sequence[Node], value: Value, axis: int) -> "Tiling | None":
         """The one way to split all of `members` that cuts `value` along `axis`, if there is one."""
         chosen: dict[Node, Split] = {}
         inside = set(members)
@@ -33,7 +31,7 @@ class Tiling:
         def choose(cut: tuple[Value, int]) -> list[tuple[Value, int]]:
             further = []
             for node in inside.intersection((cut[0].producer, *cut[0].users)).difference(chosen):
-                fitting = (split for split in splits(program, node) if cut in _cuts(node, split))
+                fitting = (split for split in splits(node) if cut in _cuts(node, split))
                 if (split := next(fitting, None)) is not None:
                     chosen[node] = split
                     further += [each for each in _cuts(node, split) if each[0].producer in inside]

@@ -3,11 +3,12 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.axes import ROWS, Labels, axes_of
+from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Node
-from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.op_table import VIEWS, Role
+from bf16lower_passes.ir.walks import origin
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,13 @@ class Split:
     output: int | None  # The same for the results, or None if the slices' results combine.
 
 
-def splits(program: Program, node: Node) -> list[Split]:
+def splits(node: Node) -> list[Split]:
     """One for each label of `node`'s axes that can be cut: first the result's, then the others."""
     is_static = all(value.dtype and value.is_static for value in (*node.inputs, *node.outputs))
     if not is_static or (axes := axes_of(node)) is None:
         return []
     labels = list(axes.result)
-    if _combines_slices(program, node):
+    if _combines_slices(node):
         labels += axes.inputs[0]
 
     def position(label: Hashable, of: Labels) -> int | None:
@@ -37,10 +38,11 @@ def splits(program: Program, node: Node) -> list[Split]:
     ]
 
 
-def _combines_slices(program: Program, node: Node) -> bool:
+def _combines_slices(node: Node) -> bool:
     """Whether slices along an axis that `node` reduces give parts that combine to its result."""
     if node.name != "reduce":
         return node.role is Role.CONTRACTION
-    starts_at_zero = program.scalars.known.get(node.inputs[-1]) == 0
+    start = origin(node.inputs[-1], VIEWS).producer  # `Scalars` would walk the whole program.
+    starts_at_zero = start.role is Role.CONSTANT and splat_value(start) == 0
     how = combiner(node)
     return how in ("maximum", "minimum", "and", "or") or (how == "add" and starts_at_zero)

@@ -46,7 +46,7 @@ def step_of(program: Program, value: Value) -> Step | None:
     return Step(node, tuple(node.inputs)) if is_copyable(node) else None
 
 
-def step_splits(program: Program, step: Step, value: Value) -> list[Split]:
+def step_splits(step: Step, value: Value) -> list[Split]:
     """The ways to cut `step`, which computes `value`, with every cut axis at one length."""
     node, axes = step.node, range(len(value.shape))
     if node.role in (Role.LINK, Role.IOTA) or node.name == "while":
@@ -55,7 +55,7 @@ def step_splits(program: Program, step: Step, value: Value) -> list[Split]:
     if node.name == "slice":
         bounds = zip(axes, node.attribute("start_indices"), node.attribute("strides"), strict=True)
         return [Split((axis,), axis) for axis, start, stride in bounds if (start, stride) == (0, 1)]
-    found = splits(program, node)
+    found = splits(node)
     if node.name == "reshape":
         before = node.inputs[0].shape
         return [s for s in found if before[s.inputs[0] or 0] == value.shape[s.output or 0]]

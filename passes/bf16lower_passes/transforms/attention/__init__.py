@@ -57,7 +57,7 @@ def run(program: Program, options: Attention) -> None:
         room = Room(program, options.target, options.memory_budget)
         regions = _regions(program, tiles, room)
     pending = list(regions)
-    crowding = {head for head in pending if room.is_crowded_by(head.output)}
+    crowding = {head for head in pending if room.is_crowded_by(head.output, layers=len(pending))}
     if room.is_short:
         tiles = dataclasses.replace(tiles, most_elements=room.largest_array / 8)
     fuser = _fuser(program, options, [regions[node] for node in pending])
@@ -127,7 +127,7 @@ def _rewrite(
     """Returns the products that now make these scores again, in a backward loop."""
     scores, head = region.scores, region.scores.producer
     stacks = stacks_of(program, head.block)
-    layout = _obstacle(region, stacks) or _lay_out(program, region, sharding, tiles, fuser)
+    layout = _obstacle(region, stacks) or _lay_out(region, sharding, tiles, fuser)
     if isinstance(layout, Reason):
         program.record("kept", head, layout)
         return []
@@ -141,7 +141,7 @@ def _rewrite(
         unfused = f"; no fused kernel is called, since {why}"
     order_operands(program, Region.around(scores))
     region = Region.around(scores)
-    layout = _lay_out(program, region, sharding, tiles, None)
+    layout = _lay_out(region, sharding, tiles, None)
     if isinstance(layout, Reason):
         program.record("kept", head, layout)
     else:
@@ -180,7 +180,6 @@ def _obstacle(region: Region, stacks: list[Stack]) -> Reason | None:
 
 
 def _lay_out(
-    program: Program,
     region: Region,
     sharding: Sharding | None,
     tiles: AttentionTiles,
@@ -205,7 +204,7 @@ def _lay_out(
         return _whole("attention-sharded", "the compiler shards the sequence", remedy)
     # Which side holds the queries shows in which axis the softmax leaves alone.
     free = [axis for axis, size in enumerate(shape) if size > 1 and not sharding.dims[axis]]
-    cuts = {axis: cut for axis in free if (cut := region.cut(program, axis))}
+    cuts = {axis: cut for axis in free if (cut := region.cut(axis))}
     if left not in cuts and right not in cuts:
         return _whole("attention-whole", "an op needs all their rows at once")
     queries, keys = (left, right) if left in cuts else (right, left)
@@ -213,7 +212,7 @@ def _lay_out(
     if not is_long and fuser and (why := fuser.obstacle(region, grid, sharding)):
         return dataclasses.replace(short, text=f"{short.text}, and {why}")
     cuts = {axis: cuts[axis] for axis in grid.sizes}
-    if along_keys := region.cut(program, keys, may_combine=True):
+    if along_keys := region.cut(keys, may_combine=True):
         cuts[keys] = along_keys
     return Layout(grid, cuts)
 

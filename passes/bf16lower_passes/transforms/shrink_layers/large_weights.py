@@ -47,11 +47,11 @@ def _slice(program: Program, product: Node, weights: Value) -> None:
             value = own[-1].output
     rewire(program, product, [(weights, value)])
     axis = max(range(len(value.shape)), key=value.shape.__getitem__)
-    tiling = Tiling.along(program, [*own, product], value, axis)
+    tiling = Tiling.along([*own, product], value, axis)
     (other,) = (each for each in product.inputs if each is not value)
     if tiling and None not in tiling.splits[product].inputs and whole_bytes(other) > _SLICE_BYTES:
         rebuilt = _private_copy(program, product, other)
-        tiling = Tiling.along(program, [*own, *rebuilt, product], value, axis) or tiling
+        tiling = Tiling.along([*own, *rebuilt, product], value, axis) or tiling
     if tiling:
         program.record("rewritten", product, _REASON)
         tiling.apply(program, tiling.step_for(_SLICE_BYTES / whole_bytes(weights), ALIGNED))

@@ -1,6 +1,6 @@
 """Compute a wide hidden layer a few rows at a time, and again for its gradient."""
 
-from bf16lower_passes.analysis.memory import Room
+from bf16lower_passes.analysis.memory import Room, Work
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir import contraction
@@ -17,7 +17,7 @@ _FEWEST_ROWS = 256  # Each tile reads the weights, and adds to all of their grad
 
 
 def tile_wide_layers(program: Program, products: list[Node], room: Room) -> None:
-    largest = room.largest_array
+    largest, work = room.largest_array, Work(program)
     pending = [node for node in products if 4 * node.output.size > largest and makes_scores(node)]
     seen: set[Node] = set()
     for head in pending:  # It grows by the layers that a backward loop now computes.
@@ -28,12 +28,12 @@ def tile_wide_layers(program: Program, products: list[Node], room: Room) -> None
         is_hidden = any(node.role is Role.CONTRACTION for node in region.members - region.roots)
         if not is_hidden or _leaves(region, {stack.write for stack in stacks}):
             continue
-        if (layout := _by_rows(program, region, largest)) is None:
+        if (layout := _by_rows(region, largest)) is None:
             continue
         pending += unstack(program, region, layout, stacks) if stacks else []
         remove_barriers(program, region)
         region = Region.around(head.output)
-        if (layout := _by_rows(program, region, largest)) is not None:
+        if (layout := _by_rows(region, largest)) is not None:
             rows = (
                 contraction.extent(head).m
                 * layout.grid.rows
@@ -42,8 +42,7 @@ def tile_wide_layers(program: Program, products: list[Node], room: Room) -> None
             text = f"its wide result is computed {rows:,} rows at a time, and is not stored"
             program.record("rewritten", head, Reason("layer-tiled", text))
             if len(region.roots) > 1:  # Else it has no gradient.
-                runs = program.scalars.trips(head.block)[0]
-                record_recomputed(program, head, contraction.extent(head).flops * runs)
+                record_recomputed(program, head, work.flops(head) * work.runs(head.block))
             tile(program, region, layout)
 
 
@@ -54,13 +53,13 @@ def _leaves(region: Region, writes: set[Node]) -> bool:
     return any(region.derived.isdisjoint(user.outputs) for user in users)
 
 
-def _by_rows(program: Program, region: Region, largest: float) -> Layout | None:
+def _by_rows(region: Region, largest: float) -> Layout | None:
     head, shape = region.scores.producer, region.scores.shape
     axes, total = contraction.dot_axes(head), contraction.extent(head).m
     tiles = min(max(_FEWEST_TILES, 8 * region.scores.size / largest), total / _FEWEST_ROWS)
     for axis in range(len(axes.batch[0]), len(axes.batch[0]) + len(axes.free[0])):
         most = int(shape[axis] / tiles)
-        if tiles >= 2 and most and (cut := region.cut(program, axis)):
+        if tiles >= 2 and most and (cut := region.cut(axis)):
             size = next((n for n in range(most, most // 2, -1) if shape[axis] % n == 0), most)
             return Layout(Grid(shape, axis, len(shape) - 1, {axis: size}), {axis: cut})
     return None

@@ -62,7 +62,7 @@ class _Sizes:
 def run(program: Program, options: TileLogits) -> None:
     keep, hardware = Keep(program, options.keep), HARDWARE[options.target]
     heads, sizes = _heads(program, options, keep)
-    leaving = [head.block for head in heads if _leaves(head, large_region(program, head.output))]
+    leaving = [head.block for head in heads if _leaves(head, large_region(head.output))]
     if [body for body in dict.fromkeys(leaving) if join_with_backward(program, body)]:
         heads, sizes = _heads(program, options, keep)
     for head in heads:
@@ -79,7 +79,7 @@ def _heads(program: Program, options: TileLogits, keep: Keep) -> tuple[list[Node
     sizes, heads = _Sizes(HARDWARE[options.target], room.largest_array), []
     for node in program.with_role(Role.CONTRACTION):
         if _is_head(node, sizes) and room.may_be_crowded_by(node.output, 4 * FEWEST_LOGITS):
-            region = large_region(program, node.output)
+            region = large_region(node.output)
             if any(map(_is_softmax, region)) and not any(map(keep.covers, region)):
                 is_due = room.is_crowded_by(node.output, 4 * FEWEST_LOGITS)
                 heads += [node] * (is_due or _is_sharded_otherwise(program, node))
@@ -107,7 +107,7 @@ def _is_softmax(node: Node) -> bool:
 
 
 def _tile(program: Program, head: Node, sizes: _Sizes) -> None:
-    region = large_region(program, head.output)
+    region = large_region(head.output)
     if _leaves(head, region):
         program.record("kept", head, _WANTED)
         return
@@ -120,7 +120,7 @@ def _tile(program: Program, head: Node, sizes: _Sizes) -> None:
         if batch_by_rows(program, node):
             text = "it now picks a label in each row, as take_along_axis does"
             program.record("rewritten", node, Reason("labels-by-row", text))
-            region = large_region(program, head.output)
+            region = large_region(head.output)
     members, followers = with_ops_between(program, head.block, region)
     if automatic_sharding(program, head.block) is AutomaticSharding.NONE:
         _tile_rows(program, head, members, followers, sizes)
@@ -153,7 +153,7 @@ def _tile_on_each_device(
         mesh, axis, names = cut
         if not _is_head(head, sizes, mesh.count(names)):
             return
-        rows = Tiling.along(program, members, head.output, axis)
+        rows = Tiling.along(members, head.output, axis)
         if rows and rows.units % mesh.count(names) == 0:
             copies = run_on_each_device(program, rows, followers, mesh, names)
             _tile(program, copies[head], sizes)
@@ -167,12 +167,12 @@ def _tile_rows(
     program: Program, head: Node, members: list[Node], followers: list[Node], sizes: _Sizes
 ) -> None:
     axes = contraction.dot_axes(head)
-    candidates = (Tiling.along(program, members, head.output, a) for a in range(len(axes.free[0])))
+    candidates = (Tiling.along(members, head.output, a) for a in range(len(axes.free[0])))
     count = contraction.extent(head).m
     rows = sizes.rows(contraction.extent(head))
     options = [(t, t.step_for(rows / count)) for t in candidates if t and t.units >= FEWEST_TILES]
     if not options:
-        obstacle = next((node.name for node in members if not splits(program, node)), None)
+        obstacle = next((node.name for node in members if not splits(node)), None)
         why = f"a {obstacle} of them cannot be split" if obstacle else "an op needs all their rows"
         text = f"its logits are held whole, since {why}"
         program.record("kept", head, Reason("logits-whole", text, "use linear_cross_entropy"))

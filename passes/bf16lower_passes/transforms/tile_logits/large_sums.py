@@ -26,7 +26,7 @@ def _slice(program: Program, add: Node) -> None:
     if ops[0].role is not Role.CONTRACTION or len(ops[0].output.users) > 1:
         return
     axis = max(range(len(part.shape)), key=part.shape.__getitem__)
-    if tiling := Tiling.along(program, ops, part, axis):
+    if tiling := Tiling.along(ops, part, axis):
         step = tiling.step_for(_SLICE_ELEMENTS / part.size, ALIGNED)
         (joined,) = tiling.apply(program, step, onto=[held])
         program.replace(add.output, joined)

@@ -81,7 +81,7 @@ class Fuser:
             raise Mismatch("its result needs more bits than the kernel returns")
         cuts = {}
         for axis in (axis for axis, size in enumerate(region.scores.shape) if size > 1):
-            if (cut := region.cut(program, axis, may_combine=axis == grid.keys)) is None:
+            if (cut := region.cut(axis, may_combine=axis == grid.keys)) is None:
                 raise Mismatch("an op mixes its heads, or moves its keys")
             cuts[axis] = cut
         parts = [member_part(value, cuts) for value in results]
