@@ -10,6 +10,7 @@ from bf16lower_passes.budgets import Budget
 from bf16lower_passes.ir.nodes import Value
 from bf16lower_passes.targets import HARDWARE, Target
 
+FITTED = "bf16lower.fitted"  # On a module: the budget for which all has been done that can be.
 # What recomputation can make of the peak, and how many arrays of a layer are then alive at once.
 _BEST_SHARE, _WORKING_ARRAYS = 1 / 16, 8
 _NEGLIGIBLE_SHARE = 1 / 256
@@ -22,7 +23,9 @@ class Room:
 
     def __init__(self, program: Program, target: Target, budget: Budget) -> None:
         self._program, self._target, self._budget = program, target, budget
-        self.is_short = budget not in ("auto", "off") and self.peak > self.allowed
+        marks = program.module.operation.attributes
+        is_done = FITTED in marks and marks[FITTED].value == str(budget)
+        self.is_short = budget not in ("auto", "off") and not is_done and self.peak > self.allowed
 
     @functools.cached_property
     def peak(self) -> int:

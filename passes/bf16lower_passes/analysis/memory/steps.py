@@ -7,6 +7,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.nodes import Block, Node, Value
 from bf16lower_passes.ir.op_table import BITWISE, BRANCHES, ELEMENTWISE, ISOLATED, Role
 
@@ -102,8 +103,9 @@ def blank_arrays(steps: list[Step]) -> set[Array]:
 def is_table(step: Step) -> bool:
     """Whether it is a constant whose elements are in the executable, and not one number."""
     node = step.node
-    is_constant = node is not None and node.role is Role.CONSTANT and bool(node.output.shape)
-    return is_constant and not getattr(node and node.attribute("value"), "is_splat", False)
+    if node is None or node.role is not Role.CONSTANT or not node.output.shape:
+        return False
+    return node.read_once(splat_value) is None
 
 
 def copied_operands(node: Node, operands: list[Array]) -> dict[int, int]:

@@ -3,12 +3,15 @@
 This runs last, so every budget gets the same roundings, and the plan sees what XLA will see.
 """
 
+from jaxlib.mlir import ir
+
 from bf16lower_passes.analysis.memory import Liveness, Room, Work
+from bf16lower_passes.analysis.memory.room import FITTED
 from bf16lower_passes.analysis.memory.steps import COSTLY, bodies_of, kind_of
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import PACED, Reason
 from bf16lower_passes.declarations import FitMemory
-from bf16lower_passes.ir.marks import Mark
+from bf16lower_passes.ir.marks import Mark as Mark
 from bf16lower_passes.ir.nodes import Block
 from bf16lower_passes.ir.nodes import Node as Node
 from bf16lower_passes.rewrites.copies import record_recomputed
@@ -22,7 +25,7 @@ _PACED = "weights are cast, and elementwise results are rebuilt, where they are 
 
 def run(program: Program, options: FitMemory) -> None:
     room = Room(program, options.target, options.memory_budget)
-    if room.is_tight and not any(n.has(Mark.PACED) for n in program.in_order() if n.links):
+    if room.is_tight:
         liveness, work = program.analysis(Liveness, options.target), Work(program)
         for block, trial in _plans(program, liveness, room, work).items():
             costly = [node for node in program.ops_of(block) if kind_of(node) == COSTLY]
@@ -30,6 +33,8 @@ def run(program: Program, options: FitMemory) -> None:
             for node in apply(program, block, trial.replay):
                 record_recomputed(program, node, flops.get(node, 0))
             program.record("rewritten", None, Reason(PACED, _PACED))
+    if room.is_short and program.version:
+        program.module.operation.attributes[FITTED] = ir.StringAttr.get(str(options.memory_budget))
     explain_large_values(program, options, room.is_short)
 
 
