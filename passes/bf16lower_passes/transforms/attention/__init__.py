@@ -17,23 +17,15 @@ from bf16lower_passes.formats import BF16
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Value
-from bf16lower_passes.ir.nodes import Place as Place
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import downstream, with_roles
-from bf16lower_passes.ir.walks import results_of as results_of
 from bf16lower_passes.rewrites.join_shard_maps import join_with_backward
 from bf16lower_passes.rewrites.stacks import Stack, stacks_of
-from bf16lower_passes.rewrites.tiling import steps as steps
 from bf16lower_passes.rewrites.tiling.loop import Grid, TileLoop
-from bf16lower_passes.rewrites.tiling.phases import phases as phases
-from bf16lower_passes.rewrites.tiling.phases import replace_results as replace_results
 from bf16lower_passes.rewrites.tiling.recipe import (
     Part,
     Recipe,
 )
-from bf16lower_passes.rewrites.tiling.recipe import member_part as member_part
-from bf16lower_passes.rewrites.tiling.recipe import plan as plan
-from bf16lower_passes.rewrites.tiling.region import Cut as Cut
 from bf16lower_passes.rewrites.tiling.region import Region, makes_scores
 from bf16lower_passes.rewrites.tiling.twice import Layout, remove_barriers, tile, unstack
 from bf16lower_passes.sensitivity import Sensitivity

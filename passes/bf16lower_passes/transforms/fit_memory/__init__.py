@@ -11,9 +11,7 @@ from bf16lower_passes.analysis.memory.steps import COSTLY, bodies_of, kind_of
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import PACED, Reason
 from bf16lower_passes.declarations import FitMemory
-from bf16lower_passes.ir.marks import Mark as Mark
 from bf16lower_passes.ir.nodes import Block
-from bf16lower_passes.ir.nodes import Node as Node
 from bf16lower_passes.rewrites.copies import record_recomputed
 from bf16lower_passes.transforms.fit_memory.applying import apply
 from bf16lower_passes.transforms.fit_memory.left_whole import explain_large_values
