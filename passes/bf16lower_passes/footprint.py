@@ -10,7 +10,7 @@ from bf16lower_passes.decisions import OVER_BUDGET, Decision, Source, whereabout
 class Held:
     """The values of one type, from one source line, that are alive at the peak."""
 
-    type: str  # Like "bf16[16,512,1024]".
+    type: str  # Like "bf16[16,512,1024]", or "shards of" that.
     count: int
     bytes: int  # Of them all.
     op: str
@@ -56,12 +56,16 @@ class Footprint:
         holders += [
             f"{byte_size(each.bytes)} of {each.label}{each.place and ' from '}{each.place}"
             for each in self.largest[:2]
+            if each.bytes <= self.temporaries  # Or the estimate is far off.
         ]
         reason = (
             f"its memory budget of {byte_size(self.budget)} cannot be met: the least that is "
-            f"possible is {byte_size(self.total)}, held by {' and '.join(holders)}"
+            f"possible is {byte_size(self.total)}, held by {', '.join(holders)}"
         )
         remedy = "raise the budget, or use a smaller batch"
         if self.arguments > self.temporaries:
-            remedy = "raise the budget, or donate the state, store it with to_bf16 or shard it"
+            remedy = (
+                "raise the budget, or donate the state, store it with to_bf16 or shard it; if "
+                "jax.grad is taken of this function, decorate the one that takes it"
+            )
         return Decision("bf16-fit-memory", "warning", "", reason, remedy, code=OVER_BUDGET)

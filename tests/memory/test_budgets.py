@@ -93,6 +93,11 @@ def test_a_budget_that_cannot_be_met_gets_the_least_and_what_holds_it(check):
     assert error(result, jax.grad(residual_loss)(*ARGS)) < 0.02
 
 
+def test_a_program_that_fits_stays_as_it_is_whatever_the_estimate(monkeypatch):
+    monkeypatch.setattr(outermost, "compiled_sizes", lambda _: (MIB, MIB))
+    assert "paced" not in gradient("2MiB").lower(*ARGS).as_text()
+
+
 def test_the_compiler_has_the_last_word_and_is_asked_a_few_times_at_most(monkeypatch):
     roomy, asked = total(gradient()), []
 

@@ -132,6 +132,8 @@ def test_a_budget_is_for_each_device(layout):
     assert 0.7 * used < before.temporaries < 1.6 * used
     counted = roomy.lower(*args).compile().memory_analysis()
     budget = counted.argument_size_in_bytes + counted.output_size_in_bytes + 0.6 * used
+    on_the_wire = precision_lower(step, Policy(memory_budget="min"))
+    assert held(on_the_wire, *args) <= 0.6 * used
     tight = precision_lower(step, Policy(collectives=False, matmul="off", memory_budget=budget))
     assert 0.2 * used < held(tight, *args) <= 0.6 * used
     assert error(tight(*args), jax.jit(step)(*args)) < 1e-5
@@ -237,10 +239,12 @@ def test_a_margin_on_the_label(margin):
     assert error(small(*args), jax.jit(step)(*args)) < 1e-5
 
 
-@pytest.mark.parametrize("way", ["gradient", "value too", "mean outside", "unchecked"])
+@pytest.mark.parametrize("way", ["gradient", "value too", "mean outside", "unchecked", "explicit"])
 def test_the_gradient_of_a_shard_map(way):
-    mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
+    kind = jax.sharding.AxisType["Explicit" if way == "explicit" else "Auto"]
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(kind,))
     specs = {"mesh": mesh, "in_specs": (jax.P(), jax.P("d"), jax.P("d"))}
+    placed = [jax.NamedSharding(mesh, spec) for spec in specs["in_specs"]]
     if way == "mean outside":
         rows = jax.shard_map(lambda w, h, y: entropy(h @ w, y), out_specs=jax.P("d"), **specs)
         step = jax.grad(lambda *args: rows(*args).mean())
@@ -252,8 +256,11 @@ def test_the_gradient_of_a_shard_map(way):
             **specs,
         )
         step = (jax.value_and_grad if way == "value too" else jax.grad)(loss)
-    assert share(step, shape(64, 32768), shape(8192, 64), labels(8192), target="cpu") < 0.3
-    args = normal(8, 512), normal(1024, 8), jnp.arange(1024) // 2
+    large = shape(64, 32768), shape(8192, 64), labels(8192)
+    large = [each.update(sharding=at) for each, at in zip(large, placed, strict=True)]
+    args = jax.device_put([normal(8, 512), normal(1024, 8), jnp.arange(1024) // 2], placed)
     small = precision_lower(step, Policy(matmul="off", collectives=False, memory_budget="min"))
-    assert "shard-maps-joined" in codes(small, *args)
-    assert error(small(*args), jax.jit(step)(*args)) < 1e-5
+    with jax.set_mesh(mesh):
+        assert share(step, *large, target="cpu") < 0.3
+        assert "shard-maps-joined" in codes(small, *args)
+        assert error(small(*args), jax.jit(step)(*args)) < 1e-5

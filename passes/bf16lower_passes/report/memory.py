@@ -11,14 +11,21 @@ from bf16lower_passes.report.summary import Totals, counted, percent
 _WIDTH, _HEIGHT = 720, 160
 
 
+def title(memory: Footprint) -> str:
+    return f"Memory on one device{'' if memory.is_compiled else ', estimated'}"
+
+
 def sizes(memory: Footprint) -> str:
     """Like "temporaries 3.5 GiB to 168.0 MiB, arguments 88.0 MiB"."""
 
     def change(before: int, after: int) -> str:
         return " to ".join(dict.fromkeys(map(byte_size, (before, after))))
 
+    guess = "an estimated " * (
+        memory.is_compiled and memory.temporaries_before != memory.temporaries
+    )
     return (
-        f"temporaries {change(memory.temporaries_before, memory.temporaries)}, "
+        f"temporaries {guess}{change(memory.temporaries_before, memory.temporaries)}, "
         f"arguments and results {change(memory.arguments_before, memory.arguments)}"
     )
 
@@ -44,7 +51,7 @@ def held(each: Held) -> str:
 def render_section(memory: Footprint, decisions: Sequence[Decision]) -> str:
     lines = [sizes(memory), *remarks(memory, decisions)]
     parts = [
-        "<h2>Memory on one device, estimated</h2>",
+        f"<h2>{title(memory)}</h2>",
         *(f"<div>{escape(x)}</div>" for x in lines),
     ]
     if top := max((*memory.live_before, *memory.live), default=0):

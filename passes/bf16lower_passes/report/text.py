@@ -7,6 +7,8 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from bf16lower_passes.decisions import Decision
+from bf16lower_passes.footprint import Footprint
 from bf16lower_passes.report import memory
 from bf16lower_passes.report.summary import (
     Contents,
@@ -47,7 +49,8 @@ def render_text(report: Contents, *, full: bool) -> str:
     if not full:
         warnings = _fit(warnings, page.warnings, WARNING_LINES) or warnings[:1]
     lines += _section("Warnings", page.warnings(warnings))
-    lines += _section("Memory on one device, estimated", page.memory(report))
+    if report.memory:
+        lines += _section(memory.title(report.memory), page.memory(report.memory, report.decisions))
     lines += _section("State, rounded stochastically", page.state(report.state))
     if not full:
         # The section's title and the footer take two lines each.
@@ -114,11 +117,8 @@ class _Page:
             lines += self.wrap(text, 2, is_whole=True) + self._remedy(group, 4)
         return lines
 
-    def memory(self, report: Contents) -> list[str]:
-        if report.memory is None:
-            return []
-        texts = [memory.sizes(report.memory), *memory.remarks(report.memory, report.decisions)]
-        largest = report.memory.largest
+    def memory(self, used: Footprint, decisions: Sequence[Decision]) -> list[str]:
+        texts, largest = [memory.sizes(used), *memory.remarks(used, decisions)], used.largest
         if not self.full:
             largest = tuple(x for x in largest[:HELD_LINES] if x.bytes >= SMALLEST_HELD_BYTES)
         texts += (f"at the peak: {memory.held(each)}" for each in largest)

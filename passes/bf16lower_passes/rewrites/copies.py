@@ -20,7 +20,7 @@ from bf16lower_passes.ir.op_table import Role
 
 # These have effects, or draws that may depend on how their copy is sharded.
 _ONLY_ONCE = frozenset({"send", "recv", "infeed", "outfeed", "rng", "rng_bit_generator"})
-_ONLY_ONCE |= {"composite", "async_start", "async_done"}
+_ONLY_ONCE |= {"async_start", "async_done"}
 
 
 def is_repeatable(program: Program, node: Node) -> bool:
@@ -32,6 +32,8 @@ def is_repeatable(program: Program, node: Node) -> bool:
 def _is_pure(program: Program, node: Node) -> bool:
     if node.name == "func.call":  # A function that is not indexed is one of our kernels.
         return node.attribute("callee").value not in program.functions
+    if node.name == "composite":  # Only the maths that JAX itself writes so.
+        return bool(node.attribute("name").value.startswith("chlo."))
     if node.name == "custom_call":  # One that we do not know may be a callback.
         is_known = node.role is not Role.OTHER or is_onednn_call(node)
         has_effect = getattr(node.attribute("has_side_effect"), "value", False)

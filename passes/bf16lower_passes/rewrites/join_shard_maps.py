@@ -3,11 +3,13 @@
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
-from bf16lower_passes.analysis.memory.steps import operands_of, results_of
+from bf16lower_passes.analysis.memory.steps import nested_in, operands_of, results_of
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
-from bf16lower_passes.ir.shardings import MANUAL, per_value
+from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.shardings import CONSTRAINTS, MANUAL, per_value
+from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.rewrites.copies import copy_ops
 from bf16lower_passes.rewrites.tiling.large_regions import with_ops_between
 from bf16lower_passes.rewrites.tiling.steps import owner_of
@@ -21,10 +23,18 @@ def join_with_backward(program: Program, body: Block) -> bool:
     first = body.owner
     if first is None or first.name != MANUAL:
         return False
-    links = [user for value in results_of(program, first) for user in value.users]
-    readers = [owner_of(program, link) for link in links if link.name == MANUAL and link.wires]
+    views = walk(
+        results_of(program, first), lambda v: [u.output for u in v.users if u.name in CONSTRAINTS]
+    )
+    links = [user for value in views for user in value.users if user.name == MANUAL]
+    readers = sorted((owner_of(program, link) for link in links), key=program.rank)
     second = max(readers, key=readers.count, default=None)
-    if second is None or second.block is not first.block or not _agree(program, first, second):
+    if second is None or second.block is not first.block or readers.count(second) < 2:
+        return False
+    if not any(node.role is Role.CONTRACTION for node in nested_in(program, second)):
+        return False  # It only sends what the first has computed.
+    _drop_constraints(program, first)
+    if not _agree(program, first, second):
         return False
     members, followers = with_ops_between(program, first.block, {first, second})
     if len(members) > 2:
@@ -32,6 +42,16 @@ def join_with_backward(program: Program, body: Block) -> bool:
     program.record("rewritten", first, _JOINED)
     _join(program, first, second, followers)
     return True
+
+
+def _drop_constraints(program: Program, node: Node) -> None:
+    """Under explicit mesh axes, each result is told again the sharding that it has."""
+    for value, sharding in zip(results_of(program, node), _shardings(node, "out"), strict=True):
+        while same := [
+            u for u in value.users if u.name in CONSTRAINTS and u.attribute("sharding") == sharding
+        ]:
+            program.replace(same[0].output, value)
+            program.erase(same[0])
 
 
 def _shardings(node: Node, side: str) -> list[ir.Attribute]:

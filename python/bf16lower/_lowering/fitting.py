@@ -14,7 +14,6 @@ from bf16lower_passes.footprint import Footprint
 
 _MOST_TIGHTENINGS = 3
 _REFUSED_SHARE = 1.25  # Of the room: what a program is taken to need, if the compiler refuses it.
-_SURELY_OVER = 2  # An estimate of so many times the room is not worth compiling.
 
 
 @dataclass(frozen=True)
@@ -49,14 +48,13 @@ def fitted(
     room = allowed - estimate.arguments
     if budget == "auto" and estimate.temporaries <= compiler.surely_fits * room:
         return roomy
-    is_near = estimate.temporaries <= _SURELY_OVER * room
-    attempts = [_attempt(roomy, estimate, compiler if is_near else Compiler(), room)]
+    attempts = [_attempt(roomy, estimate, compiler, room)]
     for number in range(1 + _MOST_TIGHTENINGS):
         last = attempts[-1]
         if last.memory.total <= allowed or last.rewritten.budget == "min":
             break
         share = (allowed - last.memory.arguments) / max(last.memory.temporaries, 1)
-        aim = int(compiler.margin * share * last.estimate.temporaries)
+        aim = int(compiler.margin ** (1 + number**2) * share * last.estimate.temporaries)
         is_least = aim <= 0 or number == _MOST_TIGHTENINGS or last.estimate.shortfall() is not None
         tighter = rewrite("min" if is_least else estimate.arguments + aim)
         if tighter.report.memory is None:  # The passes have failed, and have said so.

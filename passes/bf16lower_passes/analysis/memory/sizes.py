@@ -38,7 +38,9 @@ class Sizes:
 
     def of(self, value: Value) -> int:
         if self._propagation and value.size >= _SMALLEST_ASKED and value.is_static:
-            sharding = self._propagation.of(value)
+            # Shardy gives each use of a blank array its own copy, so ask the loop that fills it.
+            filled = next((u.outputs[2] for u in value.users if u.is_carry), value)
+            sharding = self._propagation.of(filled)
             if sharding.mesh and len(sharding.dims) == len(value.shape):
                 shard = sharding.mesh.local(value.shape, sharding.dims)
                 return math.prod(shard) * element_bytes(value.dtype)

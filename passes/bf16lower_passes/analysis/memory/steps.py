@@ -24,6 +24,7 @@ _WITH_BODIES = ISOLATED | BRANCHES | {"while"}
 _DEAR_ROLES = frozenset({Role.FUNCTION, Role.EXPONENTIAL, Role.PERIODIC})
 _CHEAP_ROLES = ELEMENTWISE | {Role.LAYOUT, Role.EXTRACT, Role.ASSEMBLE, Role.COMPARE}
 _CHEAP_ROLES |= {Role.CONSTANT, Role.IOTA, Role.BUFFER}
+_NOT_MAPS = frozenset({"custom_call", "fft", "collective_broadcast"})
 _KINDS = {
     **dict.fromkeys([*BITWISE, "reduce_precision", "abs", "sign", "popcnt"], CHEAP),
     **dict.fromkeys(["divide", "remainder", "gather", "func.call"], DEAR),
@@ -69,7 +70,16 @@ def kind_of(node: Node) -> str:
         return kind
     if node.name == "transpose" and _is_folded(node):
         return VIEW
+    if node.role is Role.OTHER:
+        return CHEAP if _is_unlisted_map(node) else COSTLY
     return DEAR if node.role in _DEAR_ROLES else CHEAP if node.role in _CHEAP_ROLES else COSTLY
+
+
+def _is_unlisted_map(node: Node) -> bool:
+    """Whether an op that the op table lacks, like `fma` or `real`, seems to be elementwise."""
+    if node.regions or node.links or len(node.outputs) != 1 or node.name in _NOT_MAPS:
+        return False
+    return bool(node.inputs) and all(v.dtype and v.shape == node.output.shape for v in node.inputs)
 
 
 def _is_folded(transpose: Node) -> bool:

@@ -3,13 +3,14 @@
 from collections import defaultdict
 
 from bf16lower_passes.analysis.memory.liveness import Liveness
+from bf16lower_passes.analysis.memory.sizes import whole_bytes
 from bf16lower_passes.analysis.memory.steps import Array
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.decisions import Source
 from bf16lower_passes.footprint import Footprint, Held
 from bf16lower_passes.ir import locations
 
-_Sources = tuple[Source | None, Source | None]
+_Lines = tuple[Source | None, ...]
 _POINTS, _MOST_HELD, _MOST_PLACED = 120, 8, 400
 
 
@@ -35,14 +36,19 @@ def _curve(liveness: Liveness) -> tuple[int, ...]:
 
 
 def _largest(arrays: list[Array]) -> tuple[Held, ...]:
-    groups: defaultdict[tuple[str, str, _Sources], list[Array]] = defaultdict(list)
+    groups: defaultdict[tuple[str, _Lines], list[Array]] = defaultdict(list)
     for array in sorted(arrays, key=lambda array: -array.size)[:_MOST_PLACED]:
-        node = array.value.producer
-        spelled = f"{array.value.dtype}[{','.join(map(str, array.value.shape))}]"
-        groups[spelled, node.name, locations.sources_of(node.op.location)].append(array)
+        value = array.value
+        spelled = f"{value.dtype}[{','.join(map(str, value.shape))}]"
+        sources = locations.sources_of(value.producer.op.location)
+        lines = tuple(at and Source(at.file, at.line) for at in sources)
+        groups[
+            f"shards of {spelled}" if array.size < whole_bytes(value) else spelled, lines
+        ].append(array)
     found = []
-    for (spelled, op, sources), members in groups.items():
-        scopes = {locations.scope_of(array.value.producer.op.location) for array in members}
+    for (spelled, lines), members in groups.items():
+        makers = [array.value.producer for array in members]
+        scopes = {locations.scope_of(node.op.location) for node in makers}
         scope, size = scopes.pop() if len(scopes) == 1 else "", sum(a.size for a in members)
-        found.append(Held(spelled, len(members), size, op, scope, *sources))
+        found.append(Held(spelled, len(members), size, makers[0].name, scope, *lines))
     return tuple(sorted(found, key=lambda held: -held.bytes)[:_MOST_HELD])

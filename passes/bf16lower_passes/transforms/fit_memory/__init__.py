@@ -18,7 +18,7 @@ from bf16lower_passes.transforms.fit_memory.left_whole import explain_large_valu
 from bf16lower_passes.transforms.fit_memory.planning import Planner, Trial
 
 _SMALLEST_SHARE = 0.05  # Of the peak, for a loop's body or a branch to be worth a plan.
-_PACED = "weights are cast, and elementwise results are rebuilt, where they are used"
+_PACED = "casts and elementwise results are made where they are used, and are not held"
 
 
 def run(program: Program, options: FitMemory) -> None:

@@ -5,8 +5,9 @@ barrier, which ties what the next steps read from earlier to that step's result,
 """
 
 from bf16lower_passes.analysis.memory.steps import BARRIER, COSTLY, Array, Listing, Step, is_table
-from bf16lower_passes.ir.nodes import Value
-from bf16lower_passes.ir.op_table import COLLECTIVES
+from bf16lower_passes.ir.nodes import Node, Value
+from bf16lower_passes.ir.op_table import COLLECTIVES, Role
+from bf16lower_passes.ir.shardings import MANUAL
 
 _SOON = 2  # An array is recent if at most this many costly steps have run since its last use.
 
@@ -81,7 +82,7 @@ class Pacer:
 
     def _clock_of(self, step: Step) -> Array | None:
         """The result for which later steps wait. They do not wait for a collective."""
-        if step.kind != COSTLY or step.node is None or step.node.role in COLLECTIVES:
+        if step.kind != COSTLY or step.node is None or _only_sends(step.node):
             return None
         if max((array.size for array in (*step.inputs, *step.outputs)), default=0) < self._small:
             return None
@@ -104,3 +105,12 @@ class Pacer:
         self._barrier, self._tied, self._group = Step(None, BARRIER, []), {}, {}
         self._clocks = clocks
         self._passed.update((each, self._pass(self.latest(each))) for each in clocks)
+
+
+def _only_sends(node: Node) -> bool:
+    """Whether it is a collective, or a `shard_map` round some, with no matmul."""
+    roles, inner = {node.role}, node.regions[0].terminator if node.name == MANUAL else None
+    while inner is not None:
+        roles.add(inner.role)
+        inner = inner.previous
+    return Role.CONTRACTION not in roles and not COLLECTIVES.isdisjoint(roles)

@@ -11,6 +11,7 @@ from bf16lower_passes.analysis.memory.steps import (
     Step,
 )
 from bf16lower_passes.ir.nodes import Value
+from bf16lower_passes.ir.shardings import MANUAL
 from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.transforms.fit_memory.pacing import Pacer
 from bf16lower_passes.transforms.fit_memory.tape import Tape
@@ -103,6 +104,7 @@ class _Writer:
                 self._out.use(made)
                 is_old = array.maker is None or self._is_planned(array, reader)
                 is_tied = is_old if array.size >= tape.small else self._spreads(step, array)
+                is_tied = is_tied and not _is_between_shard_maps(array, step)
                 found[array] = self._out.tie(made) if is_tied else self._out.latest(made)
             elif array in tape.blank and step.kind not in (COSTLY, UPDATE):
                 found[array] = self._own[array]
@@ -144,6 +146,11 @@ class _Writer:
     def _makers(self, arrays: list[Array]) -> list[Step]:
         makers = {array.maker for array in arrays if array.maker}
         return sorted(makers, key=self._tape.position.__getitem__)
+
+
+def _is_between_shard_maps(array: Array, reader: Step) -> bool:
+    """XLA fuses from one into the other, and a barrier would make it store the array."""
+    return all(step and step.node and step.node.name == MANUAL for step in (array.maker, reader))
 
 
 def _sources(array: Array) -> list[Array]:
