@@ -1,7 +1,11 @@
 """What several test files share."""
 
+import os
 import platform
 import re
+import socket
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -49,3 +53,18 @@ def dot_operands(text):
 
 def decisions(report, action):
     return [decision for decision in report.decisions if decision.action == action]
+
+
+def said_by_two_processes(script, devices):
+    """What each prints after "said". `script` gets its number and a port on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    options = {"stdout": subprocess.PIPE, "text": True}
+    options["env"] = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+    workers = [subprocess.Popen([sys.executable, "-c", script, n, port], **options) for n in "01"]
+    try:
+        return [worker.communicate(timeout=200)[0].partition("said")[2] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()

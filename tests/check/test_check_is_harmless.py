@@ -1,10 +1,5 @@
 """The check changes no result, repeats no effect, and says so when it cannot run."""
 
-import os
-import socket
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +13,7 @@ from bf16lower._check import checker, devices
 from bf16lower._check.effort import options_for_one_run
 from bf16lower._driver import route
 from bf16lower_passes.analysis.program import Program
-from support import ALL, error, normal, same_bits
+from support import ALL, error, normal, said_by_two_processes, same_bits
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -174,15 +169,5 @@ print("said", len(caught), first.policy.keep, second.report(w, x).check[:11])
 
 
 def test_the_processes_of_a_job_decide_alike():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    options = {"stdout": subprocess.PIPE, "text": True}
-    options["env"] = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
-    workers = [subprocess.Popen([sys.executable, "-c", WORKER, n, port], **options) for n in "01"]
-    try:
-        said = [worker.communicate(timeout=200)[0].partition("said")[2] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
+    said = said_by_two_processes(WORKER, devices=2)
     assert said == [" 1 ('matmul#0',) not checked\n"] * 2

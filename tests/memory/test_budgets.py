@@ -2,9 +2,7 @@
 
 import dataclasses
 import json
-import os
 import re
-import socket
 import subprocess
 import sys
 import types
@@ -17,7 +15,7 @@ from test_what_is_held import codes, held, residual, residual_loss
 
 from bf16lower import Policy, PrecisionWarning, precision_lower
 from bf16lower._lowering import device_limit, fitting, outermost
-from support import error
+from support import error, said_by_two_processes
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 ARGS = residual(layers=6)
@@ -235,17 +233,7 @@ print("said", report.memory.budget, report.memory.total)
 
 
 def test_processes_with_different_limits_get_one_program():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    options = {"stdout": subprocess.PIPE, "text": True}
-    options["env"] = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
-    workers = [subprocess.Popen([sys.executable, "-c", WORKER, n, port], **options) for n in "01"]
-    try:
-        said = [worker.communicate(timeout=200)[0].partition("said")[2] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
+    said = said_by_two_processes(WORKER, devices=1)
     budget, used = map(int, said[0].split())
     assert said[0] == said[1]
     assert used <= budget < 2 * MIB

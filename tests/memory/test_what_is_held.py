@@ -139,6 +139,23 @@ def test_a_budget_is_for_each_device(layout):
     assert error(tight(*args), jax.jit(step)(*args)) < 1e-5
 
 
+def test_a_shard_map_for_each_layer():
+    mesh = jax.make_mesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), (jax.P(None, "d"), jax.P("d"))), out_specs=jax.P())
+    def layer(x, weights):
+        return x + lax.psum(jax.nn.gelu(x @ weights[0]) @ weights[1], "d")
+
+    step = jax.grad(lambda weights, x: jnp.square(functools.reduce(layer, weights, x)).mean())
+    args = (
+        [(normal(32, 256, seed=n) / 6, normal(256, 32, seed=n) / 32) for n in range(12)],
+        normal(1024, 32),
+    )
+    lowered = precision_lower(step, Policy(matmul="off", collectives=False, memory_budget="min"))
+    assert held(lowered, *args) < 0.6 * held(jax.jit(step), *args)
+    assert error(lowered(*args), jax.jit(step)(*args)) < 1e-5
+
+
 def test_a_second_gradient_through_the_same_ops():
     def penalty(weights, x):
         return jnp.square(jax.grad(residual_loss, 1)(weights, x)).sum()

@@ -90,8 +90,12 @@ class Pacer:
             array
             for array in step.outputs
             if array.value.dtype and array.value.users and array.value not in self._on_host
-            if not array.value.producer.is_invariant
+            if not (step.node.name == "while" and array.value.producer.is_invariant)
         ]
+        if step.node.name == MANUAL:
+            # Its later results are saved ones, which XLA may not store. One with no other is a
+            # part of a sum between devices.
+            made = made[:1] if len(step.outputs) > 1 else []
         return max(made, key=lambda array: array.size, default=None)
 
     def _start_group(self, clocks: list[Array]) -> None:
