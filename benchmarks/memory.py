@@ -1,6 +1,7 @@
 """Temporary memory of each workload, as compiled for one target: lowered, beside f32.
 
-Exits with 1 if a workload needs more than f32 does. A GPU or TPU need not be present: run it
+Exits with 1 if a workload needs more than f32 does, or if the report's estimate is a quarter off.
+A GPU or TPU need not be present: run it
 through `make check-memory`, which takes the network away first.
 """
 
@@ -20,8 +21,14 @@ from timing import markdown
 from transformer import OPTIMIZER, train_step
 from workloads import WORKLOADS, Workload
 
+SMALLEST_JUDGED, LARGEST_ERROR = 50 * 2**20, 0.25
 
-def temporary_bytes(workload: Workload, jit: Callable[..., Any], in_bf16: bool, device: Any) -> int:
+
+def temporary_bytes(
+    workload: Workload, jit: Callable[..., Any], in_bf16: bool, device: Any
+) -> tuple[int, int]:
+    """By the compiler's count, and by the report's estimate if there is one."""
+
     def arguments() -> Any:
         stored, params = to_bf16 if in_bf16 else lambda tree: tree, workload.params
         first = (
@@ -35,7 +42,8 @@ def temporary_bytes(workload: Workload, jit: Callable[..., Any], in_bf16: bool, 
         step = jit(workload.model, donate_argnums=0)
     sharding = NamedSharding(Mesh(np.array([device]), ("data",)), PartitionSpec())
     shapes = jax.tree.map(lambda x: x.update(sharding=sharding), jax.eval_shape(arguments))
-    return int(step.lower(*shapes).compile().memory_analysis().temp_size_in_bytes)
+    counted = int(step.lower(*shapes).compile().memory_analysis().temp_size_in_bytes)
+    return counted, counted if jit is jax.jit else step.report(*shapes).memory.temporaries
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -57,20 +65,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def lowered(fun: Callable[..., Any], **jit_options: Any) -> Any:
         return precision_lower(fun, target=options.target, **jit_options)
 
-    rows, larger = [["workload", "f32, MiB", "lowered, MiB", "ratio"]], []
+    rows, larger = [["workload", "f32, MiB", "lowered, MiB", "ratio", "estimate"]], []
+    misjudged = []
     for name in options.only:
         workload = WORKLOADS[name]()
-        plain = temporary_bytes(workload, jax.jit, False, device)
-        ours = temporary_bytes(workload, lowered, workload.in_bf16, device)
+        plain, _ = temporary_bytes(workload, jax.jit, False, device)
+        ours, estimate = temporary_bytes(workload, lowered, workload.in_bf16, device)
         sizes = (f"{size / 2**20:,.2f}" for size in (plain, ours))
         rows.append([name, *sizes, f"{ours / plain:.2f}×" if plain else "–"])
+        rows[-1].append(f"{estimate / ours:.2f}×" if ours > SMALLEST_JUDGED else "–")
+        misjudged += [name] * (ours > SMALLEST_JUDGED and abs(estimate / ours - 1) > LARGEST_ERROR)
         print(*rows[-1], file=sys.stderr)
         larger += [name] * (ours > plain)
     print(f"\nCompiled for {options.target}, jax {jax.__version__}.\n\n{markdown(rows)}\n")
     print(
         f"FAILED: more than f32's in {', '.join(larger)}" if larger else "None needs more than f32."
     )
-    return 1 if larger else 0
+    if misjudged:
+        print(f"FAILED: the estimate is a quarter off in {', '.join(misjudged)}")
+    return 1 if larger or misjudged else 0
 
 
 if __name__ == "__main__":

@@ -164,6 +164,7 @@ def detect_target(platform: str, device: object = None) -> Target:
     return "tpu" if platform == "tpu" else "unknown"
 
 
+@functools.cache
 def has_early_cpu_backend() -> bool:
     """Before jaxlib 0.12.1 it fuses and merges ops through barriers, and bf16 dots crash it."""
     from jaxlib.version import __version__

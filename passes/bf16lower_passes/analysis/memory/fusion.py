@@ -16,7 +16,7 @@ from bf16lower_passes.analysis.memory.steps import (
     blank_arrays,
 )
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.targets import Hardware
+from bf16lower_passes.targets import Hardware, has_early_cpu_backend
 
 # The steps that run as kernels, in program order, with the stored arrays that each reads.
 Kernels = dict[Step, list[Array]]
@@ -30,6 +30,7 @@ _LIBRARY_OPS = frozenset({"broadcast_in_dim", "reshape", "exponential", "convert
 def fuse(listing: Listing, hardware: Hardware) -> Kernels:
     needed, blank = _without_repeats(listing), blank_arrays(listing.steps)
     stored = set(listing.results)
+    folds_scatters = hardware.is_accelerator or not has_early_cpu_backend()
     reader: dict[Array, Step] = dict.fromkeys(listing.results, _SEVERAL)
     uses: Counter[Array] = Counter()
     summed: set[Array] = set()  # Read by a library's sum, which shares no op with another kernel.
@@ -42,7 +43,12 @@ def fuse(listing: Listing, hardware: Hardware) -> Kernels:
             continue
         inputs, is_fused = needed[step], False
         is_summed = hardware.sums_by_library and _is_library_sum(step)
-        if step.kind == UPDATE and _is_folded(step) and step.outputs[0] not in stored:
+        if (
+            folds_scatters
+            and step.kind == UPDATE
+            and _is_folded(step)
+            and step.outputs[0] not in stored
+        ):
             is_fused = True
         elif step.kind in _FUSIBLE and len(step.outputs) == 1 and step.outputs[0] not in stored:
             if step.outputs[0] in summed:
