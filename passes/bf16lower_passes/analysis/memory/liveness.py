@@ -75,7 +75,7 @@ class Liveness:
             step = Step(node, steps.kind_of(node), list(map(array_of, read)))
             step.scratch = max((self.timeline(body).peak for body in bodies), default=0)
             if node.role is Role.CONTRACTION and not self._hardware.is_accelerator:
-                step.copied = steps.copied_operands(node, step.inputs)
+                step.copied = steps.copied_operands(node, step.inputs, self._hardware)
             for value in steps.results_of(program, node):
                 arrays[value] = Array(value, size_of(value), step)
                 step.outputs.append(arrays[value])

@@ -10,6 +10,7 @@ from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.nodes import Block, Node, Value
 from bf16lower_passes.ir.op_table import BITWISE, BRANCHES, ELEMENTWISE, ISOLATED, Role
+from bf16lower_passes.targets import Hardware, has_early_cpu_backend
 
 # What XLA does with an op.
 CHEAP = "cheap"  # It is fused into its readers, and repeated for each.
@@ -118,18 +119,22 @@ def is_table(step: Step) -> bool:
     return node.read_once(splat_value) is None
 
 
-def copied_operands(node: Node, operands: list[Array]) -> dict[int, int]:
+def copied_operands(node: Node, operands: list[Array], hardware: Hardware) -> dict[int, int]:
     """A CPU wants channels last, batch axes first, and bf16 only in plain products of pairs."""
     if node.name == "convolution":
         numbers = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
         is_in_order = numbers.input_feature_dimension == len(node.output.shape) - 1
         return {} if is_in_order else {0: operands[0].size}
-    copied = {}
-    batches = contraction.dot_axes(node).batch if node.name == "dot_general" else ()
-    is_odd = batches and contraction.extent(node).k % 2
-    for side, batch in enumerate(batches):
-        is_widened = operands[side].value.dtype == "bf16" and bool(batch or is_odd)
-        if is_widened or batch != list(range(len(batch))):
+    if node.name != "dot_general":
+        return {}
+    copied, axes, is_early = {}, contraction.dot_axes(node), has_early_cpu_backend()
+    is_emulated = is_early and not hardware.has_bf16_dots and node.output.dtype == "bf16"
+    widens = axes.batch[0] or contraction.extent(node).k % 2 or is_emulated
+    for side, batch in enumerate(axes.batch):
+        value = operands[side].value
+        is_widened = value.dtype == "bf16" and bool(widens)
+        is_turned = is_early and side == 0 and len(value.shape) - 1 not in axes.contracted[0]
+        if is_widened or is_turned or batch != list(range(len(batch))):
             copied[side] = operands[side].size * (1 + is_widened)
     return copied
 
