@@ -26,6 +26,7 @@ class AttentionTiles:
     fewest_scores: int  # On one device, over all heads and sequences.
     rows: int  # How many queries a tile has, or up to twice that in a long sequence.
     elements: int  # A tile takes as many heads and sequences as fit in this many scores.
+    most_scores: int = 2**26  # So many are tiled at any length, although that takes longer.
     most_elements: float = math.inf  # What a memory budget allows a tile, even with fewer rows.
 
 
@@ -54,7 +55,7 @@ class Hardware:
     tile_rows: int  # Enough to repay reading a matmul's weights once for each tile.
     fewest_tile_rows: int  # What is still worth the memory, where there are few rows in all.
     attention_tiles: AttentionTiles
-    large_bytes: int  # An array that is worth breaking up, or naming, with room to spare.
+    large_bytes: int  # An array that the report names if it is held whole.
     has_narrow_collectives: bool  # Or else it promotes 16-bit floats to f32 on the wire.
     hoists_accumulated_sums: bool  # It sends what a loop only accumulates once, after the loop.
     # When it holds enough gradients at a time to gain from storing them in bf16.
@@ -103,7 +104,9 @@ _ACCELERATOR = Hardware(
     rounds_f32_operands=True,
     tile_rows=4096,
     fewest_tile_rows=2048,
-    attention_tiles=AttentionTiles(shortest=1024, fewest_scores=2**26, rows=256, elements=2**25),
+    attention_tiles=AttentionTiles(
+        shortest=1024, fewest_scores=2**26, rows=256, elements=2**25, most_scores=2**28
+    ),
     large_bytes=2**30,
     has_narrow_collectives=True,
     hoists_accumulated_sums=True,

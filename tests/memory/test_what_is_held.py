@@ -177,7 +177,7 @@ def test_roundings_do_not_depend_on_the_budget():
 
 @pytest.mark.parametrize(
     "sizes, options",
-    [((64, 512, 12, 64), {"is_causal": True}), ((1024, 128, 4, 16), {}), ((96, 196, 12, 32), {})],
+    [((64, 512, 12, 64), {"is_causal": True}), ((1024, 128, 4, 16), {}), ((192, 196, 12, 32), {})],
 )
 def test_many_short_sequences_are_tiled(sizes, options):
     def loss(*qkv):

@@ -8,7 +8,7 @@ from bf16lower_passes.analysis.memory.sizes import Sizes, element_bytes
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.ir.nodes import Value
-from bf16lower_passes.targets import HARDWARE, Target
+from bf16lower_passes.targets import Target
 
 FITTED = "bf16lower.fitted"  # On a module: the budget for which all has been done that can be.
 # What recomputation can make of the peak, and how many arrays of a layer are then alive at once.
@@ -56,21 +56,21 @@ class Room:
             return math.inf
         return max(self.allowed, _BEST_SHARE * self.peak) / _WORKING_ARRAYS
 
-    def may_be_crowded_by(self, value: Value, large: int = 0) -> bool:
+    def may_be_crowded_by(self, value: Value, large: int) -> bool:
         """A quick test, which needs no estimate."""
-        return self.is_short or 4 * value.size >= (large or HARDWARE[self._target].large_bytes)
+        return self.is_short or value.size >= large
 
-    def is_crowded_by(self, value: Value, large: int = 0, layers: int = 1) -> bool:
+    def is_crowded_by(self, value: Value, large: int, layers: int = 1) -> bool:
         """Whether doing without `value` in f32, in each of so many layers, is worth some time.
 
-        With room to spare it takes `large` bytes, by default the hardware's figure.
+        With room to spare, that takes `large` elements on a device.
         """
         if not self.may_be_crowded_by(value, large):
             return False
-        size = self._program.analysis(Sizes).of(value) * 4 // element_bytes(value.dtype)
-        if self.is_short:
-            return size >= _SMALLEST_BYTES and size * layers >= _NEGLIGIBLE_SHARE * self.peak
-        return size >= (large or HARDWARE[self._target].large_bytes)
+        elements = self._program.analysis(Sizes).of(value) // element_bytes(value.dtype)
+        if not self.is_short:
+            return elements >= large
+        return 4 * elements >= max(_SMALLEST_BYTES, _NEGLIGIBLE_SHARE * self.peak / layers)
 
     @functools.cached_property
     def _liveness(self) -> Liveness:

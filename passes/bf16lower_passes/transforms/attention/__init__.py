@@ -49,7 +49,9 @@ def run(program: Program, options: Attention) -> None:
         room = Room(program, options.target, options.memory_budget)
         regions = _regions(program, tiles, room)
     pending = list(regions)
-    crowding = {head for head in pending if room.is_crowded_by(head.output, layers=len(pending))}
+    crowding = {
+        head for head in pending if room.is_crowded_by(head.output, tiles.most_scores, len(pending))
+    }
     if room.is_short:
         tiles = dataclasses.replace(tiles, most_elements=room.largest_array / 8)
     fuser = _fuser(program, options, [regions[node] for node in pending])
@@ -78,7 +80,8 @@ def _regions(program: Program, tiles: AttentionTiles, room: Room) -> dict[Node, 
     regions = {
         node: Region.around(node.output)
         for node in filter(makes_scores, products)
-        if 4 * _length(node) >= tiles.shortest or room.may_be_crowded_by(node.output)
+        if 4 * _length(node) >= tiles.shortest
+        or room.may_be_crowded_by(node.output, tiles.most_scores)
     }
     return {node: region for node, region in regions.items() if region.is_attention()}
 

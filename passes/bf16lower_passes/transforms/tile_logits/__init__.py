@@ -78,10 +78,10 @@ def _heads(program: Program, options: TileLogits, keep: Keep) -> tuple[list[Node
     room = Room(program, options.target, options.memory_budget)
     sizes, heads = _Sizes(HARDWARE[options.target], room.largest_array), []
     for node in program.with_role(Role.CONTRACTION):
-        if _is_head(node, sizes) and room.may_be_crowded_by(node.output, 4 * FEWEST_LOGITS):
+        if _is_head(node, sizes) and room.may_be_crowded_by(node.output, FEWEST_LOGITS):
             region = large_region(node.output)
             if any(map(_is_softmax, region)) and not any(map(keep.covers, region)):
-                is_due = room.is_crowded_by(node.output, 4 * FEWEST_LOGITS)
+                is_due = room.is_crowded_by(node.output, FEWEST_LOGITS)
                 heads += [node] * (is_due or _is_sharded_otherwise(program, node))
     return heads, sizes
 
