@@ -16,26 +16,23 @@ def apply(program: Program, block: Block, replay: Replay) -> list[Node]:
     ends = replay.listing.results + [array for step in pinned for array in step.outputs]
     needed = set(needed_steps(Listing(steps, ends)))
     values: dict[Array, Value] = {}
-    following, places = block.terminator, {}
-    for step in reversed(steps):
-        following = step.node if step.node and step in replay.originals else following
-        places[step] = following
+    place = Place.before(block.terminator)._replace(neighbour=None)
     # An op is copied as it stands, so the originals get their new inputs last.
     copied, rewired = [], []
-    for step in filter(needed.__contains__, steps):
+    for step in steps:
         inputs = [values.get(array, array.value) for array in step.inputs]
         pairs = [(array.value, value) for array, value in zip(step.inputs, inputs, strict=True)]
-        place = Place.before(places[step])._replace(neighbour=None)
-        if step.node is None:
-            made = program.barriers(place, inputs)
-            program.mark(owner_of(program, made[0].producer), Mark.PACED)
-        elif step in replay.originals:
-            rewired.append((step.node, pairs))
-            continue
-        else:
-            made = copy_op(program, place, step.node, dict(pairs))
-            copied.append(step.node)
-        values.update(zip(step.outputs, made, strict=True))
+        if step.node and step in replay.originals:
+            program.move_before(step.node, block.terminator)
+            rewired += [(step.node, pairs)] * (step in needed)
+        elif step in needed:
+            if step.node is None:
+                made = program.barriers(place, inputs)
+                program.mark(owner_of(program, made[0].producer), Mark.PACED)
+            else:
+                made = copy_op(program, place, step.node, dict(pairs))
+                copied.append(step.node)
+            values.update(zip(step.outputs, made, strict=True))
     for node, pairs in rewired:
         rewire(program, node, pairs)
     for node in (s.node for s in reversed(replay.originals) if s.node and s not in needed):

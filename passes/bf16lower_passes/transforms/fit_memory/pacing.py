@@ -8,6 +8,7 @@ from bf16lower_passes.analysis.memory.steps import BARRIER, COSTLY, Array, Listi
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import COLLECTIVES, Role
 from bf16lower_passes.ir.shardings import MANUAL
+from bf16lower_passes.ir.walks import walk
 
 _SOON = 2  # An array is recent if at most this many costly steps have run since its last use.
 
@@ -34,6 +35,9 @@ class Pacer:
     def is_recent(self, array: Array) -> bool:
         return self._now - self._used.get(array, self._made[array]) <= _SOON
 
+    def is_new(self, array: Array) -> bool:
+        return self._made[array] == self._now
+
     def use(self, array: Array) -> None:
         self._used[array] = self._now
 
@@ -49,13 +53,12 @@ class Pacer:
         if not self._clocks or array in self._clocks or not is_movable:
             return self.latest(array)
         if array not in self._tied:
-            if array.maker in self._group:  # Then it takes a further barrier.
-                self._start_group(self._clocks)
+            if not self._bring_forward(array):
+                return array
             self._tied[array] = self._pass(self.latest(array))
         return self._tied[array]
 
     def add(self, like: Step, inputs: list[Array]) -> Step:
-        inputs = [self._skipped.get(array, array) for array in inputs]
         step = Step(like.node, like.kind, inputs, [], like.scratch, like.copied)
         step.outputs = [Array(array.value, array.size, step) for array in like.outputs]
         self._made.update(dict.fromkeys(step.outputs, self._now))
@@ -73,6 +76,20 @@ class Pacer:
     def finish(self, results: list[Array]) -> Listing:
         self._start_group([])
         return Listing(self._steps, [self._skipped.get(array, array) for array in results])
+
+    def _bring_forward(self, array: Array) -> bool:
+        """Move what makes `array` in front of the barrier, unless it waits for that anyway."""
+
+        def makers(arrays: list[Array]) -> list[Step]:
+            return [each.maker for each in arrays if each.maker and each.maker in self._group]
+
+        moved = set(walk(makers([array]), lambda step: makers(step.inputs)))
+        if any(each.maker is self._barrier for step in moved for each in step.inputs):
+            return False
+        for step in [step for step in self._group if step in moved] if moved else ():
+            self._steps.append(step)
+            del self._group[step]
+        return True
 
     def _pass(self, array: Array) -> Array:
         barrier = self._barrier

@@ -103,6 +103,7 @@ class _Writer:
                 made = self._copies.get(array) or self._own.get(array, array)
                 self._out.use(made)
                 is_old = array.maker is None or self._is_planned(array, reader)
+                is_old = is_old or self._is_running_sum(array)
                 is_tied = is_old if array.size >= tape.small else self._spreads(step, array)
                 is_tied = is_tied and not _is_between_shard_maps(array, step)
                 found[array] = self._out.tie(made) if is_tied else self._out.latest(made)
@@ -111,6 +112,12 @@ class _Writer:
             else:
                 found[array] = self._free_copy(array)
         return [found[array] for array in step.inputs]
+
+    def _is_running_sum(self, array: Array) -> bool:
+        """Like a residual's cotangent. XLA would add it up for each reader, and hold its terms."""
+        is_sum = array in self._tape.anchors and array.value.producer.name == "add"
+        is_backward = is_sum and array not in self._tape.forward
+        return is_backward and not self._out.is_new(self._own[array])
 
     def _spreads(self, step: Step, array: Array) -> bool:
         """Whether `step` makes a large array from small ones. XLA is to know a loop's counter."""

@@ -100,7 +100,8 @@ def _choose(
         carry, row = sum(map(liveness.size_of, chunks.carried)), min(row, now)
         steps = round(math.sqrt(trips * carry / row))
         size = (trips / max(steps, 1) + 1) * carry + steps * row + now
-        if steps > 1 and size < (1 - 2 * _LEAST_GAIN) * min(choice.size for choice in choices):
+        # Unlike the others, this runs the last ops of each step again too.
+        if steps > 1 and size <= max(allowed, min(choice.size for choice in choices) / 2):
             choices.append(_Choice(size, choices[0].kept if row < now else None, steps))
     return min(choices, key=lambda choice: max(choice.size, allowed))
 
