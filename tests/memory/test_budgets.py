@@ -91,6 +91,11 @@ def test_a_budget_that_cannot_be_met_gets_the_least_and_what_holds_it(check):
     assert error(result, jax.grad(residual_loss)(*ARGS)) < 0.02
 
 
+def test_the_call_uses_what_was_compiled_for_the_count(compiles):
+    gradient("1TiB", check="off")(*ARGS)
+    assert len(compiles) == 1
+
+
 def test_a_program_that_fits_stays_as_it_is_whatever_the_estimate(monkeypatch):
     monkeypatch.setattr(outermost, "compiled_sizes", lambda _: (MIB, MIB))
     assert "paced" not in gradient("2MiB").lower(*ARGS).as_text()

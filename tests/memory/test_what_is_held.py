@@ -83,6 +83,18 @@ def test_dropout_keeps_no_masks():
     assert share(jax.grad(residual_loss), *residual(), jax.random.key(0), policy=MIN) < 0.3
 
 
+def test_a_ranking_is_never_taken_twice():
+    def loss(weights, x):
+        for up, down in weights:
+            hidden = x @ up
+            x = x + jnp.take_along_axis(jnp.tanh(hidden), hidden.argsort(-1), -1) @ down
+        return jnp.square(x).mean()
+
+    text = precision_lower(jax.grad(loss), MIN).lower(*residual()).as_text()
+    assert text.count("stablehlo.dot_general") > 3 * 16
+    assert text.count("stablehlo.sort") == 8
+
+
 @pytest.mark.parametrize("unroll", [False, True])
 def test_gradient_accumulation(unroll):
     def step(weights, x):

@@ -56,6 +56,12 @@ class Room:
             return math.inf
         return max(self.allowed, _BEST_SHARE * self.peak) / _WORKING_ARRAYS
 
+    @property
+    def worth_a_third_run(self) -> float:
+        """The bytes that it must save to compute an op a third time, if no budget is then met."""
+        written = self._program.temporaries_as_written
+        return max(self.peak / 2, _BEST_SHARE * written if written < math.inf else 0)
+
     def may_be_crowded_by(self, value: Value, large: int) -> bool:
         """A quick test, which needs no estimate."""
         return self.is_short or value.size >= large

@@ -10,7 +10,7 @@ from bf16lower_passes.ir.op_table import COLLECTIVES, Role
 from bf16lower_passes.ir.shardings import MANUAL
 from bf16lower_passes.ir.walks import walk
 
-_SOON = 2  # An array is recent if at most this many costly steps have run since its last use.
+_SOON = 1  # An array is recent if at most this many costly steps have run since its last use.
 
 
 class Pacer:
@@ -22,15 +22,11 @@ class Pacer:
         self._now = 0  # This and the next two count costly steps.
         self._made: dict[Array, int] = {}
         self._used: dict[Array, int] = {}
-        self._passed: dict[Array, Array] = {}  # Each clock, as it came out of its last barrier.
-        self._unread: Array | None = None  # The clock, or a view of it, if nothing has read that.
+        self._passed: dict[Array, Array] = {}  # Each clock, as it came out of its barrier.
         self._barrier = Step(None, BARRIER, [])
-        self._clocks: list[Array] = []
+        self._clock: Array | None = None
         self._tied: dict[Array, Array] = {}
         self._group: dict[Step, None] = {}  # The steps after that barrier.
-        self._skipped: dict[
-            Array, Array
-        ] = {}  # For the barriers that tie nothing, and are left out.
 
     def is_recent(self, array: Array) -> bool:
         return self._now - self._used.get(array, self._made[array]) <= _SOON
@@ -50,7 +46,7 @@ class Pacer:
         is_movable = array.value.dtype and array.value not in self._on_host
         if array.maker and is_table(array.maker):
             is_movable = False
-        if not self._clocks or array in self._clocks or not is_movable:
+        if self._clock in (None, array) or not is_movable:
             return self.latest(array)
         if array not in self._tied:
             if not self._bring_forward(array):
@@ -63,19 +59,14 @@ class Pacer:
         step.outputs = [Array(array.value, array.size, step) for array in like.outputs]
         self._made.update(dict.fromkeys(step.outputs, self._now))
         self._group[step] = None
-        if self._unread and self.latest(self._unread) in inputs:
-            is_view = len(inputs) == len(step.outputs) == 1 and len(inputs[0].value.users) == 1
-            self._unread = step.outputs[0] if is_view and step.kind != COSTLY else None
         if clock := self._clock_of(step):
-            # A weight's gradient waits one step more, until the weight has been read for the last
-            # time. Its update can then be written over it.
-            self._start_group([*filter(None, [self._unread]), clock])
-            self._unread, self._now = clock, self._now + 1
+            self._start_group(clock)
+            self._now += 1
         return step
 
     def finish(self, results: list[Array]) -> Listing:
-        self._start_group([])
-        return Listing(self._steps, [self._skipped.get(array, array) for array in results])
+        self._start_group(None)
+        return Listing(self._steps, list(map(self.latest, results)))
 
     def _bring_forward(self, array: Array) -> bool:
         """Move what makes `array` in front of the barrier, unless it waits for that anyway."""
@@ -115,17 +106,18 @@ class Pacer:
             made = made[:1] if len(step.outputs) > 1 else []
         return max(made, key=lambda array: array.size, default=None)
 
-    def _start_group(self, clocks: list[Array]) -> None:
-        barrier = self._barrier
-        if not self._tied:
-            self._skipped.update(zip(barrier.outputs, barrier.inputs, strict=True))
-            self._passed.update((each, self._skipped[self._passed[each]]) for each in self._clocks)
+    def _start_group(self, clock: Array | None) -> None:
+        if self._tied:
+            self._steps.append(self._barrier)
+        elif self._clock:  # A barrier that ties nothing is left out.
+            passed = self._passed.pop(self._clock)
             for step in self._group:
-                step.inputs = [self._skipped.get(array, array) for array in step.inputs]
-        self._steps += [barrier] * bool(self._tied) + list(self._group)
+                step.inputs = [self._clock if each is passed else each for each in step.inputs]
+        self._steps += self._group
         self._barrier, self._tied, self._group = Step(None, BARRIER, []), {}, {}
-        self._clocks = clocks
-        self._passed.update((each, self._pass(self.latest(each))) for each in clocks)
+        self._clock = clock
+        if clock:
+            self._passed[clock] = self._pass(clock)
 
 
 def _only_sends(node: Node) -> bool:

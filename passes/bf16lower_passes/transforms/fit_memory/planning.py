@@ -42,8 +42,8 @@ class Planner:
             if room.is_short and families[0](_MOST_DEGREES).peak > allowed:
                 families += map(self._recomputing, self._stretch_counts())
             ends = {family: family(_MOST_DEGREES) for family in families}
-            if self._has_repeats:  # Work is done a third time only to halve the memory, or to fit.
-                bar = max(allowed, ends[families[0]].peak - room.peak / 2)
+            if self._has_repeats:
+                bar = max(allowed, ends[families[0]].peak - room.worth_a_third_run)
                 ends = {f: t for f, t in ends.items() if f is families[0] or t.peak <= bar}
             goal = max(allowed, _NEGLIGIBLE * min(trial.peak for trial in ends.values()))
             if found.peak > goal:

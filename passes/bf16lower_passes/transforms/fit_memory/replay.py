@@ -54,7 +54,7 @@ class _Writer:
                 made = self._out.add(step, self._inputs(step, step))
             originals[made] = step
             self._own.update(zip(step.outputs, made.outputs, strict=True))
-        results = [self._out.latest(self._own.get(a, a)) for a in tape.listing.results]
+        results = [self._own.get(array, array) for array in tape.listing.results]
         return Replay(self._out.finish(results), originals)
 
     def _recompute(self, reader: Step) -> None:

@@ -38,8 +38,9 @@ def run(program: Program, options: ShrinkLayers) -> None:
                 join_with_backward(program, node.regions[0])
         if options.memory:
             tile_wide_layers(program, products(), room())
+        done: set[Node] = set()
         for _ in range(_DEEPEST_SCANS):
-            if not restack(program, options.target, room()):
+            if not restack(program, options.target, room(), done):
                 break
     if options.memory and options.memory_budget != "off":
         cast_in_slices(program, products, room())

@@ -35,8 +35,8 @@ class _Choice:
     chunk: int = 0  # If not 0, it stacks these for only so many steps at a time.
 
 
-def restack(program: Program, target: Target, room: Room) -> bool:
-    """Returns whether any loop changed. One that was inside it is then for the next round."""
+def restack(program: Program, target: Target, room: Room, done: set[Node]) -> bool:
+    """Returns whether any loop changed, and joined `done`. Loops inside it wait a round."""
     if not room.is_short:
         return False
     liveness, work, excess = (
@@ -50,11 +50,11 @@ def restack(program: Program, target: Target, room: Room) -> bool:
         stacks = [stack for stack in stacks_of(program, loop.regions[1]) if stack.reads]
         size = sum(liveness.size_of(stack.write.output) for stack in stacks)
         is_held = any(stack.links[0].outputs[2] in alive for stack in stacks)
-        is_inside = any(block.owner in chosen for block in loop.block.enclosing())
-        if excess > 0 and is_held and not is_inside and size > _SMALLEST_SHARE * room.peak:
+        is_deferred = loop in done or any(block.owner in chosen for block in loop.block.enclosing())
+        if excess > 0 and is_held and not is_deferred and size > _SMALLEST_SHARE * room.peak:
             choice = _choose(program, liveness, work, stacks, size - excess)
-            # Work is done a third time only to halve the memory, or to meet the budget.
-            least = room.peak / 2 if has_repeats(program, loop.regions[1]) else _LEAST_GAIN * size
+            is_third = has_repeats(program, loop.regions[1])
+            least = room.worth_a_third_run if is_third else _LEAST_GAIN * size
             if size - choice.size >= min(least, excess):
                 chosen[loop], excess = choice, excess - size + choice.size
     for loop, choice in chosen.items():
@@ -68,6 +68,7 @@ def restack(program: Program, target: Target, room: Room) -> bool:
         ):
             if not stack.reads:  # A copy of this loop fills it now.
                 remove_stack(program, stack)
+    done.update(chosen)
     return bool(chosen)
 
 
@@ -101,7 +102,7 @@ def _choose(
         steps = round(math.sqrt(trips * carry / row))
         size = (trips / max(steps, 1) + 1) * carry + steps * row + now
         # Unlike the others, this runs the last ops of each step again too.
-        if steps > 1 and size <= max(allowed, min(choice.size for choice in choices) / 2):
+        if steps > 1 and size <= max(allowed, (min(choice.size for choice in choices) + now) / 2):
             choices.append(_Choice(size, choices[0].kept if row < now else None, steps))
     return min(choices, key=lambda choice: max(choice.size, allowed))
 
