@@ -29,7 +29,7 @@ from deep_networks import NETWORKS, Network
 from timing import Timing, describe_machine, markdown, race
 
 MOST_FLOPS = 1.4
-SHARES = (1 / 2, 1 / 4, 1 / 6)  # Of the default's temporaries. With "auto" and "min", five budgets.
+SHARES = (1 / 2, 1 / 4, 1 / 8)  # Of the default's temporaries. With "auto" and "min", five budgets.
 SAVING_DOTS = functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable)
 
 
