@@ -151,6 +151,8 @@ def test_by_default_a_step_fits_its_cgroup(small_cgroup):
 def test_what_asks_for_nothing_or_may_run_elsewhere_has_no_limit(small_cgroup):
     idle = precision_lower(jax.grad(residual_loss), "float32")
     assert "paced" not in idle.lower(*ARGS).as_text() + gradient("off").lower(*ARGS).as_text()
+    preview = precision_lower(jax.grad(residual_loss), target="gpu")
+    assert preview.report(*ARGS).memory.budget is None
     assert "paced" not in jax.export.export(gradient())(*ARGS).mlir_module()
     assert "paced" in jax.export.export(gradient("min"))(*ARGS).mlir_module()
     assert "paced" in jax.jit(gradient()).lower(*ARGS).as_text()

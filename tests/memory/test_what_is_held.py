@@ -226,6 +226,28 @@ def test_weights_that_are_cast_in_slices_give_the_same_result():
     assert error(sliced(*args)[1], whole(*args)[1]) < 1e-4
 
 
+def test_with_room_to_spare_a_loop_casts_its_weights_once():
+    def generate(w, x):
+        return lax.scan(lambda x, _: (jnp.tanh(x @ w), None), x, length=8)[0]
+
+    for budget in ("auto", "min"):
+        step = precision_lower(
+            generate, Policy(matmul="all", memory_budget=budget), target="cpu-bf16"
+        )
+        assert ("weights-sliced" in codes(step, shape(4096, 4096), shape(128, 4096))) == (
+            budget == "min"
+        )
+
+
+def test_large_weights_that_enter_a_shard_map():
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
+    head = jax.shard_map(
+        lambda w, x: x @ w, mesh=mesh, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d")
+    )
+    args = normal(256, 32768), normal(160, 256)
+    assert error(precision_lower(head, Policy(matmul="all"))(*args), args[1] @ args[0]) < 0.01
+
+
 def head_loss(table, h, targets):
     return entropy(h @ table.T, targets).mean()
 

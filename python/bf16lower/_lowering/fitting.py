@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from jax.errors import JaxRuntimeError
-
 from bf16lower._lowering.rewriting import Rewritten
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.decisions import OVER_BUDGET
@@ -67,7 +65,7 @@ def compiled_sizes(computation: Any) -> tuple[int, int] | None:
     """For `Compiler.measure`. JAX keeps the executable, so the call does not compile it again."""
     try:
         used = computation.compile().memory_analysis()
-    except (JaxRuntimeError, NotImplementedError) as error:
+    except Exception as error:  # The call, if there is to be one, will meet it again.
         if "RESOURCE_EXHAUSTED" in str(error):  # A TPU's compiler refuses what does not fit.
             raise MemoryError from None
         return None

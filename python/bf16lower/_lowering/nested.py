@@ -85,7 +85,9 @@ def _lower_for(
             hides_shardings=hides_shardings,
             runs_here=runs_here(outer.module, platform, parameters),
         )
-        limit = functools.partial(limit_for, outer.module, platform, devices, parameters)
+        limit = functools.partial(
+            limit_for, outer.module, platform, devices, parameters, settings.target
+        )
         rewritten = fitted(rewrite_for, budget_of(settings), limit)
         if settings.inspect is None:
             collect(rewritten.report)

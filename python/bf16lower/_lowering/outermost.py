@@ -148,7 +148,7 @@ def _rewrite(
 
     def limit() -> int | None:
         with original.context:
-            return limit_for(original, platform, devices, parameters)
+            return limit_for(original, platform, devices, parameters, mark.settings.target)
 
     can_compile = _compat.has_devices(computation) and not _compat.is_for_export(parameters)
     # Where XLA drops a program's own barriers, it may take many times the estimate.

@@ -40,10 +40,15 @@ def options_for_barriers(platform: str) -> dict[str, Any]:
 
 
 def limit_for(
-    module: ir.Module, platform: str, devices: Sequence[Any], lowering_parameters: Any
+    module: ir.Module,
+    platform: str,
+    devices: Sequence[Any],
+    lowering_parameters: Any,
+    chosen: Target | None,
 ) -> int | None:
-    """The memory of each device. An export may run anywhere, and so has no limit."""
-    if _compat.is_for_export(lowering_parameters):
+    """The memory of each device. There is none for what is `chosen` or exported for elsewhere."""
+    is_preview = platform == "cpu" and chosen is not None and HARDWARE[chosen].is_accelerator
+    if is_preview or _compat.is_for_export(lowering_parameters):
         return None
     return device_limit(platform, next(filter(None, devices), None), max(device_counts(module)))
 

@@ -21,25 +21,43 @@ _REASON = Reason("weights-sliced", "its weights are cast a slice at a time, and 
 
 
 def cast_in_slices(program: Program, products: Callable[[], list[Node]], room: Room) -> None:
-    if not any(_is_large_copy(node.output) for node in program.with_role(Role.CAST)):
+    if not any(_is_large_copy(node.output, True) for node in program.with_role(Role.CAST)):
         return
-    found = [(n, v) for n in products() for v in n.inputs if _is_large_copy(v)]
+    # Only a budget is worth casting them again in each step of a loop.
+    found = [
+        (node, value)
+        for node in products()
+        for value in node.inputs
+        if node.inputs.count(value) == 1 and _is_large_copy(value, in_loops=room.is_short)
+    ]
     least = 2 * room.largest_array if room.is_short else _LARGE_SHARE * room.peak
     for product, weights in found if room.is_tight else ():
         if product.outputs and whole_bytes(weights) >= max(least, whole_bytes(product.output) / 2):
             _slice(program, product, weights)
 
 
-def _is_large_copy(value: Value) -> bool:
-    if value.size < _SMALLEST_COPY // 4 or whole_bytes(value) < _SMALLEST_COPY:
+def _is_large_copy(value: Value, in_loops: bool) -> bool:
+    if whole_bytes(value) < _SMALLEST_COPY:
         return False
-    stored = origin(value, VIEWS)
+    stored = _views(value)[-1]
     is_copy = stored.dtype != value.dtype and stored.size == value.size
-    return is_copy and stored.producer.role is Role.ARGUMENT
+    is_weight = origin(stored).producer.role is Role.ARGUMENT
+    return is_copy and is_weight and (in_loops or stored.block is value.block)
+
+
+def _views(value: Value) -> list[Value]:
+    """It, and what it is a view or a cast of in turn, as far back as its block can see."""
+
+    def source(each: Value) -> list[Value]:
+        node = each.producer
+        is_handed = node.is_invariant and node.name in ("while", "optimization_barrier")
+        return node.inputs[:1] if node.role in VIEWS or is_handed else []
+
+    return walk([value], source)
 
 
 def _slice(program: Program, product: Node, weights: Value) -> None:
-    views = walk([weights], lambda value: value.producer.inputs[:1])
+    views = _views(weights)
     place, value, own = Place.before(product), views[-1], []
     for view in reversed(views[:-1]):
         if view.producer.role is not Role.LINK:

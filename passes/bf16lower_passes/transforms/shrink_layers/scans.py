@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from bf16lower_passes.analysis.memory import Liveness, Room, Work
-from bf16lower_passes.analysis.memory.steps import Array
+from bf16lower_passes.analysis.memory.steps import Array, is_table
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir.nodes import Node, Place, Value
@@ -39,14 +39,11 @@ def restack(program: Program, target: Target, room: Room, done: set[Node]) -> bo
     """Returns whether any loop changed, and joined `done`. Loops inside it wait a round."""
     if not room.is_short:
         return False
-    liveness, work, excess = (
-        program.analysis(Liveness, target),
-        Work(program),
-        room.peak - room.allowed,
-    )
+    liveness, work = program.analysis(Liveness, target), Work(program)
+    excess = room.peak - room.allowed
     alive = {array.value for array in liveness.alive_at_peak()}
     chosen: dict[Node, _Choice] = {}
-    for loop in [node for node in program.in_order() if node.name == "while" and node.regions]:
+    for loop in _loops(program):
         stacks = [stack for stack in stacks_of(program, loop.regions[1]) if stack.reads]
         size = sum(liveness.size_of(stack.write.output) for stack in stacks)
         is_held = any(stack.links[0].outputs[2] in alive for stack in stacks)
@@ -62,14 +59,18 @@ def restack(program: Program, target: Target, room: Room, done: set[Node]) -> bo
             _stack_only(program, loop, choice.kept, work)
         if choice.chunk and (chunks := Chunks.of(program, loop)):
             chunks.apply(choice.chunk, work)
-    for loop in [node for node in program.in_order() if node.name == "while" and node.regions]:
-        for stack in (
-            stacks_of(program, loop.regions[1]) if chosen and loop.links[0].outputs else ()
-        ):
+    for loop in _loops(program) if chosen else ():
+        for stack in stacks_of(program, loop.regions[1]) if loop.links[0].outputs else ():
             if not stack.reads:  # A copy of this loop fills it now.
                 remove_stack(program, stack)
     done.update(chosen)
     return bool(chosen)
+
+
+def _loops(program: Program) -> list[Node]:
+    return [
+        node for node in program.in_order() if node.name == "while" and node.regions and node.links
+    ]
 
 
 def _choose(
@@ -80,8 +81,11 @@ def _choose(
     listing = liveness.listing(body)
     arrays = {a.value: a for step in listing.steps for a in (*step.inputs, *step.outputs)}
     carried = {a for v, a in arrays.items() if v in body.arguments and v.producer.is_carry}
-    anchors, saved = Anchors(program, listing, 0, carried), [arrays[s.saved] for s in stacks]
-    unavoidable = carried | {array for array in anchors.fixed if array.maker}
+    anchors = Anchors(program, listing, 0, carried)
+    saved = [arrays.get(stack.saved) or arrays[stack.row] for stack in stacks]
+    unavoidable = carried | {
+        array for array in anchors.fixed if array.maker and not is_table(array.maker)
+    }
 
     def keeping(given: set[Array]) -> list[Array]:
         return [array for array in anchors.needed_for(saved, given) if array in given]
@@ -97,7 +101,7 @@ def _choose(
         kept = keeping(set(first).difference(order[:count]) | unavoidable)
         # The backward loop also holds one step's worth of what it computes.
         choices.append(_Choice(trips * row_bytes(kept) + now, frozenset(a.value for a in kept)))
-    if body.owner and (chunks := Chunks.of(program, body.owner)):
+    if row and body.owner and (chunks := Chunks.of(program, body.owner)):
         carry, row = sum(map(liveness.size_of, chunks.carried)), min(row, now)
         steps = round(math.sqrt(trips * carry / row))
         size = (trips / max(steps, 1) + 1) * carry + steps * row + now
