@@ -4,7 +4,12 @@ import functools
 import math
 import re
 
-from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
+from bf16lower_passes.analysis.automatic_sharding import (
+    AutomaticSharding,
+    automatic_sharding,
+    is_wholly_manual,
+)
+from bf16lower_passes.analysis.memory.steps import bodies_of, results_of
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.sharding_propagation import Propagation
 from bf16lower_passes.ir.nodes import Value
@@ -24,11 +29,24 @@ def whole_bytes(value: Value) -> int:
     return value.size * element_bytes(value.dtype)
 
 
+def _is_all_manual(program: Program) -> bool:
+    """Whether `shard_map`s hold all that is large, so that Shardy need not run."""
+    ops = program.ops_of(program.entries[0].body)
+    return any(node.name == MANUAL for node in ops) and all(
+        is_wholly_manual(program, node.regions[0])
+        if node.name == MANUAL
+        else not bodies_of(node)
+        and all(v.size < _SMALLEST_ASKED for v in results_of(program, node))
+        for node in ops
+    )
+
+
 class Sizes:
     """Ask before editing the program: after that, Shardy has to run again."""
 
     def __init__(self, program: Program) -> None:
-        kind, self._propagation = automatic_sharding(program), None
+        self._propagation = None
+        kind = AutomaticSharding.NONE if _is_all_manual(program) else automatic_sharding(program)
         if kind is AutomaticSharding.STATED and program.analysis(Propagation).succeeded:
             self._propagation = program.analysis(Propagation)
         is_whole = kind in (AutomaticSharding.NONE, AutomaticSharding.UNSTATED)

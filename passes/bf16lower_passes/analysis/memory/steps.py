@@ -166,6 +166,8 @@ def nested_in(program: Program, node: Node) -> Iterator[Node]:
 
 def captured_by(program: Program, node: Node) -> list[Value]:
     """What `node`'s regions read from outside it."""
+    if node.name in ISOLATED:
+        return []
     outside = set(node.block.enclosing())
     read = (value for inner in nested_in(program, node) for value in operands_of(program, inner))
     return list(dict.fromkeys(value for value in read if value.block in outside))
