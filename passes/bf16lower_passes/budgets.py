@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+from collections.abc import Sequence
 from typing import Literal
 
 Budget = int | Literal["auto", "min", "off"]
@@ -28,6 +29,9 @@ def as_budget(given: object, name: str) -> Budget:
 
 
 def byte_size(count: int) -> str:
-    units = ("B", "KiB", "MiB", "GiB", "TiB")
-    power = max((n for n in range(len(units)) if abs(count) >= 1024**n), default=0)
-    return f"{count / 1024**power:.1f} {units[power]}" if power else f"{count} B"
+    return scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def scaled(count: int, base: int, units: Sequence[str]) -> str:
+    power = max((n for n in range(len(units)) if abs(count) >= base**n), default=0)
+    return f"{count / base**power:.1f} {units[power]}" if power else f"{count} {units[0]}"

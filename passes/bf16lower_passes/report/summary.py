@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from bf16lower_passes.budgets import byte_size
+from bf16lower_passes.budgets import byte_size, scaled
 from bf16lower_passes.decisions import (
     MULTIPLIED_IN_F32,
     ONEDNN,
@@ -102,7 +102,7 @@ def headline(decisions: Sequence[Decision]) -> list[tuple[str, str, str]]:
     narrowed, of_flops = "none", "the program has no matmul or convolution"
     if totals.flops:
         narrowed = percent(totals.narrowed_share)
-        of_flops = f"of {_scaled(totals.flops, 1000, _FLOP_UNITS)}"
+        of_flops = f"of {scaled(totals.flops, 1000, _FLOP_UNITS)}"
         if totals.already_narrow_flops:
             of_flops += f"; {percent(totals.already_narrow_flops / totals.flops)} as written"
     elif any(decision.stage != Autocast.flag() for decision in decisions):
@@ -258,8 +258,3 @@ def percent(share: float) -> str:
 
 
 _FLOP_UNITS = ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP", "EFLOP")
-
-
-def _scaled(count: int, base: int, units: Sequence[str]) -> str:
-    power = max((n for n in range(len(units)) if abs(count) >= base**n), default=0)
-    return f"{count / base**power:.1f} {units[power]}" if power else f"{count} {units[0]}"

@@ -9,6 +9,7 @@ from bf16lower_passes.analysis.memory.steps import (
     kind_of,
     nested_in,
     operands_of,
+    read_by,
     results_of,
 )
 from bf16lower_passes.analysis.program import Program
@@ -40,10 +41,6 @@ def _is_pure(program: Program, node: Node) -> bool:
         is_placed = node.role is Role.LAYOUT and node.attribute(METADATA) is not None
         return is_known and not (has_effect or is_placed)
     return node.name not in _ONLY_ONCE and all(value.dtype for value in node.outputs)
-
-
-def read_by(program: Program, node: Node) -> list[Value]:
-    return operands_of(program, node) + (captured_by(program, node) if node.regions else [])
 
 
 def copy_op(

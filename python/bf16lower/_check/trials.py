@@ -20,6 +20,7 @@ from bf16lower._jitting.counter import Placement, key_of
 from bf16lower._jitting.forms import Form, Forms
 from bf16lower._jitting.jit_options import by_name
 from bf16lower._jitting.tagging import is_bf16
+from bf16lower._lowering.fitting import counted_sizes
 from bf16lower._lowering.listeners import quietly
 from bf16lower._lowering.outermost import rewriting_of
 from bf16lower_passes.analysis.program import Program
@@ -69,9 +70,7 @@ class Trial:
     @property
     def memory(self) -> int:
         """Bytes on one device: arguments, results and temporaries, less what they share."""
-        used = self.compiled.memory_analysis()
-        held = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
-        return int(held + used.temp_size_in_bytes)
+        return sum(counted_sizes(self.compiled.memory_analysis()))
 
 
 class Trials:

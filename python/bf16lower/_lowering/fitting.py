@@ -69,8 +69,11 @@ def compiled_sizes(computation: Any) -> tuple[int, int] | None:
         if "RESOURCE_EXHAUSTED" in str(error):  # A TPU's compiler refuses what does not fit.
             raise MemoryError from None
         return None
-    if used is None:
-        return None
+    return None if used is None else counted_sizes(used)
+
+
+def counted_sizes(used: Any) -> tuple[int, int]:
+    """From a `memory_analysis()`: arguments and results, less what they share; and temporaries."""
     held = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
     return int(held), int(used.temp_size_in_bytes)
 

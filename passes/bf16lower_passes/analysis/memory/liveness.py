@@ -69,9 +69,7 @@ class Liveness:
         listed = []
         *ops, terminator = program.ops_of(block)
         for node in ops:
-            read, bodies = steps.operands_of(program, node), steps.bodies_of(node)
-            if node.regions:
-                read = read + steps.captured_by(program, node)
+            read, bodies = steps.read_by(program, node), steps.bodies_of(node)
             step = Step(node, steps.kind_of(node), list(map(array_of, read)))
             step.scratch = max((self.timeline(body).peak for body in bodies), default=0)
             if node.role is Role.CONTRACTION and not self._hardware.is_accelerator:

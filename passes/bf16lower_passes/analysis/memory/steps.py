@@ -171,3 +171,7 @@ def captured_by(program: Program, node: Node) -> list[Value]:
     outside = set(node.block.enclosing())
     read = (value for inner in nested_in(program, node) for value in operands_of(program, inner))
     return list(dict.fromkeys(value for value in read if value.block in outside))
+
+
+def read_by(program: Program, node: Node) -> list[Value]:
+    return operands_of(program, node) + (captured_by(program, node) if node.regions else [])

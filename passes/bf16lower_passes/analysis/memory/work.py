@@ -39,9 +39,8 @@ class Work:
             return 1 / len(owner.regions) if owner.name in BRANCHES else 1
         scalars, test = self._program.scalars, owner.regions[0].terminator.inputs[0].producer
         trips = scalars.trip_count(owner)
-        if (
-            trips is None and test.name == "compare" and not test.data
-        ):  # It may count up to a bound.
+        # It may count up to a bound.
+        if trips is None and test.name == "compare" and not test.data:
             return max(scalars.known.get(test.inputs[1], 1), 1)
         return max(trips or 1, 1)
 
