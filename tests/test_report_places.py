@@ -14,7 +14,7 @@ from flax import nnx
 
 from bf16lower import Policy, PrecisionWarning, compare, everywhere, precision_lower, tune
 from bf16lower._launcher.summary import summary_lines
-from bf16lower._lowering import listeners
+from bf16lower._lowering import records
 from bf16lower_passes.targets import detect_target
 from support import ALL, BF16, decisions, normal
 
@@ -58,7 +58,7 @@ def test_an_nnx_layer_and_its_gradients_are_named_by_its_weights():
 def test_nnx_jit_keeps_its_layers_names_in_an_unedited_program(dtype, monkeypatch):
     model, heard = Heads(), []
     nnx.update(model, jax.tree.map(lambda leaf: leaf.astype(dtype), nnx.state(model)))
-    monkeypatch.setattr(listeners, "report_listeners", [lambda report, _: heard.append(report)])
+    monkeypatch.setattr(records, "listeners", [lambda record: heard.append(record.report)])
     with everywhere(Policy(matmul="all", check="off")):
         nnx.jit(lambda x, model, again: model(x) + again.first(x))(X, model, model)
     assert [each.weight for each in decisions(heard[-1], "narrowed")] == [

@@ -1,5 +1,4 @@
-"""Whether results are right, given their f32 values. The decorator's check, `compare` and
-`bf16-opt --check` all judge by this."""
+"""How far a result is from its f32 value, and the limits that make it wrong."""
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -99,19 +98,15 @@ def measure(
     return total
 
 
-def judge(
+def verdicts_of(
     paths: Sequence[str],
     kinds: Sequence[ResultKind],
     sums: Sequence[Sums],
     tolerance: float,
-    families: Sequence[Hashable] | None = None,
-    arrays_stand_alone: bool = False,
+    families: Sequence[Hashable],
 ) -> list[Verdict]:
-    """Results of one family are siblings. By default all are.
-
-    `arrays_stand_alone` is for a caller that can tell by itself when a forward array is noise.
-    """
-    families = families or [None] * len(paths)
+    """Results of one family are siblings. With a tolerance, a forward array stands alone, so that
+    a huge sibling hides no error; `Judge.ignore_chaos` tells if it is only noise."""
     largest: dict[Hashable, float] = {}
     for family, each in zip(families, sums, strict=True):
         largest[family] = max(largest.get(family, 0), each.norm)
@@ -123,7 +118,7 @@ def judge(
     )
     verdicts = []
     for number, (path, kind, each) in enumerate(zip(paths, kinds, sums, strict=True)):
-        is_alone = arrays_stand_alone and kind.measure == "distance" and each.size > 1
+        is_alone = tolerance > 0 and kind.measure == "distance" and each.size > 1
         scale = max(each.norm, 0 if is_alone else SIBLING_SHARE**2 * largest[families[number]])
         error, excess, fault = math.sqrt(_ratio(each.distance, scale)), 0.0, ""
         if each.new_nans or each.new_infinities:

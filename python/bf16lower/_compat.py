@@ -1,6 +1,6 @@
-"""Every use that the decorator makes of JAX's private modules.
+"""Every use that the decorator makes of JAX's private modules, attributes and protocols.
 
-Nothing private is touched at import. `require_private_names` tells whether all of it is there.
+Nothing private is touched at import. `require` tells whether all of it is there.
 """
 
 import contextlib
@@ -11,28 +11,45 @@ import gc
 import importlib
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jaxlib.mlir import ir
 
-_PRIVATE_NAMES = {
-    "core": (
-        "trace_state_clean",
-        "trace_ctx.is_top_level",
-        "unsafe_am_i_under_a_jit",
-        "positional_effects",
-        "AbstractToken",
-    ),
-    "distributed": ("global_state.client",),
-    "pjit": ("jit_p", "make_jit", "_resolve_and_lower"),
-    "interpreters.batching": ("bdim_at_front", "fancy_primitive_batchers"),
-    "interpreters.mlir": ("_lowerings", "lower_per_platform", "ModuleContext.replace"),
-    "interpreters.partial_eval": ("const_fold_rules",),
-    "interpreters.pxla": ("MeshComputation.compile",),
-    "state.types": ("WriteEffect",),
+# By module of `jax._src`. After a dot comes an attribute that an object has, or that a class or a
+# function gives to what it makes.
+PRIVATE_NAMES = {
+    "core": """trace_state_clean trace_ctx.is_top_level unsafe_am_i_under_a_jit positional_effects
+        AbstractToken abstract_token ShapedArray DebugInfo.safe_arg_names
+        DebugInfo.safe_result_paths DebugInfo.func_name DebugInfo.arg_names""",
+    "distributed": "global_state.client",
+    "interpreters.batching": "bdim_at_front fancy_primitive_batchers",
+    "interpreters.mlir": """_lowerings lower_per_platform ModuleContext.replace
+        ModuleContext.cached_primitive_lowerings ModuleContext.lowering_cache
+        LoweringParameters.for_export LoweringParameters.override_lowering_rules""",
+    "interpreters.partial_eval": "const_fold_rules",
+    "interpreters.pxla": """MeshComputation.compile MeshComputation._hlo MeshComputation._executable
+        MeshComputation._device_list MeshComputation._platforms MeshComputation.compile_args
+        MeshComputation._compiler_options_kvs MeshExecutable._unloaded_executable
+        MeshExecutable.create_cpp_call MeshExecutable.call UnloadedMeshExecutable.load""",
+    "lib": "_jax.PjitFunction._cache_miss _jax.PjitFunction.__setstate__",
+    "mesh": "get_concrete_mesh",
+    "pjit": "jit_p make_jit _resolve_and_lower _cpp_pjit._fun _cpp_pjit._jit_info",
+    "stages": """Traced._consts Lowered._lowering Compiled._executable Compiled._params
+        CompiledCallParams.const_args""",
+    "state.types": "WriteEffect",
+    "xla_bridge": "backends_are_initialized",
 }
+# Only `everywhere` needs these.
+PMAP_NAMES = {
+    "pmap": """_prepare_pmap _cached_shard_map CachedShardMap.jitted_f
+        CachedShardMap.jitted_f_with_shardings"""
+}
+LOOP_NAMES = {"dispatch": "xla_primitive_callable", "core": "Primitive.impl"}
+
+MISSED = object()  # What `cached_calls_of` returns in place of results.
 
 
 @functools.cache
@@ -40,16 +57,37 @@ def _private(module: str) -> Any:
     return importlib.import_module(f"jax._src.{module}")
 
 
+def require(table: dict[str, str]) -> None:
+    """Raise an error that names the first of these that this JAX lacks."""
+    for module, names in table.items():
+        for name in names.split():
+            *path, attribute = name.split(".")
+            owner = functools.reduce(getattr, path, _private(module))
+            maker = vars(owner).get("__init__") if isinstance(owner, type) else owner
+            given = getattr(getattr(maker, "__code__", None), "co_names", ())
+            if not (hasattr(owner, attribute) or attribute in given):
+                raise AttributeError(f"jax._src.{module} has no {name}")
+
+
 def require_private_names() -> None:
-    """Raise an error that names the first one that this JAX lacks."""
-    for module, names in _PRIVATE_NAMES.items():
-        operator.attrgetter(*names)(_private(module))
-    unwrap_jit(jax.jit(abs))
-    operator.attrgetter("_clear_cache")(_jit_type())
+    require(PRIVATE_NAMES)
+    jitted = jax.jit(abs)
+    unwrap_jit(jitted)
+    cached_calls_of(jitted)
+
+
+def has_started() -> bool:
+    """Whether JAX has set up its devices. Until then, a program may still configure them."""
+    return bool(_private("xla_bridge").backends_are_initialized())
 
 
 def is_tracing() -> bool:
     return not _private("core").trace_state_clean()
+
+
+def context_mesh() -> Any:
+    """What `jax.sharding.get_mesh` gives, but inside a trace too."""
+    return _private("mesh").get_concrete_mesh()
 
 
 def top_level_test() -> Callable[[], bool]:
@@ -104,7 +142,7 @@ def wrap_outermost_lowering(wrapper: Callable[..., Any]) -> None:
 
         return wrapper(by_position, **dict(zip(names, arguments, strict=True)), **params)
 
-    vars(by_name).update({n: getattr(original, n) for n in dir(original) if n.startswith("cache_")})
+    _copy_cache_methods(original, by_name)
     setattr(pjit, hooked, by_name)
 
 
@@ -112,6 +150,68 @@ def wrap_making_of_jits(wrapper: Callable[..., Any]) -> None:
     """Make each `jax.jit`, however it was imported, by `wrapper(jax_function, fun, **options)`."""
     pjit = _private("pjit")
     pjit.make_jit = functools.partial(wrapper, pjit.make_jit)
+
+
+def wrap_pmaps(note: Callable[[], Any], wrapper: Callable[[Any, Any, Any], Any]) -> None:
+    """A `jax.pmap` that is made while `note()` is true calls `wrapper(noted, fun, jitted)` in place
+    of each jit that JAX makes for it. The note travels on the name of its axis."""
+    pmap = _private("pmap")
+    prepare, make_jits = pmap._prepare_pmap, pmap._cached_shard_map
+
+    class Axis(str):
+        noted: Any
+
+    def prepare_noting(*args: Any, **kwargs: Any) -> Any:
+        axis, *others = prepare(*args, **kwargs)
+        if isinstance(axis, str) and (noted := note()):
+            axis = Axis(axis)
+            axis.noted = noted
+        return axis, *others
+
+    @functools.wraps(make_jits, updated=())
+    def make_wrapped_jits(fun: Any, *args: Any) -> Any:
+        if not isinstance(axis := args[-1], Axis):
+            return make_jits(fun, *args)
+        made = make_jits(fun, *args[:-1], str(axis))
+        names = ("jitted_f", "jitted_f_with_shardings")
+        return made._replace(**{n: wrapper(axis.noted, fun, getattr(made, n)) for n in names})
+
+    _copy_cache_methods(make_jits, make_wrapped_jits)
+    pmap._prepare_pmap, pmap._cached_shard_map = prepare_noting, make_wrapped_jits
+
+
+def wrap_eager_calls(primitive: Any, wrapper: Callable[..., Any]) -> None:
+    """Outside any jit, run `primitive` by `wrapper(jitted, **params)` in place of JAX's `jitted`,
+    unless that gives None."""
+    jax_rule, jit_of = primitive.impl, _private("dispatch").xla_primitive_callable
+
+    def run(*args: Any, **params: Any) -> Any:
+        function = wrapper(jit_of(primitive, **params), **params)
+        return jax_rule(*args, **params) if function is None else function(*args)
+
+    primitive.def_impl(run)
+
+
+def _copy_cache_methods(cached: Any, wrapper: Any) -> None:
+    vars(wrapper).update({n: getattr(cached, n) for n in dir(cached) if n.startswith("cache_")})
+
+
+@contextlib.contextmanager
+def holding(computation: Any, module: ir.Module, options: dict[str, Any]) -> Iterator[None]:
+    """Give a computation another module, which it keeps unless the block fails."""
+    before = computation._hlo, compiler_options_of(computation)
+    set_module(computation, module, options)
+    try:
+        yield
+    except BaseException:
+        set_module(computation, *before)
+        raise
+
+
+def wrap_compiling(computation: Any, wrapper: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """Compile this one computation by `wrapper(computation, jax_compile)`."""
+    own, method = weakref.proxy(computation), type(computation).compile
+    computation.compile = lambda *a, **k: wrapper(own, functools.partial(method, own, *a, **k))
 
 
 def as_nested_call(params: dict[str, Any]) -> Any:
@@ -145,17 +245,14 @@ def module_of(computation: Any) -> ir.Module:
     return computation._hlo
 
 
-def set_module(computation: Any, module: ir.Module) -> None:
+def set_module(computation: Any, module: ir.Module, options: dict[str, Any]) -> None:
+    """`options` are the compiler's."""
     computation._hlo, computation._executable = module, None
+    computation._compiler_options_kvs = tuple(options.items())
 
 
 def compiler_options_of(computation: Any) -> dict[str, Any]:
-    """Ours only add speed, so a JAX that keeps them elsewhere does without."""
-    return dict(getattr(computation, "_compiler_options_kvs", ()))
-
-
-def set_compiler_options(computation: Any, options: dict[str, Any]) -> None:
-    computation._compiler_options_kvs = tuple(options.items())
+    return dict(computation._compiler_options_kvs)
 
 
 def has_devices(computation: Any) -> bool:
@@ -204,9 +301,21 @@ def unwrap_jit(fun: Any) -> tuple[Any, dict[str, Any]]:
     return fun._fun, {name: value for name, value in options.items() if value or "shard" in name}
 
 
-def forget_dispatches(jitted: Any) -> None:
-    """Empty a jit's dispatch cache, and keep what it has traced and compiled."""
-    jitted._clear_cache()
+def cached_calls_of(jitted: Any) -> Callable[..., Any]:
+    """`jitted` for the calls that its dispatch cache holds. Any other gives `MISSED`, with nothing
+    traced or run. Make it together with `jitted`, since `jax.clear_caches` starts a new cache."""
+    twin, state = _jit_type().__new__(_jit_type()), jitted.__getstate__()
+    if not callable(state["cache_miss"]):
+        raise TypeError("a jit has no cache_miss")
+    # These are the results, what to put into the cache, and whether to drop the entry.
+    twin.__setstate__(state | {"cache_miss": lambda *_, **__: (MISSED, None, True)})
+    twin._fun = jitted._fun  # For `jax.debug_nans`.
+    return twin  # type: ignore[no-any-return]
+
+
+def call_uncached(jitted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a jit, and leave its dispatch cache as it is."""
+    return jitted._cache_miss(*args, **kwargs)[0]
 
 
 @functools.cache
@@ -217,6 +326,20 @@ def _jit_type() -> Any:
 def captured_tracers(traced: Any) -> list[Any]:
     """What a `jax.stages.Traced` closes over. They are the first inputs of its jaxpr."""
     return list(traced._consts)
+
+
+def argument_names(jaxpr: Any, count: int) -> list[str]:
+    """Of the last `count` inputs of a closed jaxpr."""
+    names = jaxpr.jaxpr.debug_info.safe_arg_names(len(jaxpr.in_avals))
+    return list(names[len(names) - count :])
+
+
+def function_name(jaxpr: Any) -> str:
+    return str(jaxpr.jaxpr.debug_info.func_name)
+
+
+def result_paths(jaxpr: Any) -> Sequence[str]:
+    return jaxpr.jaxpr.debug_info.safe_result_paths(len(jaxpr.out_avals))  # type: ignore[no-any-return]
 
 
 def written_refs(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -238,13 +361,8 @@ def hoisted_constants(jaxpr: Any) -> tuple[Any, ...]:
     return tuple(array for array, _ in find(jaxpr.jaxpr)) if find else ()
 
 
-def runs_vendor_kernels(platform: str, lowering_parameters: Any) -> bool:
-    """An export must stay portable, and ROCm shares the target "gpu" but has no cuDNN."""
-    return platform != "rocm" and not is_for_export(lowering_parameters)
-
-
 def is_for_export(lowering_parameters: Any) -> bool:
-    return bool(getattr(lowering_parameters, "for_export", True))
+    return bool(lowering_parameters.for_export)
 
 
 def first_to_say(key: str, text: str) -> str:
@@ -283,6 +401,11 @@ def lower_per_platform(ctx: Any, rule: Any, values: Sequence[Any], **params: Any
     return lower(ctx, "precision_lower", rules, None, effects, *values, **params)
 
 
+def functions_made_for(ctx: Any) -> dict[Any, Any]:
+    """A cache that lasts while one module is written."""
+    return ctx.module_context.cached_primitive_lowerings  # type: ignore[no-any-return]
+
+
 def context_for(module: ir.Module, ctx: Any, parameters: Any) -> Any:
     """A module context like `ctx`'s, with no caches, whose new functions go into `module`."""
     return ctx.module_context.replace(
@@ -314,3 +437,66 @@ def with_rules(parameters: Any, rules: Sequence[tuple[Any, Any]]) -> Any:
 def with_parameters(ctx: Any, parameters: Any) -> Any:
     context = ctx.module_context.replace(lowering_parameters=parameters, lowering_cache={})
     return ctx.replace(module_context=context)
+
+
+class Proxy:
+    """Leaves the slots of JAX's class unset, so that each is read from the real object."""
+
+    _real: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_real":
+            raise AttributeError(name)
+        return getattr(self._real, name)
+
+
+class SavedCompiled(Proxy):
+    """A `jax.stages.Compiled` of which `serialize_executable` saves what `for_saving` gives."""
+
+    def for_saving(self) -> Any:
+        raise NotImplementedError
+
+    @property
+    def _executable(self) -> Any:
+        return _SavedExecutable(self._real._executable, self.for_saving)
+
+
+class _SavedExecutable(Proxy):
+    def __init__(self, real: Any, for_saving: Callable[[], Any]) -> None:
+        self._real, self.for_saving = real, for_saving
+
+    @property
+    def _unloaded_executable(self) -> Any:
+        return self.for_saving()
+
+
+def unloaded_executable(compiled: Any) -> tuple[Any, int]:
+    """What `serialize_executable` saves, and how many constants lead its operands."""
+    return compiled._executable._unloaded_executable, len(compiled._params.const_args)
+
+
+class ExecutableWithInput(Proxy):
+    """An executable, loaded or not, whose caller leaves out the operands that `supplied` gives."""
+
+    _constants: int
+
+    def supplied(self) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def load(self) -> Any:
+        loaded = copy.copy(self)
+        loaded._real = self._real.load()
+        return loaded
+
+    @property
+    def _unloaded_executable(self) -> Any:
+        unloaded = copy.copy(self)
+        unloaded._real = self._real._unloaded_executable
+        return unloaded
+
+    def create_cpp_call(self, *_: Any) -> None:
+        """JAX then goes through `call`."""
+
+    def call(self, *operands: Any) -> Any:
+        first = self._constants
+        return self._real.call(*operands[:first], *self.supplied(), *operands[first:])

@@ -1,8 +1,14 @@
-"""The warning about a result. Nothing here imports JAX."""
+"""The warnings: about a result, and that a function is not lowered. Nothing here imports JAX."""
 
+import re
 import sys
 import traceback
 import warnings
+
+from bf16lower_passes.decisions import Decision
+
+STAGE = "precision_lower"  # Of the decisions that the driver makes, and no pass.
+FALLBACK = "fallback"
 
 
 class PrecisionWarning(UserWarning):
@@ -14,11 +20,32 @@ class PrecisionWarning(UserWarning):
     __module__ = "bf16lower"
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = PrecisionWarning) -> None:
     """Warn at the nearest line that is not ours or JAX's."""
     level = 1
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if not frame.f_globals.get("__name__", "").startswith(("bf16lower.", "jax.")):
             break
         level += 1
-    warnings.warn(message, PrecisionWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
+
+
+def fallback(name: str, cause: BaseException | str) -> Decision:
+    """That a function runs as `jax.jit` runs it, through a fault of ours."""
+    if isinstance(cause, BaseException):
+        text = " ".join(str(cause).split())
+        # MLIR puts a long location first, and the fault after it.
+        text = re.sub(r'"[^"]*"\(callsite\(.*?\): ', "", text)
+        cause = f"{type(cause).__name__}: {text[:200]}"
+    reason = (
+        f"bf16lower cannot lower {name} ({cause}), so it runs as jax.jit runs it, with no bf16 "
+        "matmuls, f32 softmax or stochastic rounding"
+    )
+    remedy = "upgrade bf16lower, or report this as a bug"
+    return Decision(STAGE, "warning", "", reason, remedy, code=FALLBACK)
+
+
+def warn_of_fallback(name: str, cause: BaseException | str) -> Decision:
+    decision = fallback(name, cause)
+    warn(f"{decision.reason}; {decision.remedy}.", UserWarning)
+    return decision

@@ -92,7 +92,7 @@ def test_later_calls_take_jaxs_fast_path(dtype, monkeypatch):
     for args in calls * 2:
         lowered(*args)
     misses = []
-    monkeypatch.setattr(route.Route, "stops_lowering", lambda *_: misses.append(1))
+    monkeypatch.setattr(route.Route, "_call_uncached", lambda *_: misses.append(1))
     for args in calls:
         lowered(*args)
     assert not misses and is_checked(lowered, *calls[0])

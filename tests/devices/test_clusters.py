@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from bf16lower import Policy, precision_lower
 from bf16lower._lowering import target
-from bf16lower._lowering.outermost import rewriting_of
+from bf16lower._lowering.outermost import record_of
 from bf16lower_passes import targets
 from support import error, normal
 
@@ -33,7 +33,7 @@ def split(mesh, shape, *axes, dtype="float32"):
 def lowered_for(platform, fun, *args):
     """The IR, and the decisions about collectives."""
     lowered = precision_lower(fun).trace(*args).lower(lowering_platforms=(platform,))
-    decisions = rewriting_of(lowered).report.decisions
+    decisions = record_of(lowered, None).report.decisions
     return lowered.as_text(), [each for each in decisions if each.bytes_before]
 
 

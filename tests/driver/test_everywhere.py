@@ -10,7 +10,7 @@ import pytest
 from jax import jit as imported_before
 
 from bf16lower import everywhere
-from bf16lower._lowering.listeners import report_listeners
+from bf16lower._lowering.records import listeners
 from support import ALL, BF16, error, f64, normal, same_bits
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -22,9 +22,9 @@ Y = jnp.tanh(X @ normal(64, 8, seed=1) / 8)
 @pytest.fixture
 def reports():
     heard = []
-    report_listeners.append(lambda report, _: heard.append(report))
+    listeners.append(lambda record: heard.append(record.report))
     yield heard
-    report_listeners.pop()
+    listeners.pop()
 
 
 def narrowed_share(reports):

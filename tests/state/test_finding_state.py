@@ -13,6 +13,7 @@ from flax import nnx
 from jax import lax
 
 from bf16lower import Policy, PrecisionWarning, everywhere, precision_lower, to_bf16
+from bf16lower._jitting.call import Call
 from support import BF16, error, f64, normal, same_bits
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -168,7 +169,8 @@ def test_the_watch_leaves_large_changes_and_fresh_arguments_alone():
     repeat(flip, HALF, -HALF, times=100)
     for _ in range(100):
         scale(HALF, HALF)
-    assert flip._checker.watch is None and scale._checker.watch is None
+    watches = [Call(f._route().forms, (HALF, HALF), {}).record.watch for f in (flip, scale)]
+    assert all(watch.is_over for watch in watches)
 
 
 def test_the_watch_works_with_donation():

@@ -15,9 +15,8 @@ from pathlib import Path
 from jaxlib.mlir import ir
 from opt_runner import ROOT, attempt, opt, the_error
 
-from bf16lower_passes.analysis.result_kinds import ResultKind
+from bf16lower_passes.judge import Expected, Judge
 from bf16lower_passes.targets import ACCELERATORS, TARGETS
-from bf16lower_passes.verdicts import is_inexact, judge, measure
 from bf16lower_tools import compat
 from bf16lower_tools.checking.execution import execute
 from bf16lower_tools.formats import signature
@@ -31,11 +30,8 @@ LEAST_NARROWED_SHARE = 0.95
 
 
 def relative_errors(before, after):
-    kinds = [ResultKind("distance" if is_inexact(array.dtype) else "share") for array in before]
-    sums = [
-        measure(*each, 0) for each in zip(after, before, [None] * len(kinds), kinds, strict=True)
-    ]
-    return [verdict.error for verdict in judge([""] * len(kinds), kinds, sums, 0)]
+    judge = Judge([Expected.plain("", array) for array in before])
+    return [verdict.error for verdict in judge.verdicts(after)]
 
 
 def modules(corpus):

@@ -1,17 +1,19 @@
 """The lowered function beside the original."""
 
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from bf16lower import _compat
-from bf16lower._check.judging import plain_verdicts
 from bf16lower._check.trials import Trial, Trials
+from bf16lower._lowering.fitting import counted_sizes
+from bf16lower_passes.analysis.result_kinds import rounds_anything
 from bf16lower_passes.decisions import MULTIPLIED_IN_F32
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.targets import HARDWARE, detect_target
-from bf16lower_passes.verdicts import Verdict
 
 _SHOWN_RESULTS = 12
 _TIMING_SECONDS = 1.0
@@ -57,7 +59,7 @@ class Comparison:
     @property
     def error(self) -> float:
         """The largest error of a result."""
-        return largest_error(self.results)
+        return max((each.error for each in self.results), default=0.0)
 
     @property
     def speedup(self) -> float:
@@ -100,25 +102,22 @@ class Comparison:
         return "\n".join(lines)
 
 
-def largest_error(results: Iterable[ResultError | Verdict]) -> float:
-    return max((each.error for each in results), default=0.0)
-
-
 def comparison_of(trials: Trials, own_results: Callable[[Any], Any]) -> Comparison:
     """`own_results` picks what the user's function returned from all that a trial returns."""
     original, lowered = trials.original(), trials.lowered()
-    devices = trials.devices
     before, after = (own_results(trial.run().returned) for trial in (original, lowered))
     errors = tuple(
         ResultError(each.path, each.error, each.new_nans, each.new_infinities)
-        for each in plain_verdicts(after, before, devices)
+        for each in trials.measure_against(before).verdicts(jax.tree.leaves(after))
     )
-    against_f32 = None
-    if trials.rounds_as_written:
-        exact = own_results(trials.reference().run().returned)
-        first, second = (largest_error(plain_verdicts(x, exact, devices)) for x in (before, after))
-        against_f32 = first, second
-    policy, memory = trials.forms.settings.policy, (original.memory, lowered.memory)
+    against_f32: Any = None
+    if trials.analyse(rounds_anything):
+        exact = trials.measure_against(own_results(trials.reference().run().returned))
+        against_f32 = tuple(exact.largest_error(jax.tree.leaves(x)) for x in (before, after))
+    policy = trials.forms.settings.policy
+    memory: Any = tuple(
+        sum(counted_sizes(t.compiled.memory_analysis())) for t in (original, lowered)
+    )
     seconds = _race(original, lowered)
     return Comparison(policy, errors, seconds, memory, against_f32, _is_emulated(trials))
 
@@ -130,7 +129,7 @@ def _is_emulated(trials: Trials) -> bool:
     return any(
         each.code == MULTIPLIED_IN_F32
         or (each.action in ("narrowed", "already-narrow") and not has_dots)
-        for each in trials.report.decisions
+        for each in trials.record.report.decisions
     )
 
 

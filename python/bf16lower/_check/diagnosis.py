@@ -1,15 +1,18 @@
 """Say what is to blame for a wrong result, and find a policy that makes it right."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 
+from jax.errors import JaxRuntimeError
+
 from bf16lower._check import blame
-from bf16lower._check.judging import Judge
 from bf16lower._check.search import KeepSearch
 from bf16lower._check.trials import Trials
 from bf16lower._check.watching import state_numbers
 from bf16lower._lowering.marks import without_rounding
 from bf16lower_passes.decisions import Decision, Source, whereabouts
+from bf16lower_passes.judge import Judge
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.verdicts import Verdict
 
@@ -30,17 +33,23 @@ class Diagnosis:
 def diagnose(trials: Trials, judge: Judge, verdict: Verdict, may_search: bool) -> Diagnosis:
     """A search runs the function some dozens of times. Without one, the remedy is not tried out."""
     fault = f"{trials.forms.settings.name}'s {verdict.path} {verdict.fault}"
+    with contextlib.suppress(JaxRuntimeError):  # A search needs more memory than the check.
+        if may_search:
+            return _search(trials, judge, verdict, fault)
+    unrounded = without_rounding(trials.forms.settings.policy)
+    return Diagnosis(fault, f"run `tune` on a smaller input, or use {_shown(unrounded)}")
+
+
+def _search(trials: Trials, judge: Judge, verdict: Verdict, fault: str) -> Diagnosis:
     start = trials.forms.settings.policy
     unrounded = without_rounding(start)
-    if not may_search:
-        return Diagnosis(fault, f"run `tune` on a smaller input, or use {_shown(unrounded)}")
     if trials.has_nested and _is_right(trials.under(spares_nested=True), judge):
         fault += ", from rounding in a decorated function inside it that has its own policy"
         return Diagnosis(fault, "call `.check` on that one, or give its policy to the outer one")
     maker = blame.first_non_finite(trials, judge) if verdict.is_spoiled else None
     if maker is not None:
         fault += f", first from the {_describe(maker)}"
-    search = KeepSearch(trials, lambda run, _: judge.excess(run))
+    search = KeepSearch(trials, lambda run, _: judge.excess(run.results))
     policy = search.cheapest(_MARGIN) or search.cheapest(1)
     if policy is not None and search.culprit is not None:
         kind = "after rounding in" if maker else "mostly from rounding in"
@@ -55,7 +64,8 @@ def diagnose(trials: Trials, judge: Judge, verdict: Verdict, may_search: bool) -
     remedy = "cast that line's operands to f32, or pass f32 arguments"
     updated = [n for n, path in enumerate(trials.paths) if path in trials.updated_arguments]
     settings = trials.forms.settings
-    if updated and trials.has_loop and settings.state is None and not settings.is_unedited:
+    has_loop = trials.analyse(lambda program: any(node.is_carry for node in program.in_order()))
+    if updated and has_loop and settings.state is None and not settings.is_unedited:
         numbers = state_numbers(trials, updated)
         if _is_right(trials.under(state=numbers), judge):
             remedy = f"pass state={numbers} to precision_lower"
@@ -68,7 +78,7 @@ def diagnose(trials: Trials, judge: Judge, verdict: Verdict, may_search: bool) -
 
 
 def _is_right(trials: Trials, judge: Judge) -> bool:
-    return judge.excess(trials.lowered().run()) <= 1
+    return judge.excess(trials.lowered().run().results) <= 1
 
 
 def _describe(decision: Decision) -> str:

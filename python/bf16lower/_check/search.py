@@ -38,7 +38,7 @@ class KeepSearch:
         self._start = trials.forms.settings.policy
         self._gates: dict[str, Decision] = {}
         self._costs = Counter[str]()  # Of keeping each op, in FLOPs and bytes sent.
-        for decision in trials.report.decisions:
+        for decision in trials.record.report.decisions:
             if gate := gate_for(decision):
                 self._gates[gate] = decision
                 saved = decision.bytes_before - decision.bytes_after

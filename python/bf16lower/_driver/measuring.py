@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
+
 from bf16lower._driver.decorator import precision_lower
 from bf16lower._lowering import hooks
 from bf16lower._numerics.casts import check_callable
@@ -58,16 +60,15 @@ def tune(
     trials, own_results = _trials("tune", fun, args, policy)
     from tqdm.auto import tqdm
 
-    from bf16lower._check.comparison import largest_error
-    from bf16lower._check.judging import plain_verdicts
     from bf16lower._check.search import KeepSearch
 
     original = own_results(trials.original().run().returned)
+    judge = trials.measure_against(original)
 
     def error_of(run: Any, kept: int | None) -> float:
         lowered = own_results(run.returned)
         if metric is None:
-            error = largest_error(plain_verdicts(lowered, original, trials.devices))
+            error = judge.largest_error(jax.tree.leaves(lowered))
         else:
             error = _one_number(metric(original, lowered))
         if kept is not None:
@@ -115,4 +116,5 @@ def _trials(
     from bf16lower._driver.function import LoweredFunction
 
     decorated = fun if isinstance(fun, LoweredFunction) else precision_lower(fun)
-    return decorated._trials(args, {}, decorated.policy if policy is None else as_policy(policy))
+    chosen = decorated.policy if policy is None else as_policy(policy)
+    return decorated._trials(args, {}, policy=chosen)

@@ -1,142 +1,147 @@
 """JAX's ahead-of-time stages, with the rounding key hidden. All else is passed through."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from bf16lower import _compat
-from bf16lower._jitting.counter import Counter, Placement, key_of, key_of_step
+from bf16lower._driver.route import Route
+from bf16lower._jitting.counter import Counter, Placement, abstract_key, key_of
+from bf16lower._jitting.forms import Args, Forms, Kwargs
 from bf16lower._jitting.frameworks import box_all
-from bf16lower._lowering.outermost import twin_for_saving
+from bf16lower._lowering.marks import Form
+from bf16lower._lowering.outermost import module_for_saving
+from bf16lower._lowering.records import HOOK_WAS_BYPASSED, fall_back
 
 
 @dataclass(frozen=True)
-class Convention:
+class _Convention:
     """How the user's call becomes one of the executable."""
 
     counter: Counter
-    is_keyed: bool = False
-    placement: Placement = None
-    is_boxed: bool = False
+    is_keyed: bool
+    placement: Placement
+    is_boxed: bool
 
 
-class _Proxy:
-    """Leaves the slots of JAX's class unset, so that each is read from the real object."""
+class _Tracing:
+    """A call that is traced without a key, and can be lowered with or without one."""
 
-    _real: Any
+    def __init__(self, forms: Forms, args: Args, kwargs: Kwargs) -> None:
+        self._forms, self._args, self._kwargs = forms, args, kwargs
+        self.form, self.traced = forms.trace(args, kwargs)
+        self._is_keyed = forms.needs_key(self.traced)
+        if self._is_keyed and self.form is Form.BARE:
+            self.form = Form.KEYLESS
+            self.traced = forms.jit(self.form, len(args)).jitted.trace(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_real":
-            raise AttributeError(name)
-        return getattr(self._real, name)
+    def lower_without_key(self, **options: Any) -> Any:
+        return self._lower(self.form, self.traced, options)
+
+    def lower(self, counter: Counter, is_boxed: bool, **options: Any) -> "Lowered":
+        forms, args, kwargs = self._forms, self._args, self._kwargs
+        form, traced, placement = self.form, self.traced, None
+        if self._is_keyed:
+            form, placement = Form.KEYED, forms.placement(args, kwargs)
+            keyed = forms.jit(form, len(args)).jitted
+            traced = keyed.trace(abstract_key(placement), *args, **kwargs)
+        how = _Convention(counter, self._is_keyed, placement, is_boxed)
+        return Lowered(self._lower(form, traced, options), how)
+
+    def _lower(self, form: Form, traced: Any, options: dict[str, Any]) -> Any:
+        lowered, mark = traced.lower(**options), self._forms.jit(form, len(self._args)).mark
+        if not mark.is_reached:
+            fall_back(mark, HOOK_WAS_BYPASSED)
+        return lowered
+
+
+class Traced(_compat.Proxy, jax.stages.Traced):
+    """As JAX's, for the function without a key. It lowers what a direct call would run."""
+
+    def __init__(self, route: Route, counter: Counter, args: Args, kwargs: Kwargs) -> None:
+        self._counter, boxed = counter, route.box(args, kwargs)
+        try:
+            self._shown = self._called = _Tracing(route.forms, args, kwargs)
+            self._is_boxed = boxed.is_updated
+        except TypeError:  # Some leaves must be static, so `jax.jit` would not take these.
+            if not boxed.is_needed:
+                raise
+            self._shown = _Tracing(route.boxed.forms, boxed.args, boxed.kwargs)
+            self._is_boxed = True
+        if self._is_boxed:
+            self._called = _Tracing(route.boxed.forms, boxed.args, boxed.kwargs)
+        self._real = self._shown.traced
+
+    def lower(self, **options: Any) -> Any:
+        if _compat.is_export(options):  # An export has no counter, so it is like an outer jit.
+            return self.lower_without_key(**options)
+        return self._called.lower(self._counter, self._is_boxed, **options)
+
+    def lower_without_key(self, **options: Any) -> Any:
+        return self._shown.lower_without_key(**options)
 
 
 def _without_key(name: str) -> Any:
     def read(stage: Any) -> Any:
         described = getattr(stage._real, name)
-        return (described[0][1:], described[1]) if stage._convention.is_keyed else described
+        return (described[0][1:], described[1]) if stage._how.is_keyed else described
 
     return property(read)
 
 
-class _Stage(_Proxy):
+class _Stage(_compat.Proxy):
     args_info = _without_key("args_info")
     in_avals = _without_key("in_avals")
 
-    def __init__(self, real: Any, convention: Convention) -> None:
-        self._real, self._convention = real, convention
-
-
-class Compiled(_Stage, jax.stages.Compiled):
-    """As JAX's. It takes `rounding_key`, and shares its function's counter."""
-
-    input_shardings = _without_key("input_shardings")
-    input_formats = _without_key("input_formats")
-
-    def __init__(
-        self, real: Any, convention: Convention, for_saving: Callable[[], Any] | None = None
-    ) -> None:
-        super().__init__(real, convention)
-        self._for_saving = for_saving
-
-    def __call__(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Any:
-        if rounding_key is not None:
-            return self._call_with(rounding_key, args, kwargs)
-        step = self._convention.counter.take()
-        try:
-            return self._call_with(step, args, kwargs)
-        except BaseException:
-            self._convention.counter.give_back(step)
-            raise
-
-    def _call_with(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        how = self._convention
-        keys = (key_of(key, how.placement),) if how.is_keyed else ()
-        if not how.is_boxed:
-            return self._real(*keys, *args, **kwargs)
-        boxed = box_all(args, kwargs)
-        return boxed.finish(self._real(*keys, *boxed.args, **boxed.kwargs))
-
-    @property
-    def _executable(self) -> Any:  # type: ignore[override]
-        """`serialize_executable` saves this, and its loader knows nothing of a key."""
-        real, how = self._real._executable, self._convention
-        real = _SavedOtherwise(real, self._for_saving) if self._for_saving else real
-        constants = len(self._real._params.const_args)
-        return _CountingExecutable(real, how.counter, constants) if how.is_keyed else real
-
-
-class _SavedOtherwise(_Proxy):
-    """An executable in whose place that of another `jax.stages.Compiled` is serialized."""
-
-    def __init__(self, real: Any, for_saving: Callable[[], Any]) -> None:
-        self._real, self._for_saving = real, for_saving
-
-    @property
-    def _unloaded_executable(self) -> Any:
-        return self._for_saving()._executable._unloaded_executable
-
-
-class _CountingExecutable(_Proxy):
-    """An executable, loaded or not, that takes its keys from a counter that is saved with it."""
-
-    def __init__(self, real: Any, counter: Counter, constants: int) -> None:
-        self._real, self._counter, self._constants = real, counter, constants
-
-    @property
-    def _unloaded_executable(self) -> "_CountingExecutable":
-        return _CountingExecutable(self._real._unloaded_executable, self._counter, self._constants)
-
-    def load(self) -> "_CountingExecutable":
-        return _CountingExecutable(self._real.load(), self._counter, self._constants)
-
-    def create_cpp_call(self, *_: Any) -> None:
-        """JAX then goes through `call`."""
-
-    def call(self, *operands: Any) -> Any:
-        key = key_of_step(self._counter.take(), None)
-        return self._real.call(*operands[: self._constants], *key, *operands[self._constants :])
+    def __init__(self, real: Any, how: _Convention) -> None:
+        self._real, self._how = real, how
 
 
 class Lowered(_Stage, jax.stages.Lowered):
     """As JAX's."""
 
-    def compile(self, *args: Any, **kwargs: Any) -> Compiled:
-        twin = twin_for_saving(self._real)
-        for_saving = (lambda: twin().compile(*args, **kwargs)) if twin else None
-        return Compiled(self._real.compile(*args, **kwargs), self._convention, for_saving)
+    def compile(self, *args: Any, **kwargs: Any) -> "Compiled":
+        def compile_for_saving() -> Any:
+            module = module_for_saving(self._real)
+            return module and _compat.with_module(self._real, module).compile(*args, **kwargs)
+
+        return Compiled(self._real.compile(*args, **kwargs), self._how, compile_for_saving)
 
 
-class Traced(_Proxy, jax.stages.Traced):
-    """As JAX's, for the function without a key. `as_called` traces what a direct call would run."""
+class Compiled(_Stage, _compat.SavedCompiled, jax.stages.Compiled):  # type: ignore[override]
+    """As JAX's. It takes `rounding_key`, and shares its function's counter."""
 
-    def __init__(self, real: Any, as_called: Callable[[], tuple[Any, Convention]]) -> None:
-        self._real, self._as_called = real, as_called
+    input_shardings = _without_key("input_shardings")
+    input_formats = _without_key("input_formats")
 
-    def lower(self, **options: Any) -> Any:
-        if _compat.is_export(options):  # An export has no counter, so it is like an outer jit.
-            return self._real.lower(**options)
-        traced, convention = self._as_called()
-        return Lowered(traced.lower(**options), convention)
+    def __init__(self, real: Any, how: _Convention, compile_for_saving: Callable[[], Any]) -> None:
+        super().__init__(real, how)
+        self._compile_for_saving = compile_for_saving
+
+    def __call__(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Any:
+        return self._how.counter.count(self._call_with, rounding_key, args, kwargs)
+
+    def _call_with(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
+        keys = (key_of(key, self._how.placement),) if self._how.is_keyed else ()
+        if not self._how.is_boxed:
+            return self._real(*keys, *args, **kwargs)
+        boxed = box_all(args, kwargs)
+        return boxed.finish(self._real(*keys, *boxed.args, **boxed.kwargs))
+
+    def for_saving(self) -> Any:
+        """The loader knows nothing of a key."""
+        saved, constants = _compat.unloaded_executable(self._compile_for_saving() or self._real)
+        how = self._how
+        return _CountingExecutable(saved, how.counter, constants) if how.is_keyed else saved
+
+
+class _CountingExecutable(_compat.ExecutableWithInput):
+    """It takes its keys from a counter that is saved with it. Pickles hold its name and fields."""
+
+    def __init__(self, real: Any, counter: Counter, constants: int) -> None:
+        self._real, self._counter, self._constants = real, counter, constants
+
+    def supplied(self) -> Sequence[Any]:
+        return key_of(self._counter.take(), None)

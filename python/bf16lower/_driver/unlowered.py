@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from bf16lower._jitting.policies import get_policy
-from bf16lower._lowering.fallback import warn_of_fallback
+from bf16lower._warnings import warn_of_fallback
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.report import Report
 

@@ -5,7 +5,6 @@ one function share these, and they hold it only weakly.
 """
 
 import functools
-import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +14,9 @@ import jax
 from bf16lower._jitting.frameworks import paths_before_flattening
 from bf16lower._jitting.jit_options import ArgumentOptions, with_leading_key
 from bf16lower._jitting.policies import get_policy
-from bf16lower._jitting.tagging import call_tagged
+from bf16lower._jitting.tagging import TaggedCall
 from bf16lower._lowering.hooks import enclosing_policy
-from bf16lower._lowering.marks import Mark, Settings
-from bf16lower._lowering.outermost import NewSignature, gate
+from bf16lower._lowering.marks import Form, Mark, Settings
 
 _shared: dict[int, dict[Any, Any]] = {}  # By the id of the user's function.
 
@@ -37,13 +35,17 @@ def name_of(fun: Any, attribute: str = "__qualname__") -> str:
     return str(getattr(fun, attribute, getattr(type(fun), attribute)))
 
 
-class _Body:
+class Body:
     """Stands for the user's function in JAX's messages, under a marked name."""
 
-    def __init__(self, fun: Any, settings: Settings, arguments: ArgumentOptions) -> None:
-        self._fun, self._settings, self._arguments = weakref.ref(fun), settings, arguments
+    def __init__(
+        self, fun: Any, form: Form, settings: Settings, arguments: ArgumentOptions
+    ) -> None:
+        self._fun, self._form, self._arguments = weakref.ref(fun), form, arguments
         self.__name__ = Mark(name_of(fun, "__name__"), settings)
         self.__qualname__ = name_of(fun)
+        if form is Form.KEYED:
+            self.__signature__ = with_leading_key(fun)
 
     @property
     def __wrapped__(self) -> Any:
@@ -52,38 +54,13 @@ class _Body:
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
-    def _begin_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if gate.watcher is not None and gate.watcher.stops_tracing(self.__name__, args, kwargs):
-            raise NewSignature
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        fun, mark, key = self.__wrapped__, self.__name__, None
+        if self._form is Form.KEYED:
+            key, args = jax.lax.add(*args[0]), args[1:]
         trees = list(self._arguments.dynamic(args, kwargs).values())
-        self.__name__.leaf_paths = paths_before_flattening(trees)
-
-
-class Bare(_Body):
-    """The function as it is. JAX sees the very jaxpr that it would see under `jax.jit`."""
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._begin_trace(args, kwargs)
+        mark.leaf_paths = paths_before_flattening(trees)
         with enclosing_policy(get_policy()):
-            return self.__wrapped__(*args, **kwargs)
-
-
-class Keyless(_Body):
-    """The function with tags on its arguments and results."""
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._begin_trace(args, kwargs)
-        return call_tagged(self.__wrapped__, self._settings, self._arguments, None, args, kwargs)
-
-
-class Keyed(_Body):
-    """The same, with the two halves of the rounding key as one more, leading argument."""
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return with_leading_key(self.__wrapped__)
-
-    def __call__(self, halves: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._begin_trace(args, kwargs)
-        key = jax.lax.add(*halves)
-        return call_tagged(self.__wrapped__, self._settings, self._arguments, key, args, kwargs)
+            if self._form is Form.BARE:
+                return fun(*args, **kwargs)
+            return TaggedCall(fun, mark.settings, self._arguments, args, kwargs).results(key)

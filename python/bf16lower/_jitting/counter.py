@@ -7,7 +7,7 @@ and an offset from a table that all functions share.
 
 import functools
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -38,11 +38,18 @@ class Counter:
             self.step = step + 1
         return step
 
-    def give_back(self, step: int) -> None:
-        """For a call that raised. If another thread has gone on since, the step is skipped."""
-        with self._lock:
-            if self.step == step + 1:
-                self.step = step
+    def count(self, call: Callable[[Any, Any, Any], Any], key: Any, args: Any, kwargs: Any) -> Any:
+        """`call(key, args, kwargs)`, with the next step if `key` is None. A call that raises gives
+        its step back, unless another thread has gone on since."""
+        if key is not None:
+            return call(key, args, kwargs)
+        step = self.take()
+        try:
+            return call(step, args, kwargs)
+        except BaseException:
+            with self._lock:
+                self.step -= self.step == step + 1
+            raise
 
     def set(self, step: Any) -> None:
         is_array = isinstance(step, jax.Array | np.ndarray) and step.shape == ()
@@ -53,15 +60,11 @@ class Counter:
             self.step = int(number)
 
 
-def key_of_step(step: int, placement: Placement) -> Key:
-    offset = step % _BLOCK
-    return _base(step - offset, placement), _offset(offset, placement)
-
-
 def key_of(given: Any, placement: Placement) -> Key:
-    """For a step number or a PRNG key from the user."""
-    if is_step(given):
-        return key_of_step(int(given), placement)
+    """For a step number, or a PRNG key from the user."""
+    if (type(given) is int and 0 <= given < 2**64) or is_step(given):
+        offset = (step := int(given)) % _BLOCK
+        return _base(step - offset, placement), _offset(offset, placement)
     return key_words(given), _offset(0, placement)
 
 

@@ -16,8 +16,6 @@ from jax.extend.core import jaxprs_in_params
 from bf16lower import _compat
 from bf16lower._jitting import kept_ops, result_types
 from bf16lower._jitting.jit_options import ArgumentOptions, by_name
-from bf16lower._jitting.policies import get_policy
-from bf16lower._lowering.hooks import enclosing_policy
 from bf16lower._lowering.marks import Mark, Settings
 from bf16lower._lowering.tags import Tag, register_experimental_rules, tagged
 
@@ -71,20 +69,7 @@ def _loops_over_bf16(jaxpr: Any) -> bool:
     return _loops[jaxpr]
 
 
-def call_tagged(
-    fun: Callable[..., Any],
-    settings: Settings,
-    arguments: ArgumentOptions,
-    key: Any,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-) -> Any:
-    register_experimental_rules()
-    with enclosing_policy(get_policy()):
-        return _Call(fun, settings, arguments, args, kwargs).results(key)
-
-
-class _Call:
+class TaggedCall:
     """The function goes into a jit of its own, so that a trace that fails leaves nothing behind,
     and one that succeeds serves every key and policy."""
 
@@ -96,6 +81,7 @@ class _Call:
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> None:
+        register_experimental_rules()
         self._fun, self._settings, self._args, self._kwargs = fun, settings, args, kwargs
         self._jitted = jax.jit(fun, **arguments.as_options(fun))
         self._dynamic = arguments.dynamic(args, kwargs)
@@ -154,9 +140,8 @@ class _Call:
         ]
 
     def _describe_arguments(self) -> list[Tag]:
-        jaxpr, holders = self._traced.jaxpr, self._state_holders()
-        names = jaxpr.jaxpr.debug_info.safe_arg_names(len(jaxpr.in_avals))
-        paths = names[len(names) - len(self._leaves) :]
+        holders = self._state_holders()
+        paths = _compat.argument_names(self._traced.jaxpr, len(self._leaves))
         owners = [name for name, tree in self._dynamic.items() for _ in jax.tree.leaves(tree)]
         infos = jax.tree.leaves(self._traced.args_info)
         has_bf16 = any(map(is_bf16, self._leaves))

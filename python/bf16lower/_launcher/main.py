@@ -1,19 +1,18 @@
-"""The command line, and running the program as `python` would."""
+"""The command line."""
 
 import argparse
 import atexit
 import dataclasses
 import os
-import runpy
 import sys
 from pathlib import Path
-from types import TracebackType
 from typing import NoReturn
 
 from bf16lower._jitting.policies import get_policy, set_policy
 from bf16lower._launcher.allocator import keep_freed_memory
 from bf16lower._launcher.import_hook import after_import
-from bf16lower._launcher.summary import REPORT_SUFFIXES, Summary
+from bf16lower._launcher.job import REPORT_SUFFIXES, Job
+from bf16lower._launcher.program import run_as_main
 from bf16lower_passes.budgets import as_budget
 from bf16lower_passes.policy import NAMED_POLICIES, Policy, suggest
 
@@ -33,7 +32,7 @@ def main() -> None:
     parser = _Parser(
         prog=PROGRAM,
         usage=_USAGE,
-        description="Run a Python program with every jax.jit in it or its libraries lowered.",
+        description="Run a Python program with its jits, pmaps and loops lowered.",
         allow_abbrev=False,
     )
     names = ", ".join(NAMED_POLICIES)
@@ -54,13 +53,15 @@ def main() -> None:
         if options.memory_budget is not None:
             budget = as_budget(options.memory_budget, "--memory-budget")
             set_policy(dataclasses.replace(get_policy(), memory_budget=budget))
-        summary = Summary(None if options.report is None else _report_path(options.report))
+        job = Job(None if options.report is None else _report_path(options.report))
     except ValueError as error:
         parser.error(str(error))
     keep_freed_memory()
-    after_import("jax", summary.start)
-    atexit.register(summary.finish)  # It runs last, after the program's threads and handlers.
-    _run(program, options.m, summary)
+    after_import("jax", job.start)
+    atexit.register(job.finish)  # It runs last, after the program's threads and handlers.
+    if (fault := run_as_main(program, options.m)) is not None:
+        atexit.unregister(job.finish)
+        sys.exit(f"{PROGRAM}: error: {fault}; check the program's name.")
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
@@ -92,27 +93,3 @@ def _report_path(name: str) -> Path:
     if not path.parent.is_dir():
         raise ValueError(f"the directory of the report {name!r} does not exist; create it first")
     return path
-
-
-def _run(program: list[str], is_module: bool, summary: Summary) -> None:
-    sys.argv[:] = program
-    try:
-        if is_module:
-            runpy.run_module(program[0], run_name="__main__", alter_sys=True)
-        else:
-            if not sys.flags.safe_path:
-                sys.path[0] = os.path.dirname(os.path.realpath(program[0]))
-            runpy.run_path(program[0], run_name="__main__")
-    except Exception as error:
-        frames = _programs_frames(error.__traceback__)
-        if frames is None and isinstance(error, ImportError | OSError):
-            atexit.unregister(summary.finish)
-            sys.exit(f"{PROGRAM}: error: {error}; check the program's name.")
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        sys.exit(1)
-
-
-def _programs_frames(frames: TracebackType | None) -> TracebackType | None:
-    while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-        frames = frames.tb_next
-    return frames

@@ -1,64 +1,48 @@
-"""Gather the reports of a run, and say at its end what changed."""
+"""What the launcher says: a line for each function as it is compiled, and a summary at the end."""
 
-import contextlib
-import json
-import os
-import sys
-from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
-from bf16lower._lowering.listeners import report_listeners
+from bf16lower._launcher.escapes import REAL_WORK_FLOPS
 from bf16lower_passes.decisions import PACED, RECOMPUTED
-from bf16lower_passes.files import write_atomically
 from bf16lower_passes.report import Report
-from bf16lower_passes.report.html import render_page
 from bf16lower_passes.report.memory import sizes
 from bf16lower_passes.report.summary import CHANGES, counted, grouped, headline, why_unchanged
 
-REPORT_SUFFIXES = (".html", ".htm", ".json", ".txt")
 _FITTING = (PACED, RECOMPUTED)
 _MOST_FUNCTIONS = 20
 _MOST_WARNINGS = 3  # For each function.
+_MOST_ESCAPES = 5
 
 
-class Summary:
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
-        self._reports: list[Report] = []
-        self._process = os.getpid()
-        self._scope = contextlib.ExitStack()
-
-    def start(self) -> None:
-        from bf16lower._driver.everywhere import everywhere
-
-        report_listeners.append(self._hear)
-        self._scope.enter_context(everywhere())
-
-    def _hear(self, report: Report, outdated: Report | None) -> None:
-        if outdated is not None:
-            self._reports = [each for each in self._reports if each is not outdated]
-        self._reports.append(report)
-
-    def finish(self) -> None:
-        if os.getpid() != self._process:  # A child that the program forked.
-            return
-        reports = list(dict.fromkeys(self._reports))
-        lines = summary_lines(reports)
-        if self._path is not None:
-            try:
-                write_atomically(self._path, _document(reports, self._path.suffix.lower()))
-                lines.append(f"The full reports are in {self._path}.")
-            except OSError as error:
-                remedy = "give --report another file"
-                lines.append(f"Cannot write {self._path} ({error.strerror}); {remedy}.")
-        with contextlib.suppress(OSError, ValueError):  # The program may have closed them.
-            sys.stdout.flush()
-        with contextlib.suppress(OSError, ValueError):
-            print(*lines, sep="\n", file=sys.stderr)
+def matters(report: Report) -> bool:
+    has_changed, flops = _weight(report)
+    has_warning = any(each.action == "warning" for each in report.decisions)
+    return has_changed or has_warning or flops >= REAL_WORK_FLOPS
 
 
-def summary_lines(reports: Sequence[Report]) -> list[str]:
+def progress_line(report: Report) -> str:
+    if _has_changed(report):
+        return f"bf16lower: {report.name}: {_changes(report)}; {_check_of(report)}."
+    check = f"; {_check_of(report)}" if report.check.startswith("checked") else ""
+    return f"bf16lower: {report.name} runs unchanged: {why_unchanged(report.decisions)}{check}."
+
+
+def summary_lines(reports: Sequence[Report], escapes: Mapping[str, int] | None = None) -> list[str]:
+    """`escapes` are the FLOPs of the programs that ran without our passes."""
+    lines = _function_lines(reports)
+    heaviest = sorted((escapes or {}).items(), key=lambda each: -each[1])
+    if heaviest:
+        lines.append(
+            "  Not lowered, as it ran outside any jit of the program's; wrap it in jax.jit:"
+        )
+    lines += [f"    {name}: {flops / 1e9:,.1f} GFLOP" for name, flops in heaviest[:_MOST_ESCAPES]]
+    if len(heaviest) > _MOST_ESCAPES:
+        lines.append(f"    and {len(heaviest) - _MOST_ESCAPES} more")
+    return lines
+
+
+def _function_lines(reports: Sequence[Report]) -> list[str]:
     """One line for each function that changed or has a warning, the heaviest first."""
     if not reports:
         return ["bf16lower: the program compiled no jitted function, so nothing changed."]
@@ -71,7 +55,7 @@ def summary_lines(reports: Sequence[Report]) -> list[str]:
     shown = [name for name in by_name if name in changed or warnings[name]]
     shown.sort(key=lambda name: not warnings[name])
     for name in shown[:_MOST_FUNCTIONS]:
-        lines.append(f"  {name}: {_changes(by_name[name][0])}")
+        lines.append(f"  {name}: {_changes(by_name[name][0])}; {_checks_of(by_name[name])}")
         lines += [f"    warning: {text}" for text in warnings[name][:_MOST_WARNINGS]]
         if (more := len(warnings[name]) - _MOST_WARNINGS) > 0:
             lines.append(f"    and {counted(more, 'more warning')}: see --report")
@@ -104,6 +88,19 @@ def _changes(report: Report) -> str:
     return ", ".join(figures) or "the same maths, in a faster or smaller form"
 
 
+def _check_of(report: Report) -> str:
+    """Without its figure, which differs from one shape to the next."""
+    return report.check.partition(", and has")[0]
+
+
+def _checks_of(reports: Sequence[Report]) -> str:
+    """Of all that a function was compiled for, the heaviest first."""
+    counts = Counter(map(_check_of, [*filter(_has_changed, reports)] or reports))
+    if len(counts) == 1:
+        return next(iter(counts))
+    return "; ".join(f"{counted(count, 'signature')} {line}" for line, count in counts.items())
+
+
 def _warnings(reports: Sequence[Report]) -> list[str]:
     found = dict.fromkeys(d for r in reports for d in r.decisions if d.action == "warning")
     texts = []
@@ -113,13 +110,3 @@ def _warnings(reports: Sequence[Report]) -> list[str]:
         parts = filter(None, (where, group.folded("path"), group.folded("reason")))
         texts.append("; ".join(filter(None, (": ".join(parts), group.folded("remedy")))))
     return texts
-
-
-def _document(reports: Sequence[Report], suffix: str) -> bytes:
-    if suffix == ".json":  # A list of reports, each in the versioned format.
-        text = json.dumps([json.loads(report.to_json()) for report in reports], indent=2)
-    elif suffix == ".txt":
-        text = "\n\n".join(report.to_text(full=True) for report in reports)
-    else:
-        text = render_page(os.path.basename(sys.argv[0]), reports)
-    return (text + "\n").encode(errors="backslashreplace")

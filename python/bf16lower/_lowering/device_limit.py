@@ -1,4 +1,4 @@
-"""How much memory a program may take on each device, for `memory_budget="auto"`."""
+"""How much memory each device has, for `memory_budget="auto"` and for the check."""
 
 import contextlib
 import os
@@ -46,13 +46,27 @@ def _stated_limit(device: Any) -> int:
 
 def host_bytes() -> int:
     """The machine's memory, or the least that this process's cgroups allow. 0 if none is known."""
-    limits = []
+    limits = [limit for _, limit in _cgroup_limits()]
     with contextlib.suppress(AttributeError, ValueError):  # Windows does not say.
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return min(limits, default=0)
+
+
+def free_host_bytes() -> float:
+    import psutil  # Only here, so that a bare checkout runs on an accelerator with jax alone.
+
+    free = [float(psutil.virtual_memory().available)]
+    for folder, limit in _cgroup_limits():
+        with contextlib.suppress(OSError, ValueError):
+            used = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            free.append(limit - int(used.get("anon", used.get("total_rss", 0))))
+    return min(free)
+
+
+def _cgroup_limits() -> Iterator[tuple[Path, int]]:
     for file in _limit_files():
         with contextlib.suppress(OSError, ValueError):  # It may be missing, or say "max".
-            limits.append(int(file.read_text()))
-    return min(limits, default=0)
+            yield file.parent, int(file.read_text())
 
 
 def _limit_files() -> Iterator[Path]:

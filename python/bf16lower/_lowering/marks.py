@@ -7,11 +7,20 @@ import dataclasses
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from bf16lower_passes.declarations import Pass
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.targets import Target
+
+
+class Form(Enum):
+    """The ways in which a function is given to `jax.jit`."""
+
+    BARE = auto()  # As it is. JAX sees the very jaxpr that it would see under `jax.jit`.
+    KEYLESS = auto()  # With tags on its arguments and results.
+    KEYED = auto()  # The same, with the two halves of the rounding key as a leading argument.
 
 
 @dataclass(frozen=True)
@@ -54,28 +63,15 @@ class Mark(str):
     """It prints as the function's name, and equals only itself, to keep JAX's caches apart."""
 
     settings: Settings
-    published: dict[int, Any]  # The reports that listeners have heard of, by id.
+    is_reached = False  # Our lowering has met it on the way to a call.
+    # For arguments that `nnx.jit` has flattened, in the latest trace: their shapes and true paths.
+    leaf_paths: list[tuple[tuple[int, ...], str]]
     warned: set[str]  # The codes of the warnings that have been raised.
-    leaf_paths: list[tuple[Any, str]]  # `paths_before_flattening`, in the latest trace.
 
     def __new__(cls, text: str, settings: Settings) -> "Mark":
         mark = super().__new__(cls, text)
-        mark.settings, mark.published, mark.warned = settings, {}, set()
-        mark.leaf_paths = []
+        mark.settings, mark.leaf_paths, mark.warned = settings, [], set()
         return mark
-
-    def better_names(self, jaxpr: Any) -> tuple[tuple[str, str], ...]:
-        """Pairs like ("m.states[0][1]", "m['head']['kernel']"), for a closed jaxpr's arguments."""
-        first = len(jaxpr.in_avals) - len(self.leaf_paths)
-        shapes = [getattr(aval, "shape", ()) for aval in jaxpr.in_avals[first:]]
-        if shapes != [shape for shape, _ in self.leaf_paths]:  # It is from another trace.
-            return ()
-        names = jaxpr.jaxpr.debug_info.safe_arg_names(len(jaxpr.in_avals))[first:]
-        return tuple(
-            (name, name.partition(".states")[0] + path)
-            for name, (_, path) in zip(names, self.leaf_paths, strict=True)
-            if path
-        )
 
     def __eq__(self, other: object) -> bool:
         return self is other

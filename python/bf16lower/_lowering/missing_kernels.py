@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,20 +15,26 @@ from bf16lower_passes.decisions import PassError
 
 Lowered = TypeVar("Lowered")
 _NO_KERNEL = (NotImplementedError, TypeError, ValueError, KeyError)
+# By jaxpr and JAX's parameters. Ours are part of the key of JAX's cache, so they must not change.
+_chosen: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 def lower_with_missing_kernels(
     lower: Callable[[Any], Lowered], jaxpr: Any, parameters: Any
 ) -> Lowered:
     """`lower(parameters)` or, if that fails, again with rules that fall back on f32."""
-    parameters = keeping_hints(jaxpr, parameters)
+    known = _chosen.setdefault(jaxpr, {})
+    if (chosen := known.get(parameters)) is None:
+        chosen = known[parameters] = keeping_hints(jaxpr, parameters)
     try:
-        return lower(parameters)
+        return lower(chosen)
     except _NO_KERNEL as error:
-        if isinstance(error, PassError) or not (rules := _widening_rules(jaxpr, parameters)):
+        if isinstance(error, PassError) or not (rules := _widening_rules(jaxpr, chosen)):
             raise
         with contextlib.suppress(Exception):
-            return lower(_compat.with_rules(parameters, rules))
+            lowered = lower(widening := _compat.with_rules(chosen, rules))
+            known[parameters] = widening
+            return lowered
         raise
 
 

@@ -17,29 +17,25 @@ from jaxlib.mlir.dialects import func
 from bf16lower import _compat
 from bf16lower._lowering.entry import Entry, main_of
 from bf16lower._lowering.fitting import fitted
-from bf16lower._lowering.listeners import collect, publish
 from bf16lower._lowering.marks import Mark, Settings, without_rounding
 from bf16lower._lowering.missing_kernels import lower_with_missing_kernels
+from bf16lower._lowering.records import Record
 from bf16lower._lowering.rewriting import budget_of, rewrite
-from bf16lower._lowering.target import limit_for, runs_here, target_for
+from bf16lower._lowering.target import Surroundings
+from bf16lower_passes.report import Report
 
-_is_sparing = contextvars.ContextVar("", default=False)
+_outermost = contextvars.ContextVar[tuple[Settings, list[Report]] | None]("", default=None)
 
 
 @contextlib.contextmanager
-def sparing_nested(is_on: bool) -> Iterator[None]:
-    """If on, nested functions keep their matmuls and collectives, as a reference must."""
-    token = _is_sparing.set(is_on)
+def enclosing(settings: Settings) -> Iterator[list[Report]]:
+    """While a marked jit is lowered as the whole program: the reports of those inside it."""
+    reports: list[Report] = []
+    token = _outermost.set((settings, reports))
     try:
-        yield
+        yield reports
     finally:
-        _is_sparing.reset(token)
-
-
-def _settings_of(mark: Mark) -> Settings:
-    if not _is_sparing.get():
-        return mark.settings
-    return mark.settings.replace(policy=without_rounding(mark.settings.policy))
+        _outermost.reset(token)
 
 
 def lower_nested(jax_rule: Callable[..., Any], ctx: Any, *values: Any, **params: Any) -> Any:
@@ -58,7 +54,7 @@ def _lower_for(
     hides_shardings = _hides_shardings(outer, values)
     # Call sites that agree in all this share one rewritten function.
     site = (platform, shardings, hides_shardings, *params.items())
-    known = outer.cached_primitive_lowerings.get(site)
+    known = _compat.functions_made_for(ctx).get(site)
 
     def emit(context: Any) -> tuple[Any, Any]:
         inner = ctx.replace(module_context=context)
@@ -73,30 +69,29 @@ def _lower_for(
     if known is None:
         parameters = outer.lowering_parameters
         context, results = lower_with_missing_kernels(emit_apart, params["jaxpr"], parameters)
-        entry, settings = _entry(context.module, shardings, params), _settings_of(params["name"])
-        devices = _compat.devices_in(outer)
+        entry, mark = _entry(context.module, shardings, params), params["name"]
+        settings, (outermost, reports) = mark.settings, _outermost.get() or (None, [])
+        if outermost is not None and outermost.spares_nested:
+            settings = settings.replace(policy=without_rounding(settings.policy))
+        where = Surroundings(outer.module, platform, _compat.devices_in(outer), parameters)
         rewrite_for = functools.partial(
             rewrite,
             entry,
             settings,
-            target_for(outer.module, platform, devices),
+            where,
             manual_axes=_manual_axes(outer),
             varying=_varying(entry, params["jaxpr"]),
             hides_shardings=hides_shardings,
-            runs_here=runs_here(outer.module, platform, parameters),
         )
-        limit = functools.partial(
-            limit_for, outer.module, platform, devices, parameters, settings.target
-        )
-        rewritten = fitted(rewrite_for, budget_of(settings), limit)
+        rewritten = fitted(rewrite_for, budget_of(settings), lambda: where.limit(settings))
         if settings.inspect is None:
-            collect(rewritten.report)
-        if not params["name"].settings.is_nested:  # Or the enclosing function's report has it.
-            publish(params["name"], rewritten.report, is_whole=False)
+            reports.append(rewritten.report)
+            if not settings.is_nested:  # Or the enclosing function's report has it.
+                Record(mark, lowering_report=rewritten.report).publish(is_whole=False)
         module = rewritten.module or entry.finish(entry.module)
         name = _last_call().attributes["callee"].value
         symbol = mlir.merge_mlir_modules(outer.module, name, module, outer.symbol_table)
-        outer.cached_primitive_lowerings[site] = context, symbol
+        _compat.functions_made_for(ctx)[site] = context, symbol
     else:
         context, symbol = known
         _, results = emit(context)  # JAX has its callee in that context's cache.
@@ -126,10 +121,10 @@ def _entry(module: ir.Module, shardings: Sequence[Any], params: dict[str, Any]) 
     symbols.erase(symbols["main"])
     ir.SymbolTable.set_symbol_name(callee, "main")
     ir.SymbolTable.set_visibility(callee, "public")
-    jaxpr = params["jaxpr"].jaxpr
+    jaxpr = params["jaxpr"]
     # Dimensions, tokens and hoisted constants come before the operands.
     first = len(callee.type.inputs) - len(shardings)
-    names = jaxpr.debug_info.safe_arg_names(len(shardings))
+    names = _compat.argument_names(jaxpr, len(shardings))
     arguments: dict[int, dict[str, Any]] = {}
     for number, described in enumerate(
         zip(names, shardings, params["donated_invars"], strict=True), first
@@ -149,7 +144,7 @@ def _entry(module: ir.Module, shardings: Sequence[Any], params: dict[str, Any]) 
 
 def _result_attributes(callee: Any, jaxpr: Any) -> dict[int, dict[str, Any]]:
     count = len(callee.type.results)
-    paths = jaxpr.debug_info.safe_result_paths(len(jaxpr.outvars))
+    paths = _compat.result_paths(jaxpr)
     results: dict[int, dict[str, Any]] = {number: {} for number in range(count)}
     for number, path in enumerate(paths, count - len(paths)):
         if path:

@@ -9,8 +9,9 @@ import jax
 from jaxlib.mlir import ir
 
 from bf16lower._lowering.entry import Entry
-from bf16lower._lowering.fallback import STAGE, warn_of_fallback
 from bf16lower._lowering.marks import Settings, without_op_names
+from bf16lower._lowering.target import Surroundings
+from bf16lower._warnings import STAGE, warn_of_fallback
 from bf16lower_passes.analysis.program import Caller
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.decisions import PACED, Decision, MissingKeyError
@@ -37,14 +38,13 @@ class Rewritten:
 
 
 def rewrite(
-    entry: Entry, settings: Settings, target: Target, budget: Budget, **surroundings: Any
+    entry: Entry, settings: Settings, where: Surroundings, budget: Budget, **surroundings: Any
 ) -> Rewritten:
     """`surroundings` are the fields of `Caller` that depend on an enclosing program."""
-    if _kernels_of(settings.target or target) != _kernels_of(target):
-        surroundings = surroundings | {"runs_here": False}
-    target = settings.target or target
+    target = settings.target or where.target
+    runs_here = where.runs_here and _kernels_of(target) == _kernels_of(where.target)
     is_cached = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
-    surroundings = {"is_saved": bool(is_cached)} | surroundings
+    surroundings = {"is_saved": bool(is_cached), "runs_here": runs_here} | surroundings
     state = _state_arguments(entry, settings)
     # Results have their types by now, so none can be widened.
     pipeline = Pipeline.of(settings.policy, target=target, state=state, widen_results=False)

@@ -1,6 +1,6 @@
 """`--check`: run a module before and after the passes, and compare the results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from jaxlib.mlir import ir
@@ -8,9 +8,10 @@ from jaxlib.mlir import ir
 from bf16lower_passes.analysis import program as analysis
 from bf16lower_passes.analysis.result_kinds import result_kinds
 from bf16lower_passes.ir.inlining import copy_module
+from bf16lower_passes.judge import Expected, Judge
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.transforms.reference import Reference
-from bf16lower_passes.verdicts import Verdict, judge, measure
+from bf16lower_passes.verdicts import Verdict
 from bf16lower_tools.arguments import Request
 from bf16lower_tools.checking.execution import array_arguments, execute, host_devices
 from bf16lower_tools.checking.sample_inputs import load_inputs, random_inputs
@@ -19,6 +20,8 @@ from bf16lower_tools.formats import signature
 from bf16lower_tools.formats.mlir_errors import explained
 from bf16lower_tools.formats.reading import Program
 from bf16lower_tools.formats.writing import require_values
+
+Arrays = Sequence[np.ndarray]
 
 
 def check(program: Program, outcome: Outcome, request: Request) -> tuple[str, list[Diagnostic]]:
@@ -42,13 +45,9 @@ def check(program: Program, outcome: Outcome, request: Request) -> tuple[str, li
     with explained("the rewritten module does not run", "report this as a bug in bf16lower"):
         after = execute(outcome.module, inputs, platforms)
 
-    judge = _judge_for(program.module, given, request.tolerance)
-    verdicts = judge(after, before)
-    if any(verdict.is_wrong for verdict in verdicts):
-        # The passes may have made a 16-bit program more exact, and so unlike the original.
-        reference = run_passes(program.module, [Reference()]).module
-        against_f32 = judge(after, execute(reference, given, platforms))
-        verdicts = verdicts if any(verdict.is_wrong for verdict in against_f32) else against_f32
+    verdicts, excused = _verdicts(
+        program.module, given, platforms, before, after, request.tolerance
+    )
     findings = []
     if not all(map(_is_finite, before)):
         message = (
@@ -56,35 +55,52 @@ def check(program: Program, outcome: Outcome, request: Request) -> tuple[str, li
             "error; pass realistic ones with --inputs."
         )
         findings.append(Diagnostic("warning", message))
-    worst = max(verdicts, key=lambda verdict: verdict.excess, default=None)
+    counted = (verdict for verdict in verdicts if verdict.path not in excused)
+    worst = max(counted, key=lambda verdict: verdict.excess, default=None)
     if worst is not None and worst.is_wrong:
         message = (
             f"{worst.path} is off by {worst.error:.2e}, past the tolerance of "
             f"{request.tolerance:g}; leave ops in f32 with keep=, or raise --tolerance."
         )
         findings.append(Diagnostic("error", message))
-    return _table(after, verdicts), findings
+    return _table(after, verdicts, excused), findings
 
 
-def _judge_for(
-    module: ir.Module, inputs: Sequence[np.ndarray], tolerance: float
-) -> Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], list[Verdict]]:
-    """A function of the results and their right values, which judges as the decorator does."""
+def _verdicts(
+    module: ir.Module,
+    inputs: Arrays,
+    platforms: Sequence[str],
+    before: Arrays,
+    after: Arrays,
+    tolerance: float,
+) -> tuple[list[Verdict], set[str]]:
+    """As the decorator's check gives them, and the paths of those that it would not count."""
     indexed = analysis.Program(copy_module(module))
     name = signature.entry_point(module).name.value
     entry = next(each for each in indexed.entries if each.name == name)
-    kinds, names = result_kinds(indexed, entry), _result_names(module)
+    described = list(zip(_result_names(module), result_kinds(indexed, entry), strict=True))
     paths = (entry.argument_path(argument.arg_number) for argument in array_arguments(module))
     by_path = dict(zip(paths, inputs, strict=True))
 
-    def judged(got: Sequence[np.ndarray], want: Sequence[np.ndarray]) -> list[Verdict]:
-        sums = [
-            measure(new, true, by_path.get(kind.argument), kind, tolerance)
-            for new, true, kind in zip(got, want, kinds, strict=True)
+    def judge_by(values: Arrays) -> Judge:
+        pairs = zip(described, values, strict=True)
+        expected = [
+            Expected(path, v, kind, by_path.get(kind.argument)) for (path, kind), v in pairs
         ]
-        return judge(names, kinds, sums, tolerance)
+        return Judge(expected, tolerance, uses_float16=indexed.has_dtype({"f16"}))
 
-    return judged
+    def in_f32(perturb: bool) -> Arrays:
+        return execute(run_passes(module, [Reference(perturb)]).module, inputs, platforms)
+
+    judge = judge_by(before)
+    if judge.excess(after) > 1:
+        # The passes may have made a 16-bit program more exact, and so unlike the original.
+        exact = judge_by(in_f32(perturb=False))
+        if exact.excess(after) > 1:
+            exact.ignore_chaos(in_f32(perturb=True), after)
+        judge = judge if exact.excess(after) > 1 else exact
+    verdicts = judge.verdicts(after)
+    return verdicts, {v.path for v in verdicts} - {v.path for v in judge.counted(after)}
 
 
 def _is_finite(array: np.ndarray) -> bool:
@@ -100,11 +116,12 @@ def _result_names(module: ir.Module) -> list[str]:
     return [getattr(path, "value", "") or f"result {number}" for number, path in enumerate(paths)]
 
 
-def _table(results: Sequence[np.ndarray], verdicts: Sequence[Verdict]) -> str:
+def _table(results: Sequence[np.ndarray], verdicts: Sequence[Verdict], excused: set[str]) -> str:
     rows = [("result", "type", "error", "")]
     for array, each in zip(results, verdicts, strict=True):
         kind = f"{array.dtype}[{','.join(map(str, array.shape))}]"
-        rows.append((each.path, kind, f"{each.error:.2e}", "FAILED" if each.is_wrong else "ok"))
+        outcome = "unjudged" if each.path in excused else "FAILED" if each.is_wrong else "ok"
+        rows.append((each.path, kind, f"{each.error:.2e}", outcome))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n".join(lines) + "\n"
