@@ -43,7 +43,7 @@ conformance: .venv-$(END)/installed
 # Every contestant's allocator keeps freed memory, as under the launcher.
 KEEP_FREED = MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_ARENA_MAX=1
 bench: .venv-bench/installed .venv-torch/installed
-	$(KEEP_FREED) .venv-bench/bin/python benchmarks/speed.py --torch .venv-torch/bin/python $(WORKLOADS)
+	$(KEEP_FREED) .venv-bench/bin/python -m benchmarks.speed.suite --torch .venv-torch/bin/python $(WORKLOADS)
 
 .venv-torch/installed:
 	$(or $(OLD_PYTHON),$(PYTHON)) -m venv $(@D)
@@ -75,17 +75,17 @@ WITH_CUDNN = $(OFFLINE) LD_LIBRARY_PATH='$(CUDA_DRIVER):$(LD_LIBRARY_PATH)'
 check-accelerators: check-gpu check-tpu
 
 check-gpu: .venv-gpu/installed
-	$(OFFLINE) .venv-gpu/bin/python benchmarks/accelerators.py gpu --gpu-spec '$(GPU_SPEC)'
-	$(OFFLINE) .venv-gpu/bin/python benchmarks/accelerator_fusions.py --gpu-spec '$(GPU_SPEC)'
-	$(OFFLINE) .venv-gpu/bin/python benchmarks/accelerator_collectives.py --gpu-spec '$(GPU_SPEC)'
-	$(WITH_CUDNN) .venv-gpu/bin/python benchmarks/accelerator_gpt2.py gpu --gpu-spec '$(GPU_SPEC)'
+	$(OFFLINE) .venv-gpu/bin/python -m benchmarks.accelerators.steps gpu --gpu-spec '$(GPU_SPEC)'
+	$(OFFLINE) .venv-gpu/bin/python -m benchmarks.accelerators.fusions --gpu-spec '$(GPU_SPEC)'
+	$(OFFLINE) .venv-gpu/bin/python -m benchmarks.accelerators.collectives --gpu-spec '$(GPU_SPEC)'
+	$(WITH_CUDNN) .venv-gpu/bin/python -m benchmarks.accelerators.gpt2 gpu --gpu-spec '$(GPU_SPEC)'
 
 check-tpu: .venv-tpu/installed
-	$(OFFLINE) .venv-tpu/bin/python benchmarks/accelerator_gpt2.py tpu
-	$(OFFLINE) .venv-tpu/bin/python benchmarks/accelerators.py tpu
+	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.accelerators.gpt2 tpu
+	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.accelerators.steps tpu
 
 # Each workload of `make bench` against f32's temporary memory, on every target.
 check-memory: .venv-gpu/installed .venv-tpu/installed
 	status=0; for target in cpu cpu-bf16 tpu; do \
-		$(OFFLINE) .venv-tpu/bin/python benchmarks/memory.py $$target || status=1; done; \
-	$(WITH_CUDNN) .venv-gpu/bin/python benchmarks/memory.py gpu --gpu-spec '$(GPU_SPEC)' && exit $$status
+		$(OFFLINE) .venv-tpu/bin/python -m benchmarks.memory.temporaries $$target || status=1; done; \
+	$(WITH_CUDNN) .venv-gpu/bin/python -m benchmarks.memory.temporaries gpu --gpu-spec '$(GPU_SPEC)' && exit $$status

@@ -18,11 +18,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path[1:1] = [str(ROOT / folder) for folder in ("python", "passes", "kernels", "tests")]
+sys.path[:1] = [str(ROOT / folder) for folder in (".", "python", "passes", "kernels", "tests")]
 
-import on_device_cases  # noqa: E402
-import on_device_steps  # noqa: E402
-from timing import describe_machine, markdown  # noqa: E402
+from benchmarks.accelerators import on_device_cases, on_device_steps  # noqa: E402
+from benchmarks.harness.tables import describe_machine, markdown  # noqa: E402
 
 # Each section's cases, and its share of the time. What it leaves goes to the later ones.
 SECTIONS = {

@@ -7,7 +7,7 @@ import optax
 import pytest
 from jax import NamedSharding, P, lax
 
-import transformer
+from benchmarks.models import transformer
 from bf16lower import Policy, precision_lower, to_bf16
 from support import ALL, BF16, decisions, error, gpu_text, normal
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-import transformer
+from benchmarks.models import transformer
 from bf16lower import Policy, keep_f32, precision_lower
 from support import ALL, BF16, decisions, dot_operands, error, f64, gpu_text, normal, same_bits
 

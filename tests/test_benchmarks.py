@@ -4,16 +4,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-import attention
-import speed
-import workloads
-from transformer import Config
+from benchmarks.models import workloads
+from benchmarks.models.transformer import Config
+from benchmarks.speed import attention, suite
 
 
 def test_the_table_has_a_row_for_each_workload(monkeypatch, capsys, quick_compiles):
     small = Config(layers=1, width=64, vocabulary=64, length=8)
     monkeypatch.setattr(workloads, "Config", lambda: small)
-    speed.main(["tiny", "decode-1-bf16", "--rounds=2", "--matmul=all"])
+    suite.main(["tiny", "decode-1-bf16", "--rounds=2", "--matmul=all"])
     rows = re.findall(r"\| (\S+) +\|.*×.*\| ([\d.]+)% / ([\d.]+)% +\|", capsys.readouterr().out)
     assert [name for name, *_ in rows] == ["tiny", "decode-1-bf16"]
     assert all(0 < float(error) < 10 for _, *errors in rows for error in errors)
@@ -33,7 +32,7 @@ def test_on_device_needs_only_jax_and_optax_and_outlasts_a_crash(tmp_path):
         "import os, numpy\nnumpy.corrcoef = lambda *_: os._exit(1)"
     )
     environment = {"PYTHONPATH": str(tmp_path), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    script = Path(speed.__file__).with_name("on_device.py")
+    script = Path(suite.__file__).parents[1] / "on_device.py"
     sections, cases = ["rounding", "attention"], ["no bias", "independence", "cross", "sink"]
     command = [sys.executable, script, "--small", "--sections", *sections, "--only", *cases]
     assert subprocess.run(command, cwd=tmp_path, env=os.environ | environment).returncode == 1

@@ -16,10 +16,10 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from benchmarks.models.sharded_models import wire_bytes
 from bf16lower import Policy, keep_f32, precision_lower
 from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.collectives import buckets
-from sharded_models import wire_bytes
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 N = 2**14  # Elements in the smallest f32 array that is compressed.

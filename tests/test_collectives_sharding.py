@@ -8,10 +8,10 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from benchmarks.models.sharded_models import LAYOUTS, sharded_model, wire_bytes
 from bf16lower import Policy, precision_lower
 from bf16lower_passes.declarations import Collectives
 from bf16lower_passes.pipeline import run_passes
-from sharded_models import LAYOUTS, sharded_model, wire_bytes
 from test_collectives import BOTH, FAST, Run, error, grid, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import cross_entropy as benchmark
+from benchmarks.speed import cross_entropy as benchmark
 from bf16lower import linear_cross_entropy, sparse_softmax_cross_entropy
 from bf16lower_kernels import linear_cross_entropy as linear_kernel
 

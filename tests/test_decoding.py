@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 from jax import lax
 
-import models
-import transformer
+from benchmarks.harness.timing import total_bytes
+from benchmarks.models import assorted, transformer
 from bf16lower import Policy, precision_lower, to_bf16
 from support import ALL, error, normal
-from timing import total_bytes
 
 CONFIG = transformer.Config(layers=1, width=256, vocabulary=2048, batch=1, length=4)
 
@@ -23,12 +22,14 @@ def test_a_decoding_loop_needs_little_more_than_half_the_memory(target, is_tied,
         def step(carry):
             position, cache, _ = carry
             head = {"head": params["embedding"].T} if is_tied else {}
-            return position + 1, *models.decode(cache, params | head, tokens[:, position], position)
+            return position + 1, *assorted.decode(
+                cache, params | head, tokens[:, position], position
+            )
 
         start = 0, cache, jnp.zeros((1, CONFIG.vocabulary), params["embedding"].dtype)
         return lax.while_loop(lambda carry: carry[0] < tokens[0, -1] % 2 + 3, step, start)[2]
 
-    args = transformer.init(CONFIG), models.init_cache(CONFIG), transformer.tokens(CONFIG)
+    args = transformer.init(CONFIG), assorted.init_cache(CONFIG), transformer.tokens(CONFIG)
     plain = jax.jit(generate).lower(*args).compile()
     lowered = precision_lower(generate, target=target).lower(*to_bf16(args)).compile()
     assert total_bytes(lowered.memory_analysis()) < 0.65 * total_bytes(plain.memory_analysis())

@@ -5,8 +5,7 @@ import pytest
 from jax.interpreters.mlir import make_ir_context
 from jaxlib.mlir import ir
 
-import models
-import transformer
+from benchmarks.models import assorted, transformer
 from bf16lower import to_bf16
 from bf16lower_passes.declarations import Pipeline
 from bf16lower_passes.pipeline import run_passes
@@ -21,7 +20,7 @@ def tied_loss(params, batch):
 
 @pytest.mark.parametrize("stored", [to_bf16, tuple], ids=["bf16", "f32"])
 @pytest.mark.parametrize(
-    ("loss", "init"), [(tied_loss, transformer.init), (models.llama_loss, models.init_llama)]
+    ("loss", "init"), [(tied_loss, transformer.init), (assorted.llama_loss, assorted.init_llama)]
 )
 def test_a_second_run_changes_nothing(loss, init, stored):
     params = jax.eval_shape(lambda: init(CONFIG))

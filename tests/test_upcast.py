@@ -7,7 +7,7 @@ import optax
 import pytest
 from jax import lax
 
-import transformer
+from benchmarks.models import transformer
 from bf16lower import Policy, keep_f32, precision_lower, to_bf16
 from support import BF16, dot_operands, error, f64, gpu_text, normal, same_bits
 

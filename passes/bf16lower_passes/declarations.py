@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.policy import (
+    FIELDS,
     AttentionMode,
     Compute,
     ConvolutionMode,
@@ -21,34 +22,7 @@ from bf16lower_passes.targets import HARDWARE, Target
 
 # An option means the same in every pass that takes it.
 _OPTIONS: dict[str, tuple[Any, str]] = {
-    "compute": (Policy.compute, "the type of matmul operands"),
-    "matmul": (Policy.matmul, "narrow where it pays on the target, wherever it is safe, or never"),
-    "rounding": (Policy.rounding, "round stochastically: state, every cast to bf16, or nothing"),
-    "upcast": (Policy.upcast, "compute fragile bf16 code in f32"),
-    "collectives": (Policy.collectives, "put large float collectives on a 16-bit wire"),
-    "min_collective_bytes": (Policy.min_collective_bytes, "smaller collectives stay as they are"),
-    "widen_results": (Policy.widen_results, "return bf16 results that were computed in f32 as f32"),
-    "keep": (Policy.keep, "scope patterns and op identifiers to leave in f32"),
-    "memory": (
-        Policy.memory,
-        "store activations in bf16, rebuild them, and tile logits and attention",
-    ),
-    "attention": (
-        Policy.attention,
-        "compute long attention in tiles, or if fused, in the kernel of a GPU or TPU",
-    ),
-    "convolution": (
-        Policy.convolution,
-        "who runs convolutions on a CPU; a module that calls oneDNN is not portable",
-    ),
-    "memory_budget": (
-        Policy.memory_budget,
-        "what one call may take on each device, like 12GiB; auto knows of no limit here",
-    ),
-    "narrow": (
-        Policy.narrow,
-        "scope patterns and op identifiers to narrow although a rule objects",
-    ),
+    **{name: (each.default, each.help) for name, each in FIELDS.items()},
     "target": ("gpu", "the hardware; cpu-bf16 has bf16 dot instructions, and gpu-old has none"),
     "state": (None, "the numbers of the arguments that hold state, in place of detecting them"),
     "seed": (None, "use constant noise from this seed, and add no key argument"),

@@ -5,11 +5,10 @@ import difflib
 import json
 import math
 import numbers
-import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Generic, Literal, TypeVar, get_args
 
 from bf16lower_passes.budgets import Budget, as_budget
 from bf16lower_passes.files import write_atomically
@@ -21,12 +20,10 @@ Check = Literal["warn", "repair", "raise", "off"]
 AttentionMode = Literal["auto", "fused", "tiled", "off"]
 ConvolutionMode = Literal["auto", "onednn", "xla"]
 
+Given = TypeVar("Given")
+Kept = TypeVar("Kept")
+
 FORMAT = "bf16lower-policy"
-FORMAT_VERSION = 3
-# The format version that added each field. A policy that leaves them alone is saved without them.
-_ADDED_IN_VERSION = dict.fromkeys(
-    ("memory", "narrow", "check", "tolerance", "check_every", "attention"), 2
-) | {"convolution": 3, "memory_budget": 3}
 MAX_FILE_BYTES = 16 * 2**20
 
 
@@ -38,107 +35,160 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     return f"use one of {listed}" + (f" (the nearest is {nearest[0]!r})" if nearest else "")
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass
+class Field(Generic[Given, Kept]):
+    """All that there is to say of one field of `Policy`. As a descriptor, it checks each value."""
+
+    default: Kept
+    check: Callable[[Given, str], Kept]  # Takes a value and what to call it; gives what to keep.
+    help: str
+    version: int = 1  # Of the file format that added it.
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+        FIELDS[name] = self
+
+    def __get__(self, policy: object, _: object = None) -> Kept:
+        return self.default if policy is None else vars(policy).get(self._name, self.default)
+
+    def __set__(self, policy: object, value: Given) -> None:
+        vars(policy)[self._name] = self.check(value, f"Policy's {self._name}")
+
+
+FIELDS: dict[str, Field[Any, Any]] = {}
+
+
+def _one_of(choices: Any, help: str, version: int = 1) -> Field[Any, Any]:
+    """The first is the default."""
+    words = get_args(choices)
+
+    def check(value: object, name: str) -> str:
+        if isinstance(value, str) and value in words:
+            return value
+        if isinstance(value, str) and value.startswith("mixed_"):
+            raise ValueError(f"{value!r} is a policy's name; pass it by itself, without Policy().")
+        raise ValueError(f"{name} cannot be {value!r}; {suggest(value, words)}.")
+
+    return Field(words[0], check, help, version)
+
+
+def _flag(value: bool, name: str) -> bool:
+    if isinstance(value, bool):
+        return value
+    raise TypeError(f"{name} cannot be {value!r}; use True or False.")
+
+
+def _is_number(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _byte_count(value: int, name: str) -> int:
+    if _is_number(value, numbers.Integral) and value >= 0:
+        return int(value)
+    raise ValueError(f"{name} cannot be {value!r}; use a whole number, 0 or more.")
+
+
+def _tolerance(value: float, name: str) -> float:
+    if _is_number(value, numbers.Real) and 0 < value < math.inf:
+        return float(value)
+    raise ValueError(f"{name} cannot be {value!r}; use a number above 0, like 0.05.")
+
+
+def _period(value: int | None, name: str) -> int | None:
+    if value is None or (_is_number(value, numbers.Integral) and value > 0):
+        return value and int(value)
+    raise ValueError(f"{name} cannot be {value!r}; use None, or 1 or more calls.")
+
+
+def _patterns(value: Iterable[str], name: str) -> tuple[str, ...]:
+    entries = (value,) if isinstance(value, str) else value
+    if isinstance(entries, Iterable):
+        patterns = tuple(entries)
+        if all(isinstance(pattern, str) for pattern in patterns):
+            return tuple(sorted(patterns)) if isinstance(entries, set | frozenset) else patterns
+    raise TypeError(f"{name} cannot be {value!r}; use a tuple of strings, like ('head*',).")
+
+
+@dataclass(frozen=True, repr=False)
 class Policy:
-    """Which parts of a program may change precision.
+    """Which parts of a program may change precision."""
 
-    Attributes:
-        compute: the type of matmul operands; "float32" narrows none.
-        matmul: "auto" narrows where that pays on the target, "all" wherever it is safe.
-        rounding: "auto" is stochastic for state, "stochastic" for every cast to bf16.
-        upcast: compute fragile bf16 code in f32.
-        collectives: put large float collectives on a 16-bit wire.
-        min_collective_bytes: smaller collectives stay as they are.
-        widen_results: return a bf16 result that was computed in f32 as f32.
-        keep: glob patterns over `jax.named_scope` paths, and op identifiers, to leave in f32.
-        memory: store activations in bf16, rebuild them, and tile logits and attention.
-        narrow: like `keep`, and its opposite: narrow these ops although a rule objects.
-        check: what to do if the first call's result is wrong, against the same program in f32.
-        tolerance: the relative error of a forward result that the check accepts.
-        check_every: check again after this many calls.
-        attention: how long attention avoids storing its scores. "auto" calls a fused kernel where
-            one fits, except in an export; "fused" does so there too; "tiled" never does.
-        convolution: who runs convolutions on a CPU. "auto" calls oneDNN where that gains, except
-            in an export; "onednn" does so wherever it can; "xla" never does.
-        memory_budget: what one call may take on each device, in bytes or like "12GiB". "auto" is
-            the device's own limit, "min" as little as is possible, and "off" recomputes nothing.
-    """
+    compute: Field[Compute, Compute] = _one_of(
+        Compute, "the type of matmul operands. State and the wire are bf16 under each"
+    )
+    matmul: Field[Matmul, Matmul] = _one_of(
+        Matmul, "narrow where it pays on the target, wherever it is safe, or never"
+    )
+    rounding: Field[Rounding, Rounding] = _one_of(
+        Rounding, "round stochastically: state, every cast to bf16, or nothing"
+    )
+    upcast: Field[bool, bool] = Field(
+        True, _flag, "compute fragile 16-bit code in f32, and let logits be tiled"
+    )
+    collectives: Field[bool, bool] = Field(
+        True, _flag, "put large float collectives on a 16-bit wire"
+    )
+    min_collective_bytes: Field[int, int] = Field(
+        65536, _byte_count, "smaller collectives stay as they are"
+    )
+    widen_results: Field[bool, bool] = Field(
+        False, _flag, "return a bf16 result that was computed in f32, such as a loss, as f32"
+    )
+    keep: Field[Iterable[str], tuple[str, ...]] = Field(
+        (), _patterns, "globs over scopes, and op identifiers like matmul#3, to leave as written"
+    )
+    memory: Field[bool, bool] = Field(
+        True, _flag, "store activations in bf16, rebuild them, and tile logits and attention", 2
+    )
+    narrow: Field[Iterable[str], tuple[str, ...]] = Field(
+        (), _patterns, "globs over scopes, and op identifiers, to narrow although a rule objects", 2
+    )
+    check: Field[Check, Check] = _one_of(
+        Check, "what to do if a result is wrong, against the same program in f32", 2
+    )
+    tolerance: Field[float, float] = Field(
+        0.05, _tolerance, "the relative error of a forward result that the check accepts", 2
+    )
+    check_every: Field[int | None, int | None] = Field(
+        None, _period, "check again every so many calls", 2
+    )
+    attention: Field[AttentionMode, AttentionMode] = _one_of(
+        AttentionMode,
+        "how long attention avoids storing its scores: auto calls a fused kernel where one fits "
+        "and the program stays on this machine, fused does in an export too, and tiled never does",
+        2,
+    )
+    convolution: Field[ConvolutionMode, ConvolutionMode] = _one_of(
+        ConvolutionMode,
+        "who runs convolutions on a CPU: auto calls oneDNN where it gains and the program stays on "
+        "this machine, and onednn does wherever it can, which is not portable",
+        3,
+    )
+    memory_budget: Field[float | str, Budget] = Field(
+        "auto",
+        as_budget,
+        "what one call may take on each device, in bytes or like 12GiB: auto is the limit of the "
+        "device if there is one at hand, min as little as is possible, and off recomputes nothing",
+        3,
+    )
 
-    compute: Compute = "bfloat16"
-    matmul: Matmul = "auto"
-    rounding: Rounding = "auto"
-    upcast: bool = True
-    collectives: bool = True
-    min_collective_bytes: int = 65536
-    widen_results: bool = False
-    keep: tuple[str, ...] = ()
-    memory: bool = True
-    narrow: tuple[str, ...] = ()
-    check: Check = "warn"
-    tolerance: float = 0.05
-    check_every: int | None = None
-    attention: AttentionMode = "auto"
-    convolution: ConvolutionMode = "auto"
-    memory_budget: Budget = "auto"
-
-    def __init__(
-        self,
-        compute: Compute = "bfloat16",
-        matmul: Matmul = "auto",
-        rounding: Rounding = "auto",
-        upcast: bool = True,
-        collectives: bool = True,
-        min_collective_bytes: int = 65536,
-        widen_results: bool = False,
-        keep: Iterable[str] = (),
-        memory: bool = True,
-        narrow: Iterable[str] = (),
-        check: Check = "warn",
-        tolerance: float = 0.05,
-        check_every: int | None = None,
-        attention: AttentionMode = "auto",
-        convolution: ConvolutionMode = "auto",
-        memory_budget: float | str = "auto",
-        **unknown: Any,
-    ) -> None:
-        for name in unknown:
-            known = (field.name for field in dataclasses.fields(self))
-            raise TypeError(f"Policy has no field {name!r}; {suggest(name, known)}.")
-        if isinstance(compute, str) and compute.startswith("mixed_"):
-            raise ValueError(
-                f"{compute!r} is a policy's name; pass it by itself, without Policy()."
-            )
-        self.__dict__.update(
-            compute=_choice("compute", compute, Compute),
-            matmul=_choice("matmul", matmul, Matmul),
-            rounding=_choice("rounding", rounding, Rounding),
-            upcast=_flag("upcast", upcast),
-            collectives=_flag("collectives", collectives),
-            min_collective_bytes=_byte_count(min_collective_bytes),
-            widen_results=_flag("widen_results", widen_results),
-            keep=_patterns("keep", keep),
-            memory=_flag("memory", memory),
-            narrow=_patterns("narrow", narrow),
-            check=_choice("check", check, Check),
-            tolerance=_tolerance(tolerance),
-            check_every=_period(check_every),
-            attention=_choice("attention", attention, AttentionMode),
-            convolution=_choice("convolution", convolution, ConvolutionMode),
-            memory_budget=as_budget(memory_budget, "Policy's memory_budget"),
-        )
+    def __new__(cls, *_: Any, **given: Any) -> "Policy":
+        for name in given.keys() - {field.name for field in dataclasses.fields(cls)}:
+            raise TypeError(f"Policy has no field {name!r}; {suggest(name, FIELDS)}.")
+        return super().__new__(cls)
 
     def __repr__(self) -> str:
         changed = (
-            f"{field.name}={getattr(self, field.name)!r}"
-            for field in dataclasses.fields(self)
-            if getattr(self, field.name) != field.default
+            f"{name}={getattr(self, name)!r}"
+            for name, field in FIELDS.items()
+            if getattr(self, name) != field.default
         )
         return f"Policy({', '.join(changed)})"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this policy as versioned JSON."""
         fields = stored_fields(self)
-        version = max(_ADDED_IN_VERSION.get(name, 1) for name in fields)
+        version = max(FIELDS[name].version for name in fields)
         document = {"format": FORMAT, "version": version, **fields}
         write_atomically(path, (json.dumps(document, indent=2) + "\n").encode())
 
@@ -166,59 +216,19 @@ class Policy:
             raise ValueError(f"{path}: {error}") from None
 
 
+FORMAT_VERSION = max(field.version for field in FIELDS.values())
+Policy.__doc__ = f"{Policy.__doc__}\n\nAttributes:\n" + "".join(
+    f"    {name}: {field.help}.\n" for name, field in FIELDS.items()
+)
+
+
 def stored_fields(policy: Policy) -> dict[str, Any]:
     """The fields to write to a file, which earlier releases can read if it uses nothing newer."""
     return {
-        field.name: getattr(policy, field.name)
-        for field in dataclasses.fields(policy)
-        if field.name not in _ADDED_IN_VERSION or getattr(policy, field.name) != field.default
+        name: getattr(policy, name)
+        for name, field in FIELDS.items()
+        if field.version == 1 or getattr(policy, name) != field.default
     }
-
-
-def _choice(name: str, value: object, choices: Any) -> str:
-    if isinstance(value, str) and value in get_args(choices):
-        return value
-    raise ValueError(f"Policy's {name} cannot be {value!r}; {suggest(value, get_args(choices))}.")
-
-
-def _flag(name: str, value: object) -> bool:
-    if isinstance(value, bool):
-        return value
-    raise TypeError(f"Policy's {name} cannot be {value!r}; use True or False.")
-
-
-def _byte_count(value: object) -> int:
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0:
-        return int(value)
-    raise ValueError(
-        f"Policy's min_collective_bytes cannot be {value!r}; use a whole number, 0 or more."
-    )
-
-
-def _tolerance(value: object) -> float:
-    if (
-        isinstance(value, numbers.Real)
-        and not isinstance(value, bool)
-        and 0 < float(value) < math.inf
-    ):
-        return float(value)
-    raise ValueError(f"Policy's tolerance cannot be {value!r}; use a number above 0, like 0.05.")
-
-
-def _period(value: object) -> int | None:
-    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if value is None or (is_whole and operator.index(value) > 0):  # type: ignore[arg-type]
-        return None if value is None else operator.index(value)  # type: ignore[arg-type]
-    raise ValueError(f"Policy's check_every cannot be {value!r}; use None, or 1 or more calls.")
-
-
-def _patterns(name: str, keep: object) -> tuple[str, ...]:
-    entries = (keep,) if isinstance(keep, str) else keep
-    if isinstance(entries, Iterable):
-        patterns = tuple(entries)
-        if all(isinstance(pattern, str) for pattern in patterns):
-            return tuple(sorted(patterns)) if isinstance(entries, set | frozenset) else patterns
-    raise TypeError(f"Policy's {name} cannot be {keep!r}; use a tuple of strings, like ('head*',).")
 
 
 NAMED_POLICIES = {

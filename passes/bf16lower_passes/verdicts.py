@@ -42,6 +42,8 @@ class Sums:
 
 @dataclass(frozen=True)
 class Verdict:
+    """How wrong one result is."""
+
     path: str
     error: float  # Relative L2 error, or for integers the share that differs. inf if NaN is new.
     new_nans: int

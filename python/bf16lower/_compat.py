@@ -159,6 +159,8 @@ def wrap_pmaps(note: Callable[[], Any], wrapper: Callable[[Any, Any, Any], Any])
     prepare, make_jits = pmap._prepare_pmap, pmap._cached_shard_map
 
     class Axis(str):
+        """Equals the plain name."""
+
         noted: Any
 
     def prepare_noting(*args: Any, **kwargs: Any) -> Any:

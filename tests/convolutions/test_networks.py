@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import convnets
+from benchmarks.models import convnets
 from bf16lower import Policy, keep_f32, precision_lower
 from support import ALL, BF16, decisions, error, normal, on_x86
 

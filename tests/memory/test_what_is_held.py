@@ -8,12 +8,11 @@ import optax
 import pytest
 from jax import lax
 
-import convnets
-import deep_networks
+from benchmarks.memory.budgets import flops
+from benchmarks.models import convnets, deep_networks
+from benchmarks.models.transformer import Config
 from bf16lower import Policy, precision_lower
-from memory_budget import flops
 from support import error, normal
-from transformer import Config
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 MIN = Policy(memory_budget="min")

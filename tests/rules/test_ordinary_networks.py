@@ -6,9 +6,7 @@ import optax
 import pytest
 from jax import lax
 
-import models
-import transformer
-import workloads
+from benchmarks.models import assorted, transformer, workloads
 from bf16lower import precision_lower, to_bf16
 from support import ALL, normal
 
@@ -195,5 +193,5 @@ def test_the_benchmarks_workloads_are_narrowed(name):
 
     shapes = jax.eval_shape(arguments)
     model = made[0].model
-    step = model if model is models.decode else transformer.train_step(model)
+    step = model if model is assorted.decode else transformer.train_step(model)
     assert precision_lower(step, ALL).report(*shapes).narrowed_share >= 0.9

@@ -8,14 +8,12 @@ import pytest
 from flax import nnx
 
 import classifier
-import convnets
 import demo
 import flow
 import gpt2
 import gumbel_flipout
-import models
 import segmenter
-import transformer
+from benchmarks.models import assorted, convnets, transformer
 from bf16lower import Policy, precision_lower, to_bf16
 from support import normal, same_bits
 
@@ -41,7 +39,7 @@ def small_gpt2(batch):
 def decoding(batch):
     sizes = config(batch)
     token = transformer.tokens(sizes)[:, 0]
-    return models.decode, models.init_cache(sizes), transformer.init(sizes), token, jnp.int32(3)
+    return assorted.decode, assorted.init_cache(sizes), transformer.init(sizes), token, jnp.int32(3)
 
 
 def equinox_mlp(batch):
@@ -80,11 +78,11 @@ MODELS = {
         transformer.tokens(config(n)),
     ),
     "llama": lambda n: (
-        models.llama_loss,
-        models.init_llama(config(n)),
+        assorted.llama_loss,
+        assorted.init_llama(config(n)),
         transformer.tokens(config(n)),
     ),
-    "mlp": lambda n: (models.mlp_loss, models.init_mlp((16, 16, 16)), normal(n, 16), labels(n)),
+    "mlp": lambda n: (assorted.mlp_loss, assorted.init_mlp((16, 16, 16)), normal(n, 16), labels(n)),
     "resnet": lambda n: (
         convnets.resnet_loss,
         convnets.init_resnet((8,), 4),

@@ -7,7 +7,7 @@ import pytest
 from jax import export
 from opt_runner import opt
 
-import transformer
+from benchmarks.models import transformer
 from support import error
 
 STORE = "--bf16-store-constants"

@@ -11,6 +11,8 @@ from bf16lower_passes.judge import Holder
 
 
 class Devices(Holder):
+    """One program's, in all processes."""
+
     def __init__(self, devices: Sequence[Any]) -> None:
         self._all = sorted(devices, key=lambda device: device.id)
         self._local = [d for d in self._all if d.process_index == jax.process_index()]

@@ -24,6 +24,8 @@ _OP_NAMES = {"dot_general": "matmul", "dot": "matmul", "select": "factorization"
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """Why a result is wrong, and what to do."""
+
     fault: str  # A sentence without its full stop.
     remedy: str
     source: Source | None = None

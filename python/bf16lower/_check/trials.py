@@ -42,6 +42,8 @@ Fact = TypeVar("Fact")
 
 @dataclass(frozen=True)
 class Run:
+    """What one run gave, and would have left behind."""
+
     returned: Any
     refs: list[jax.Array]  # The last values of those that the function writes.
     consumed: list[jax.Array]  # The donated arguments whose copies it used up.
@@ -70,6 +72,8 @@ class Trial:
 
 
 class Trials(Call):
+    """A call that can also be tried out. Each fact about it is found when it is first needed."""
+
     def under(self, **changes: Any) -> "Trials":
         """The same call with other settings."""
         return Trials(self.forms.under(**changes), self.args, self.kwargs, self.key)

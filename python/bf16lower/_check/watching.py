@@ -21,6 +21,8 @@ _MOST_CALLS = 3 * STREAK  # A pure function is not watched for ever.
 
 
 class Suspect(NamedTuple):
+    """A bf16 argument that may be state."""
+
     path: str
     source: Source | None  # Of the result that is computed from it.
 

@@ -21,12 +21,16 @@ Kwargs = dict[str, Any]
 
 
 class Jit(NamedTuple):
+    """One form of a function, as `jax.jit` made it."""
+
     jitted: Any
     cached_calls: Callable[..., Any]  # The same, but only for the calls that it has made before.
     mark: Mark
 
 
 class Forms:
+    """Makes each jit when it is first needed."""
+
     def __init__(
         self,
         fun: Callable[..., Any],

@@ -14,6 +14,8 @@ REAL_WORK_FLOPS = 10**8
 
 
 class Escapes:
+    """Hears of each program that has no mark."""
+
     def __init__(self) -> None:
         self.flops: dict[str, int] = {}  # Of the largest program, by its name and its caller.
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()  # One with effects comes in each call.

@@ -24,6 +24,8 @@ _SAVING_SECONDS, _SAVING_SHARE = 2.0, 0.02
 
 
 class Job:
+    """Hears of each record. `path` is where its reports go, if anywhere."""
+
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._reports: dict[int, Report] = {}  # By their records' numbers.

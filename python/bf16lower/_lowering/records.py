@@ -39,6 +39,8 @@ def quietly() -> Iterator[None]:
 
 @dataclass(eq=False)
 class Record:
+    """The report and the launcher say only what is here."""
+
     mark: Mark
     number: int = field(default_factory=itertools.count().__next__)
     lock: Any = field(default_factory=threading.RLock)  # Held while it is rewritten or checked.

@@ -25,6 +25,8 @@ from bf16lower_passes.transforms.gate_roundings import with_gates
 
 @dataclass(frozen=True)
 class Rewritten:
+    """What one run of the passes made of a function."""
+
     module: ir.Module | None  # With its old signature. None if it is to stay as it is.
     report: Report
     rounds: bool = False  # It rounds something to 16 bits.

@@ -28,6 +28,8 @@ ATTRIBUTE = "bf16lower.tag"
 
 @dataclass(frozen=True)
 class Tag:
+    """What a value was before any transform, and which transforms it has been through."""
+
     # A "ref" is the last value of one. A "tangent" only keeps the key in a derivative.
     kind: Literal["argument", "result", "ref", "tangent", "key"]
     path: str = ""

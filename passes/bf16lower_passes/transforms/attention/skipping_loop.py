@@ -19,6 +19,8 @@ from bf16lower_passes.transforms.attention.skipping import Limits, Skipping
 
 
 class SkippingLoop(TileLoop):
+    """A tile loop that leaves out the tiles which are masked whole."""
+
     def __init__(
         self, program: Program, recipe: Recipe, results: list[Part], grid: Grid, skipping: Skipping
     ) -> None:

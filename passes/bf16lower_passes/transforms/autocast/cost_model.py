@@ -1,4 +1,4 @@
-"""Whether narrowing a contraction pays on a target. `benchmarks/fit_cost_model.py` fits it."""
+"""Whether narrowing a contraction pays on a target. `benchmarks.speed.fit_cost_model` fits it."""
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.formats import F16, Format

@@ -21,12 +21,16 @@ _MOST_DEGREES = 32  # Of a plan. So the search takes the same number of trials a
 
 @dataclass(frozen=True)
 class Trial:
+    """A plan's replay, with its peak in bytes and its estimated time."""
+
     replay: Replay
     peak: int
     time: float
 
 
 class Planner:
+    """Tries out plans for one block."""
+
     def __init__(self, program: Program, liveness: Liveness, block: Block, work: Work) -> None:
         self._liveness, self._work = liveness, work
         self.peak = liveness.simulate(liveness.listing(block)).peak

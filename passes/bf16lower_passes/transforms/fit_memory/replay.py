@@ -28,6 +28,8 @@ class Plan:
 
 @dataclass
 class Replay:
+    """A block's steps in the order that a plan gives them, with the recomputed ones."""
+
     listing: Listing
     originals: dict[Step, Step] = field(default_factory=dict)  # Of the steps that are no copies.
 

@@ -1,0 +1,1 @@
+"""GPUs and TPUs: compiled for with no device, or run on one by `on_device.py`."""

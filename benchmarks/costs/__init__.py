@@ -1,0 +1,1 @@
+"""What bf16lower itself takes: in a call, in the first call, and in the passes."""

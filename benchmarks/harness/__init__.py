@@ -1,0 +1,1 @@
+"""The one way to time, and the one way to print."""

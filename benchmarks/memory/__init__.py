@@ -1,0 +1,1 @@
+"""Temporary memory, and what a budget costs."""

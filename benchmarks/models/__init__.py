@@ -1,0 +1,1 @@
+"""What is measured. The tests use these too."""

@@ -1,0 +1,1 @@
+"""Time on this machine, beside the rivals."""
