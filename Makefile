@@ -15,24 +15,18 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
-# Every test on the newest JAX. On the oldest, those of the code that differs between versions.
-BY_VERSION = $(filter-out %/test_everywhere.py,$(wildcard tests/driver/test_*.py)) \
-	tests/devices tests/check/test_check.py tests/rules/test_values.py \
-	tests/rules/test_loops.py tests/state/test_finding_state.py tests/test_decoding.py \
-	tests/convolutions tests/memory/test_any_budget.py tests/memory/test_budgets.py \
-	tests/tool/test_opt_formats.py tests/tool/test_opt_exports.py
-LIT_BY_VERSION = $(addprefix lit_tests/,tool legalize_cpu convolutions collectives)
+# Every test, on both ends of the range side by side. mypy needs only one.
 test:
 	@$(PYTHON) -c ''
 	@$(MAKE) --no-print-directory --jobs=2 --keep-going $(addprefix test-,$(ENDS)) \
-		$(if $(NEW_PYTHON),TESTS_oldest='$(BY_VERSION)' LIT_oldest='$(LIT_BY_VERSION)' TYPES_oldest=true)
+		$(if $(NEW_PYTHON),TYPES_oldest=true)
 
 test-oldest test-newest: test-%: .venv-%/installed
 	.venv-$*/bin/ruff check --no-cache .
 	.venv-$*/bin/ruff format --no-cache --check .
 	$(or $(TYPES_$*),.venv-$*/bin/mypy --cache-dir build/mypy-$*)
-	.venv-$*/bin/lit --succinct --verbose $(or $(LIT_$*),lit_tests)
-	.venv-$*/bin/pytest -q -n 2 --dist loadfile -o cache_dir=build/pytest-$* $(TESTS_$*)
+	.venv-$*/bin/lit --succinct --verbose lit_tests
+	.venv-$*/bin/pytest -q -n 2 --dist loadfile -o cache_dir=build/pytest-$*
 
 # JAX's own tests, with the decorator wherever they call jax.jit. END=oldest picks the other JAX.
 END ?= newest

@@ -1,5 +1,6 @@
 """lit's configuration. Run `lit lit_tests` from the environment that has bf16lower installed."""
 
+import importlib
 import os
 import platform
 import sys
@@ -29,3 +30,6 @@ config.environment["JAX_PLATFORMS"] = "cpu"
 config.substitutions += [(r"\bFileCheck\b", "filecheck"), ("%python", f'"{sys.executable}"')]
 if platform.machine() == "x86_64":  # Only there has jaxlib a oneDNN.
     config.available_features.add("x86")
+if sys.platform == "linux":  # Elsewhere, a fork of a process with native libraries is not safe.
+    sys.path.append(str(here))
+    importlib.import_module("forking").install(config.environment)

@@ -11,7 +11,6 @@ from benchmarks.models import transformer
 from bf16lower import Policy, precision_lower, to_bf16
 from support import ALL, BF16, decisions, error, gpu_text, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 X, W = normal(256, 256), normal(3, 256, 256, seed=1) / 16
 
 
@@ -69,7 +68,7 @@ def test_inference_keeps_its_results_in_f32():
 
 
 @pytest.mark.parametrize("activation", [jax.nn.relu, jnp.tanh])
-def test_a_gpu_fuses_a_convolutions_bias_and_keeps_its_gradient(activation, quick_compiles):
+def test_a_gpu_fuses_a_convolutions_bias_and_keeps_its_gradient(activation):
     def loss(layers, x):
         for kernel, bias in layers:
             x = activation(lax.conv(x, kernel, (1, 1), "SAME") + bias[:, None, None])

@@ -26,7 +26,6 @@ from bf16lower_passes.pipeline import run_passes
 from bf16lower_passes.targets import HARDWARE, TARGETS, AttentionTiles
 from support import ALL, error, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 F32 = Policy(matmul="off", check="off")
 
 

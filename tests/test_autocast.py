@@ -8,6 +8,8 @@ from benchmarks.models import transformer
 from bf16lower import Policy, keep_f32, precision_lower
 from support import ALL, BF16, decisions, dot_operands, error, f64, gpu_text, normal, same_bits
 
+pytestmark = pytest.mark.real_emitter
+
 
 def forced(fun, **options):
     return precision_lower(fun, ALL, **options)

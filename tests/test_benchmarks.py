@@ -9,7 +9,7 @@ from benchmarks.models.transformer import Config
 from benchmarks.speed import attention, suite
 
 
-def test_the_table_has_a_row_for_each_workload(monkeypatch, capsys, quick_compiles):
+def test_the_table_has_a_row_for_each_workload(monkeypatch, capsys):
     small = Config(layers=1, width=64, vocabulary=64, length=8)
     monkeypatch.setattr(workloads, "Config", lambda: small)
     suite.main(["tiny", "decode-1-bf16", "--rounds=2", "--matmul=all"])
@@ -18,7 +18,7 @@ def test_the_table_has_a_row_for_each_workload(monkeypatch, capsys, quick_compil
     assert all(0 < float(error) < 10 for _, *errors in rows for error in errors)
 
 
-def test_the_attention_table_has_a_row_for_a_spelling(monkeypatch, capsys, quick_compiles):
+def test_the_attention_table_has_a_row_for_a_spelling(monkeypatch, capsys):
     monkeypatch.setattr(attention, "LAYERS", 1)
     attention.main(["scan", "--length=16", "--rounds=1", "--no-torch"])
     (error,) = re.findall(r"\| scan .* MiB .* (\S+) +\|", capsys.readouterr().out)
@@ -31,7 +31,7 @@ def test_on_device_needs_only_jax_and_optax_and_outlasts_a_crash(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, numpy\nnumpy.corrcoef = lambda *_: os._exit(1)"
     )
-    environment = {"PYTHONPATH": str(tmp_path), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    environment = {"PYTHONPATH": str(tmp_path)}
     script = Path(suite.__file__).parents[1] / "on_device.py"
     sections, cases = ["rounding", "attention"], ["no bias", "independence", "cross", "sink"]
     command = [sys.executable, script, "--small", "--sections", *sections, "--only", *cases]

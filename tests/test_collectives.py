@@ -21,7 +21,6 @@ from bf16lower import Policy, keep_f32, precision_lower
 from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.collectives import buckets
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 N = 2**14  # Elements in the smallest f32 array that is compressed.
 FAST = {"xla_backend_optimization_level": 0}
 BOTH = ("a", "b")

@@ -14,8 +14,6 @@ from bf16lower_passes.declarations import Collectives
 from bf16lower_passes.pipeline import run_passes
 from test_collectives import BOTH, FAST, Run, error, grid, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def put(x, *spec, mesh=None):
     return jax.device_put(x, NamedSharding(mesh or grid(4, 2), P(*spec)))

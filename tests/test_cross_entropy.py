@@ -13,8 +13,6 @@ from benchmarks.speed import cross_entropy as benchmark
 from bf16lower import linear_cross_entropy, sparse_softmax_cross_entropy
 from bf16lower_kernels import linear_cross_entropy as linear_kernel
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 OPTIONS = {"ignore_index": 3, "label_smoothing": 0.1, "z_loss": 1e-2}
 

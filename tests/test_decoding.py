@@ -13,11 +13,13 @@ from benchmarks.models import assorted, transformer
 from bf16lower import Policy, precision_lower, to_bf16
 from support import ALL, error, normal
 
+pytestmark = pytest.mark.real_emitter
+
 CONFIG = transformer.Config(layers=1, width=256, vocabulary=2048, batch=1, length=4)
 
 
 @pytest.mark.parametrize(("target", "is_tied"), [("cpu", False), ("cpu", True), ("cpu-bf16", True)])
-def test_a_decoding_loop_needs_little_more_than_half_the_memory(target, is_tied, quick_compiles):
+def test_a_decoding_loop_needs_little_more_than_half_the_memory(target, is_tied):
     def generate(params, cache, tokens):
         def step(carry):
             position, cache, _ = carry
@@ -36,7 +38,7 @@ def test_a_decoding_loop_needs_little_more_than_half_the_memory(target, is_tied,
     assert error(lowered(*to_bf16(args)), plain(*args)) < 0.03
 
 
-def test_a_loop_over_stacked_layers_copies_no_stack(quick_compiles):
+def test_a_loop_over_stacked_layers_copies_no_stack():
     def generate(layers, x):
         def token(_, x):
             return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, layers)[0]
@@ -60,7 +62,7 @@ def test_a_loop_over_stacked_layers_copies_no_stack(quick_compiles):
         (lambda w, x: x @ w[:, :384].T, (384,)),
     ],
 )
-def test_a_matrix_times_a_vector_is_summed_in_f32(product, shape, quick_compiles):
+def test_a_matrix_times_a_vector_is_summed_in_f32(product, shape):
     args = to_bf16((normal(384, 512), normal(*shape)))
     lowered = precision_lower(product, target="cpu", state=())
     exact = product(*(np.asarray(each, np.float64) for each in args))
@@ -70,7 +72,7 @@ def test_a_matrix_times_a_vector_is_summed_in_f32(product, shape, quick_compiles
 
 
 @pytest.mark.parametrize("target", ["cpu", "cpu-bf16"])
-def test_an_f32_token_on_bf16_weights_is_exact_and_copies_none(target, quick_compiles):
+def test_an_f32_token_on_bf16_weights_is_exact_and_copies_none(target):
     def layers(weights, x):
         return weights[2].T @ jnp.tanh(weights[1] @ jnp.tanh(x @ weights[0]))
 
@@ -90,7 +92,7 @@ def generation(weights, x):
 @pytest.mark.parametrize(
     ("rows", "matmul", "tolerance"), [(4, "auto", 0.01), (8, "auto", 0.01), (4, "off", 1e-5)]
 )
-def test_a_few_f32_rows_copy_no_bf16_weights(rows, matmul, tolerance, target, quick_compiles):
+def test_a_few_f32_rows_copy_no_bf16_weights(rows, matmul, tolerance, target):
     args = to_bf16([normal(768, 768, seed=seed) / 28 for seed in range(2)]), normal(rows, 768)
     lowered = precision_lower(generation, Policy(matmul=matmul), target=target).lower(*args)
     assert lowered.compile().memory_analysis().temp_size_in_bytes < args[0][0].nbytes
@@ -98,7 +100,7 @@ def test_a_few_f32_rows_copy_no_bf16_weights(rows, matmul, tolerance, target, qu
 
 
 @pytest.mark.parametrize("target", ["cpu", "cpu-bf16"])
-def test_a_loop_over_32_rows_never_holds_all_weights_in_f32(target, quick_compiles):
+def test_a_loop_over_32_rows_never_holds_all_weights_in_f32(target):
     def generate(weights, x):
         def token(x, _):
             return functools.reduce(lambda x, w: jnp.tanh(x @ w), weights, x), None
@@ -120,7 +122,7 @@ def test_a_loop_over_32_rows_never_holds_all_weights_in_f32(target, quick_compil
         (lambda w, x: w @ x, (3001, 9)),
     ],
 )
-def test_tiles_that_do_not_divide_the_weights_are_exact(product, shape, dtype, quick_compiles):
+def test_tiles_that_do_not_divide_the_weights_are_exact(product, shape, dtype):
     args = to_bf16(normal(701, 3001)), normal(*shape, dtype=dtype)
     lowered = precision_lower(product, target="cpu", state=())
     assert "a tile at a time" in str(lowered.report(*args).decisions)
@@ -129,7 +131,7 @@ def test_tiles_that_do_not_divide_the_weights_are_exact(product, shape, dtype, q
 
 
 @pytest.mark.parametrize("look_up", [lambda t, i: t[i], functools.partial(jnp.take, axis=0)])
-def test_an_embedding_that_is_widened_first_is_not_copied(look_up, quick_compiles):
+def test_an_embedding_that_is_widened_first_is_not_copied(look_up):
     """Flax's `Embed` casts its table to the layer's dtype, and then takes rows."""
 
     def generate(table, tokens):

@@ -15,7 +15,7 @@ from bf16lower import precision_lower
 from support import error, on_x86
 from training import POLICY, compare_with_f32
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.checked, pytest.mark.onednn]
 
 
 def numbers_after(label, text):

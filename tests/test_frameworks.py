@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 
 from bf16lower import DynamicLossScale, Policy, precision_lower, to_bf16
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.checked
 
 FORCED = Policy(matmul="all")
 

@@ -18,7 +18,6 @@ from bf16lower_kernels import attention as kernels
 from bf16lower_passes.targets import HARDWARE, AttentionTiles, FusedAttention
 from support import error, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 ALL = Policy(matmul="all", check="off")
 
 

@@ -10,7 +10,6 @@ from jax import P, lax
 from bf16lower import precision_lower
 from support import ALL, BF16, normal, same_bits
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 SEEDS = 24
 SHARES_A_CONSTANT = 68  # The seed of a program in which a fragile op and another read one `-1`.
 ARGS = [normal(256, 256, seed=seed) / (16 if seed == 0 else 1) for seed in range(4)]

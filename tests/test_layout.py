@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -89,3 +90,24 @@ def test_no_pass_imports_another():
 def test_the_tool_imports_no_private_module_of_the_library():
     from_tool = [other for name, other in EDGES if name.startswith("bf16lower_tools")]
     assert [other for other in from_tool if other.startswith("bf16lower._")] == []
+
+
+def private_attributes(path):
+    """Those that it takes from something other than `self`."""
+    nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+    taken = (n for n in nodes if isinstance(n, ast.Attribute) and ast.unparse(n.value) != "self")
+    return {node.attr for node in taken if re.match("_[a-z]", node.attr)}
+
+
+def test_jaxs_private_names_are_all_in_compat_and_all_verified():
+    from bf16lower import _compat
+
+    library = {name: path for name, path in FILES.items() if name.split(".")[0] == "bf16lower"}
+    compat = library.pop("bf16lower._compat")
+    text = "".join(path.read_text(encoding="utf-8") for path in library.values())
+    assert "jax._src" not in text
+    ours = set(re.findall(r"(?:self\.|def )(_\w+)", text)) | {"_getframe", "_run_module_as_main"}
+    assert {name for path in library.values() for name in private_attributes(path)} <= ours
+    tables = _compat.PRIVATE_NAMES, _compat.PMAP_NAMES, _compat.LOOP_NAMES
+    verified = set(re.findall(r"\w+", repr(tables)))
+    assert private_attributes(compat) - verified == {"_real", "_replace"}  # Ours, and Python's.

@@ -75,6 +75,7 @@ def test_two_processes_skip_together():
         assert json.loads(output.splitlines()[-1]) == expected_history(2, local=1)
 
 
+@pytest.mark.checked
 def test_scaling_rescues_a_gradient_that_float16_would_flush():
     x, w = np.ones((64, 64), np.float32), np.ones((64, 64), np.float32)
 

@@ -18,7 +18,7 @@ from bf16lower._lowering import records
 from bf16lower_passes.targets import detect_target
 from support import ALL, BF16, decisions, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.checked
 X = normal(64, 64)
 
 

@@ -12,7 +12,6 @@ from bf16lower import Policy, precision_lower
 from bf16lower_passes.sensitivity import rules
 from support import ALL, BF16, error, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 F32 = jnp.float32
 
 

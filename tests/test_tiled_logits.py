@@ -13,7 +13,6 @@ from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms import tile_logits
 from support import ALL, decisions, error, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 F32 = Policy(matmul="off")
 CLASSES, WIDTH = 101, 8
 BY_CLASS = P(), P(None, "x"), P("x")

@@ -11,7 +11,6 @@ from benchmarks.models import transformer
 from bf16lower import Policy, keep_f32, precision_lower, to_bf16
 from support import BF16, dot_operands, error, f64, gpu_text, normal, same_bits
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 CLASSES = 50257
 integer_loss = optax.softmax_cross_entropy_with_integer_labels
 

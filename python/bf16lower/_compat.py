@@ -152,34 +152,33 @@ def wrap_making_of_jits(wrapper: Callable[..., Any]) -> None:
     pjit.make_jit = functools.partial(wrapper, pjit.make_jit)
 
 
-def wrap_pmaps(note: Callable[[], Any], wrapper: Callable[[Any, Any, Any], Any]) -> None:
-    """A `jax.pmap` that is made while `note()` is true calls `wrapper(noted, fun, jitted)` in place
-    of each jit that JAX makes for it. The note travels on the name of its axis."""
+def wrap_pmaps(wrapper_for: Callable[[Any], Callable[[Any], Any] | None]) -> None:
+    """As each `jax.pmap` is made, `wrapper_for(fun)` may give a wrapper for the jits that JAX makes
+    for it later. That travels on the name of its axis."""
     pmap = _private("pmap")
     prepare, make_jits = pmap._prepare_pmap, pmap._cached_shard_map
 
     class Axis(str):
         """Equals the plain name."""
 
-        noted: Any
+        wrapper: Callable[[Any], Any]
 
-    def prepare_noting(*args: Any, **kwargs: Any) -> Any:
-        axis, *others = prepare(*args, **kwargs)
-        if isinstance(axis, str) and (noted := note()):
+    def prepare_wrapper(fun: Any, *args: Any) -> Any:
+        axis, *others = prepare(fun, *args)
+        if isinstance(axis, str) and (wrapper := wrapper_for(fun)):
             axis = Axis(axis)
-            axis.noted = noted
+            axis.wrapper = wrapper
         return axis, *others
 
-    @functools.wraps(make_jits, updated=())
-    def make_wrapped_jits(fun: Any, *args: Any) -> Any:
+    def make_wrapped_jits(*args: Any) -> Any:
         if not isinstance(axis := args[-1], Axis):
-            return make_jits(fun, *args)
-        made = make_jits(fun, *args[:-1], str(axis))
+            return make_jits(*args)
+        made = make_jits(*args[:-1], str(axis))
         names = ("jitted_f", "jitted_f_with_shardings")
-        return made._replace(**{n: wrapper(axis.noted, fun, getattr(made, n)) for n in names})
+        return made._replace(**{name: axis.wrapper(getattr(made, name)) for name in names})
 
     _copy_cache_methods(make_jits, make_wrapped_jits)
-    pmap._prepare_pmap, pmap._cached_shard_map = prepare_noting, make_wrapped_jits
+    pmap._prepare_pmap, pmap._cached_shard_map = prepare_wrapper, make_wrapped_jits
 
 
 def wrap_eager_calls(primitive: Any, wrapper: Callable[..., Any]) -> None:

@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from bf16lower import Policy, PrecisionWarning, compare, everywhere, precision_lower
 from support import ALL, BF16, decisions, error, f64, normal, same_bits
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.checked
 
 X = normal(64, 64)
 W = normal(64, 64, seed=1) / 8

@@ -15,7 +15,7 @@ from bf16lower._driver import route
 from bf16lower_passes.analysis.program import Program
 from support import ALL, error, normal, said_by_two_processes, same_bits
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.checked
 
 X, W = normal(64, 64), normal(64, 64, seed=1) / 8
 CENTRED = W - W.mean(0)

@@ -11,6 +11,8 @@ import pytest
 from bf16lower import Policy, compare, precision_lower, tune
 from support import ALL, BF16, decisions, error, normal, same_bits
 
+pytestmark = pytest.mark.checked
+
 W, X = normal(64, 64) / 8, normal(32, 64, seed=1)
 
 

@@ -27,9 +27,10 @@ def decorate_users_jits():
     from bf16lower import precision_lower
     from bf16lower._driver.everywhere import replacing_jit
     from bf16lower._driver.function import LoweredFunction
+    from bf16lower._driver.router import Router
 
     # JAX's tests fail on any warning, so they notice a fallback. This one is as documented.
-    LoweredFunction._warn_of_disabled_jit = lambda self: None
+    Router._warn_of_disabled_jit = lambda self: None
     whole_run.enter_context(replacing_jit(precision_lower))
     assert isinstance(jax.jit(lambda: 0), LoweredFunction)
 

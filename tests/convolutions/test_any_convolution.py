@@ -13,7 +13,7 @@ from jax import lax
 from bf16lower import Policy, precision_lower
 from support import BF16, error, normal, on_x86
 
-pytestmark = on_x86
+pytestmark = [on_x86, pytest.mark.onednn]
 SEEDS = int(os.getenv("CONVOLUTION_SEEDS", 60))
 EXACT = Policy(matmul="off", convolution="onednn", check="off")
 
@@ -69,7 +69,11 @@ def random_layer(seed):
 
 def assert_close(got, want, tolerance):
     for ours, theirs in zip(got, want, strict=True):
-        assert error(ours, theirs) < tolerance if jnp.any(theirs) else not jnp.any(ours)
+        assert (
+            error(ours, theirs) < tolerance
+            if np.asarray(theirs).any()
+            else not np.asarray(ours).any()
+        )
 
 
 def check_f32(seed):
@@ -82,18 +86,18 @@ def check_f32(seed):
 def check_bf16(seed):
     """Operands that bf16 holds exactly leave only the order of the sums to differ."""
     fun, args = random_layer(seed)
-    args = [array.astype(BF16).astype(jnp.float32) for array in args]
+    args = [np.asarray(array).astype(BF16).astype(jnp.float32) for array in args]
     policy = Policy(matmul="all", convolution="onednn", check="off")
     assert_close(precision_lower(fun, policy, target="cpu-bf16")(*args), jax.jit(fun)(*args), 1e-5)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_f32_operands(seed, quick_compiles):
+def test_f32_operands(seed):
     check_f32(seed)
 
 
 @pytest.mark.parametrize("seed", range(1000, 1000 + SEEDS // 2))
-def test_bf16_operands(seed, quick_compiles):
+def test_bf16_operands(seed):
     check_bf16(seed)
 
 
@@ -102,7 +106,6 @@ def test_a_cpu_without_avx512():
     seeds = range(2000, 2000 + SEEDS // 5)
     script = f"from {__name__} import *\nfor seed in {seeds}: check_f32(seed), check_bf16(seed)"
     environment = {"ONEDNN_MAX_CPU_ISA": "AVX2", "PYTHONPATH": os.pathsep.join(sys.path)}
-    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     command = [sys.executable, "-W", "error:bf16lower", "-c", script]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -10,7 +10,7 @@ from jax import lax
 from bf16lower import Policy, precision_lower
 from support import error, normal, on_x86
 
-pytestmark = on_x86
+pytestmark = [on_x86, pytest.mark.onednn]
 SIDE = 6
 
 
@@ -73,7 +73,7 @@ def random_network(seed):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_the_result_is_that_of_jit(seed, quick_compiles):
+def test_the_result_is_that_of_jit(seed):
     fun, args = random_network(seed), (normal(SIDE, SIDE, 3, 3) / 8, normal(*[SIDE] * 4))
     got = precision_lower(fun, Policy(matmul="off", convolution="onednn"))(*args)
     for ours, theirs in zip(*map(jax.tree.leaves, (got, jax.jit(fun)(*args))), strict=True):

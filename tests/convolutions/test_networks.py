@@ -16,7 +16,7 @@ from support import ALL, BF16, decisions, error, normal, on_x86
 
 pytestmark = [
     on_x86,
-    pytest.mark.usefixtures("quick_compiles"),
+    pytest.mark.onednn,
 ]
 EXACT = Policy(matmul="off", convolution="onednn", check="off")
 CALL = "@__onednn$convolution"

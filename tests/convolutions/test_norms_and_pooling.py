@@ -9,7 +9,7 @@ from jax import lax
 from bf16lower import Policy, precision_lower
 from support import BF16, error, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.onednn
 
 
 def codes(lowered, *args):

@@ -18,7 +18,7 @@ from support import decisions, error, normal, on_x86
 
 pytestmark = [
     on_x86,
-    pytest.mark.usefixtures("quick_compiles"),
+    pytest.mark.onednn,
 ]
 TARGET = "__onednn$convolution"
 LARGE = normal(8, 16, 16, 16, 8), normal(3, 3, 3, 8, 8)

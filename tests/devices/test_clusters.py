@@ -105,9 +105,7 @@ def test_no_barrier_keeps_a_layers_sum_from_being_pipelined():
         (jnp.tanh, 1, (ROWS, "model"), ("model",), ("data", "fsdp", "model"), ALL),
     ],
 )
-def test_a_scans_gradient_is_sharded_as_under_jit(
-    activation, unroll, up, down, x, policy, quick_compiles
-):
+def test_a_scans_gradient_is_sharded_as_under_jit(activation, unroll, up, down, x, policy):
     mesh = jax.make_mesh((2, 2, 2), (*ROWS, "model"), (AxisType.Auto,) * 3)
 
     def loss(weights, x):

@@ -24,7 +24,7 @@ from bf16lower import (
 )
 from support import ALL, BF16, dot_operands, error, normal, same_bits
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.checked
 W, X = normal(32, 32) / 6, normal(16, 32, seed=1)
 UNCHECKED = Policy(check="off")
 MESH = jax.make_mesh((8,), ("d",), (jax.sharding.AxisType.Auto,))

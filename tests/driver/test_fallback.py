@@ -1,17 +1,26 @@
 """When the fault is ours, a function runs as jax.jit would run it, with one warning."""
 
+import dataclasses
+import functools
+import importlib
+import inspect
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
 import pytest
+from jax._src import pjit
+from jax._src.interpreters import mlir
 from jaxlib.mlir import ir
 
-from bf16lower import precision_lower
-from bf16lower._lowering import rewriting
+from bf16lower import _compat, precision_lower
+from bf16lower._driver import everywhere
+from bf16lower._lowering import hooks, rewriting
 from support import ALL, decisions, normal, same_bits
 
+pytestmark = pytest.mark.checked
 X = normal(16, 16)
 
 
@@ -63,8 +72,122 @@ def test_a_module_that_xla_refuses(monkeypatch):
         return outcome
 
     monkeypatch.setattr(rewriting, "run_passes", spoiling)
+    step = precision_lower(lambda x: x @ x, ALL)
     with pytest.warns(UserWarning, match="cannot lower .*no_such_kernel"):
-        assert same_bits(precision_lower(lambda x: x @ x, ALL)(X), jax.jit(jnp.matmul)(X, X))
+        assert same_bits(step(X), jax.jit(jnp.matmul)(X, X))
+    assert step.report(X).narrowed_share == 0 and "not lowered" in step.report(X).check
+
+
+def bypass_outermost(monkeypatch):
+    name = "_pjit_lower" if hasattr(pjit, "_finalize_lojax") else "_resolve_and_lower"
+    monkeypatch.setattr(
+        pjit, name, inspect.getclosurevars(getattr(pjit, name)).nonlocals["original"]
+    )
+
+
+def bypass_nested(monkeypatch):
+    entry = mlir._lowerings[pjit.jit_p]
+    jaxs = dataclasses.replace(entry, rule=entry.rule.args[0])
+    monkeypatch.setitem(mlir._lowerings, pjit.jit_p, jaxs)
+
+
+def bypass_in_calls(monkeypatch):
+    """JAX's calls take another way than its `lower`, and another cache."""
+    call = pjit._pjit_call_impl_python
+
+    def elsewhere(*args, name, **params):
+        return call(*args, name=name[:], **params)
+
+    monkeypatch.setattr(pjit, "_pjit_call_impl_python", elsewhere)
+
+
+def copy_names(monkeypatch):
+    trace = pjit._trace_for_jit
+
+    def copying(*args, **kwargs):
+        traced = trace(*args, **kwargs)
+        traced.params["name"] = "".join(traced.params["name"])
+        return traced
+
+    monkeypatch.setattr(pjit, "_trace_for_jit", copying)
+
+
+USES = {
+    "call": lambda step, x: step(x),
+    "compiled": lambda step, x: step.lower(x).compile()(x),
+    "vmap": lambda step, x: jax.vmap(step)(x[None])[0],
+    "jit": lambda step, x: jax.jit(lambda x: step(x, rounding_key=1))(x),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("change", "use"),
+    [
+        *((copy_names, use) for use in USES),
+        *((bypass_outermost, use) for use in ("call", "compiled", "vmap")),
+        (bypass_nested, "jit"),
+        (bypass_in_calls, "call"),
+    ],
+)
+def test_a_jax_that_goes_round_our_lowering(change, use, dtype, monkeypatch):
+    def square(x):
+        return x + x @ x
+
+    step, x = precision_lower(square, ALL), X.astype(dtype)
+    change(monkeypatch)
+    monkeypatch.setattr(
+        hooks, "_try_transforms", functools.cache(hooks._try_transforms.__wrapped__)
+    )
+    with pytest.warns(UserWarning, match="cannot lower .*without our passes") as caught:
+        results = [USES[use](step, each) for each in (x, x, x[:8, :8])]
+    assert len(caught) == 1
+    assert same_bits(results, [jax.jit(square)(each) for each in (x, x, x[:8, :8])])
+    if use == "call":
+        assert step.report(x).narrowed_share == 0 and "not lowered" in step.report(x).check
+
+
+def remove(module, name, monkeypatch):
+    """As if JAX had renamed it."""
+    *path, attribute = name.split(".")
+    holder = importlib.import_module(f"jax._src.{module}")
+    owner = functools.reduce(getattr, path, holder)
+    maker = vars(owner).get("__init__") if isinstance(owner, type) else owner
+    if attribute in getattr(getattr(maker, "__code__", None), "co_names", ()):
+        names = tuple(each + "_" * (each == attribute) for each in maker.__code__.co_names)
+        monkeypatch.setattr(maker, "__code__", maker.__code__.replace(co_names=names))
+    if path and not isinstance(owner, type | types.FunctionType):
+        monkeypatch.setattr(holder, path[0], object())
+    for kind in getattr(owner, "__mro__", [owner]) if not path or isinstance(owner, type) else ():
+        if attribute in vars(kind):
+            monkeypatch.delattr(kind, attribute)
+
+
+def each_name(*tables):
+    pairs = [(m, name) for table in tables for m, names in table.items() for name in names.split()]
+    return pytest.mark.parametrize(("module", "name"), pairs)
+
+
+@each_name(_compat.PRIVATE_NAMES)
+def test_each_private_name_is_missed_at_start_up(module, name, monkeypatch):
+    monkeypatch.setattr(hooks, "_install", hooks._install.__wrapped__)
+    with monkeypatch.context() as patch:
+        remove(module, name, patch)
+        cause = hooks.install()
+    monkeypatch.setattr(hooks, "_install", lambda: cause)
+    with pytest.warns(UserWarning, match=f"cannot lower .*{name.split('.')[-1]}"):
+        assert precision_lower(abs)(-2) == 2
+
+
+@each_name(_compat.PMAP_NAMES, _compat.LOOP_NAMES)
+def test_a_name_that_only_everywhere_needs_costs_only_that(module, name, monkeypatch):
+    wrapped = []
+    for wrap in ("wrap_making_of_jits", "wrap_pmaps", "wrap_eager_calls"):
+        monkeypatch.setattr(_compat, wrap, lambda *_, wrap=wrap: wrapped.append(wrap))
+    remove(module, name, monkeypatch)
+    with pytest.warns(UserWarning, match=f"cannot lower each .*{name.split('.')[-1]}") as caught:
+        everywhere._install.__wrapped__()
+    assert len(caught) == 1 and len(set(wrapped)) == 2
 
 
 ON_ANOTHER_JAX = """

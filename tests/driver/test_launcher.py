@@ -3,8 +3,12 @@
 import json
 import os
 import platform
+import py_compile
+import re
+import signal
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -34,7 +38,7 @@ sys.exit(3)
 
 def launch(folder, *words):
     command = [sys.executable, "-m", "bf16lower", *words]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
 
 
 def test_a_script_keeps_its_arguments_output_and_status(tmp_path):
@@ -51,6 +55,105 @@ def test_a_script_keeps_its_arguments_output_and_status(tmp_path):
     assert "comes back as f32" in done.stderr
     saved = json.loads((tmp_path / "all.json").read_text())
     assert [Report.from_json(json.dumps(one)).name for one in saved] == ["gram", "widen"]
+
+
+WHO_AM_I = """
+import atexit, os, pickle, sys
+class State: ...
+facts = {k: v for k, v in globals().items() if k.startswith("__") and k != "__annotations__"}
+print({k: v if isinstance(v, str) else type(v) for k, v in sorted(facts.items())})
+print(sys.argv, sys.path[0], sys.modules["__main__"].State is State)
+os.chdir("/")
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(State())))))
+"""
+
+
+@pytest.mark.parametrize(
+    "program",
+    ["app/me.py", "./app/../app/me.py", "me.pyc", "app", "app.zip", "-m app", "-m app.me"],
+)
+def test_main_is_what_python_would_make_it_until_the_process_ends(tmp_path, program):
+    (tmp_path / "app").mkdir()
+    for name in ("me.py", "__main__.py"):
+        (tmp_path / "app" / name).write_text(WHO_AM_I)
+    py_compile.compile(tmp_path / "app" / "me.py", tmp_path / "me.pyc")
+    with zipfile.ZipFile(tmp_path / "app.zip", "w") as archive:
+        archive.writestr("__main__.py", WHO_AM_I)
+    words = [*program.split(), "a b"]
+    want = subprocess.check_output([sys.executable, *words], cwd=tmp_path, text=True)
+    assert launch(tmp_path, *words).stdout == want and "__main__.State" in want
+
+
+LONG_JOB = """
+import os, signal, sys, threading, time
+import jax, jax.numpy as jnp, numpy as np
+w, x = np.random.default_rng(0).standard_normal((2, 64, 64), np.float32)
+w -= w.mean(0)
+
+@jax.jit
+def forward(x):
+    return x @ w
+
+@jax.jit
+def head(x):
+    return (x + 300) @ w
+
+jax.jit(jnp.sin)(x), forward(x), forward(x[:32]), head(x)
+jax.vmap(jax.jit(lambda row: row @ w))(x)
+print("and now", file=sys.stderr, flush=True)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no SIGKILL")
+def test_a_job_that_is_killed_has_said_what_it_gained_and_left_its_report(tmp_path):
+    (tmp_path / "train.py").write_text(LONG_JOB)
+    Policy(matmul="all", check="repair").save(tmp_path / "policy.json")
+    done = launch(tmp_path, "--policy=policy.json", "--report=all.json", "train.py")
+    assert done.returncode == -signal.SIGKILL and done.stderr.endswith("and now\n")
+    forward, head, mapped = re.findall(r"^bf16lower: (.*)", done.stderr, re.M)
+    assert forward == "forward: matmul FLOPs narrowed 100%; checked against f32."
+    assert head.startswith("head runs unchanged") and "is repaired" in head
+    assert "narrowed 100%; not checked" in mapped
+    saved = json.loads((tmp_path / "all.json").read_text())
+    assert [one["name"] for one in saved] == ["sin", "forward", "forward", "head", "<lambda>"]
+
+
+ENDLESS_CALL = """
+import os, threading, time
+import jax, jax.numpy as jnp
+from bf16lower._launcher import job
+job._PATIENCE_SECONDS = 0.1
+job._say = lambda line: print(line, open("all.txt").read(), flush=True) or os._exit(0)
+jax.jit(lambda x: jax.lax.fori_loop(0, 10**7, lambda _, x: jnp.tanh(x @ x), x))(jnp.eye(64))
+"""
+
+
+def test_a_first_call_that_takes_hours_does_not_hold_back_the_line_or_the_report(tmp_path):
+    (tmp_path / "train.py").write_text(ENDLESS_CALL)
+    Policy(matmul="all").save(tmp_path / "policy.json")
+    done = launch(tmp_path, "--policy=policy.json", "--report=all.txt", "train.py")
+    assert done.stdout.lower().count("not checked: its first call has not ended") == 2, done.stderr
+
+
+ESCAPING = """
+import jax, jax.numpy as jnp
+x = jnp.ones((512, 512))
+x @ x
+jax.lax.cond(True, lambda x: x @ x @ x, lambda x: x, x)
+jax.lax.conv(jnp.ones((8, 32, 32, 32)), jnp.ones((32, 32, 3, 3)), (1, 1), "SAME")
+x[:8] @ x, jax.jit(jnp.matmul)(x, x), jax.lax.map(lambda x: x @ x, x[None])
+"""
+
+
+def test_real_work_that_escapes_is_named_in_the_summary(tmp_path):
+    (tmp_path / "train.py").write_text(ESCAPING)
+    named = re.findall(r"(\w+) at train.py:(\d): (\S+) GFLOP", launch(tmp_path, "train.py").stderr)
+    assert named == [
+        ("cond", "5", "0.5"),
+        ("matmul", "4", "0.3"),
+        ("conv_general_dilated", "6", "0.2"),
+    ]
 
 
 def test_a_module_and_its_traceback(tmp_path):

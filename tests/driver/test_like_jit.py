@@ -21,7 +21,7 @@ from jax.sharding import AxisType, NamedSharding
 from bf16lower import Policy, precision_lower
 from support import ALL, BF16, decisions, dot_operands, error, f64, normal, same_bits
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.checked
 
 V, HALF = np.float32([1, 2, 3]), jnp.ones((8, 8), BF16)
 USES = {}

@@ -10,8 +10,6 @@ from random_networks import EFFECTS, random_step
 from bf16lower import Policy, precision_lower
 from support import error
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def run(compiled, args):
     EFFECTS.clear()

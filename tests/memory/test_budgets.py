@@ -17,7 +17,6 @@ from bf16lower import Policy, PrecisionWarning, precision_lower
 from bf16lower._lowering import device_limit, fitting, outermost
 from support import error, said_by_two_processes
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 ARGS = residual(layers=6)
 MIB = 2**20
 
@@ -166,6 +165,7 @@ def test_an_accelerator_states_its_own_limit_or_has_none(monkeypatch, said, limi
     assert device_limit.device_limit("tpu", types.SimpleNamespace(device_kind="v5e"), 1) is None
 
 
+@pytest.mark.checked
 def test_the_check_runs_inside_the_budget_too(monkeypatch):
     from bf16lower._check import devices
 

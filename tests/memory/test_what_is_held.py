@@ -14,7 +14,6 @@ from benchmarks.models.transformer import Config
 from bf16lower import Policy, precision_lower
 from support import error, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 MIN = Policy(memory_budget="min")
 SMALL = Config(layers=6, width=64, vocabulary=256, batch=8, length=128)
 entropy = optax.softmax_cross_entropy_with_integer_labels

@@ -10,8 +10,6 @@ from judged import F32, both, lowered, uniform, worst
 from bf16lower import Policy, precision_lower
 from support import BF16, decisions, error, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 RATES = uniform(32, 32) / 2**13
 ONE_STEP = jnp.eye(32) + RATES - jnp.diag(RATES.sum(1))
 ROTATION = jnp.asarray(np.linalg.qr(normal(32, 32))[0])

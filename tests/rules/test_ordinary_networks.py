@@ -10,7 +10,7 @@ from benchmarks.models import assorted, transformer, workloads
 from bf16lower import precision_lower, to_bf16
 from support import ALL, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.checked
 WIDTH, VOCABULARY, LENGTH = 32, 64, 16
 TOKENS = jax.random.randint(jax.random.key(0), (4, LENGTH), 0, VOCABULARY)
 

@@ -10,7 +10,7 @@ from judged import F32, both, lowered, uniform, unit, worst
 from bf16lower import all_finite
 from support import BF16, decisions, error, f64, normal, same_bits
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.real_emitter
 X, W = normal(64, 64), normal(64, 64, seed=1)
 
 

@@ -16,8 +16,6 @@ from bf16lower import Policy, PrecisionWarning, everywhere, precision_lower, to_
 from bf16lower._jitting.call import Call
 from support import BF16, error, f64, normal, same_bits
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 ONES = jnp.ones((64, 64))
 HALF = ONES.astype(BF16)
 
@@ -149,6 +147,7 @@ def recurrences():
 
 
 @pytest.mark.parametrize("name", ["decay", "ssm", "root"])
+@pytest.mark.checked
 def test_state_that_no_rule_finds_is_caught_when_it_comes_back(name):
     fun, args = recurrences()[name]
     right = repeat(jax.jit(fun), *(jnp.asarray(each, jnp.float32) for each in args), times=1000)
@@ -164,6 +163,7 @@ def test_state_that_no_rule_finds_is_caught_when_it_comes_back(name):
         assert f64(result * result).mean() == pytest.approx(f64(right * right).mean(), rel=0.1)
 
 
+@pytest.mark.checked
 def test_the_watch_leaves_large_changes_and_fresh_arguments_alone():
     flip, scale = precision_lower(lambda x, s: x * s), precision_lower(lambda x, s: x * s)
     repeat(flip, HALF, -HALF, times=100)
@@ -173,6 +173,7 @@ def test_the_watch_leaves_large_changes_and_fresh_arguments_alone():
     assert all(watch.is_over for watch in watches)
 
 
+@pytest.mark.checked
 def test_the_watch_works_with_donation():
     step = precision_lower(lambda w, c: jnp.sqrt(w * w + c * c), donate_argnums=0)
     with pytest.warns(PrecisionWarning, match="keeps coming back"):

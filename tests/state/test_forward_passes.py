@@ -17,8 +17,6 @@ from benchmarks.models import assorted, convnets, transformer
 from bf16lower import Policy, precision_lower, to_bf16
 from support import normal, same_bits
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 KEY = jax.random.key(0)
 
 

@@ -14,7 +14,6 @@ from jax.sharding import NamedSharding
 from bf16lower import Policy, PrecisionWarning, precision_lower, to_bf16
 from support import BF16, decisions, f64, gpu_text, normal, same_bits
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 ONES = np.ones(4096, BF16)
 MESH = jax.make_mesh((4, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2)
 

@@ -13,6 +13,8 @@ from jax.sharding import NamedSharding
 from bf16lower import precision_lower, stochastic_round
 from support import BF16, f64, normal, same_bits
 
+pytestmark = pytest.mark.optimized
+
 COUNT = 2**16
 HALFWAY = np.full(COUNT, 1 + 2**-8, np.float32)
 SAMPLING_ERROR = 4.5 / COUNT**0.5

@@ -100,6 +100,21 @@ def test_a_sharded_module():
     assert 1e-3 < error < 5e-3
 
 
+def test_it_is_the_decorators_judge(tmp_path):
+    def wander(x, w):
+        return jax.lax.fori_loop(0, 200, lambda _, x: jnp.tanh(3 * x @ w), x), x @ w
+
+    def beside_a_huge_sibling(x, w):
+        return (x + 300) @ (w - w.mean(0)), 1e6 * x
+
+    w = np.random.default_rng(1).normal(size=(64, 64)).astype(np.float32) / 8
+    np.savez(tmp_path / "inputs.npz", X, w)
+    words = FORCED, "--check", "--inputs", tmp_path / "inputs.npz"
+    chaotic = opt(*words, stdin=serialized(wander, X, w))
+    assert [line.split()[-1] for line in chaotic.text.splitlines()[1:]] == ["unjudged", "ok"]
+    assert attempt(*words, stdin=serialized(beside_a_huge_sibling, X, w)).status == 1
+
+
 def test_a_changed_signature():
     step, new = errors(opt("--bf16-store-state", "--check", stdin=SGD_HLO)).values()
     assert step == 0

@@ -19,7 +19,7 @@ def before_and_after(fun, *args, flags=(STORE,)):
 
 
 @pytest.mark.parametrize("flags", [[STORE], ["--bf16-pipeline=matmul=all target=cpu", STORE]])
-def test_a_transformer(flags, quick_compiles):
+def test_a_transformer(flags):
     config = transformer.Config(layers=1, width=128, vocabulary=1024, batch=2, length=16)
     params, tokens = transformer.init(config), transformer.tokens(config)
     data, small = before_and_after(lambda t: transformer.logits(params, t), tokens, flags=flags)

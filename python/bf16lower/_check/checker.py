@@ -87,6 +87,8 @@ class Checker:
 
     def _act_on(self, trials: Trials, run: Run, is_asked: bool = False) -> Run:
         record, mode = trials.record, trials.forms.settings.policy.check
+        if not (record.rounds or is_asked):  # XLA has refused our module.
+            return run
         was_wrong = not is_asked and any(each.code == _FAULT for each in record.findings)
         judged = _judged(trials, run, is_asked)
         if isinstance(judged, str):

@@ -82,7 +82,7 @@ def _install() -> None:
     _compat.wrap_making_of_jits(_make_jit)
     try:
         _compat.require(_compat.PMAP_NAMES)
-        _compat.wrap_pmaps(_in_force, _lower_pmap)
+        _compat.wrap_pmaps(_wrapper_for_pmap)
     except (AttributeError, ImportError) as error:
         warn_of_fallback("each jax.pmap", error)
     try:
@@ -99,11 +99,13 @@ def _in_force() -> _Unedited | None:
     return next((each for each in _replacements[-1:] if isinstance(each, _Unedited)), None)
 
 
-def _lower_pmap(unedited: _Unedited, fun: Any, jitted: Any) -> Any:
+def _wrapper_for_pmap(fun: Any) -> Callable[[Any], Any] | None:
     from bf16lower._jitting.bodies import name_of, shared_by_function
 
-    counter = shared_by_function(fun, Counter, Counter)
-    return _Mapped(unedited.in_place_of(jitted, name_of(fun), counter))
+    if (unedited := _in_force()) is None:
+        return None
+    name, counter = name_of(fun), shared_by_function(fun, Counter, Counter)
+    return lambda jitted: _Mapped(unedited.in_place_of(jitted, name, counter))
 
 
 @dataclass(frozen=True)

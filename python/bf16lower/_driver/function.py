@@ -2,20 +2,14 @@
 
 import functools
 import types
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
-from bf16lower import _compat
-from bf16lower._check.checker import Checker
 from bf16lower._check.comparison import Comparison, comparison_of
 from bf16lower._check.trials import Trials
 from bf16lower._driver import pickling
-from bf16lower._driver.route import Route
+from bf16lower._driver.router import Router
 from bf16lower._driver.stages import Traced
-from bf16lower._driver.transformed import call_transformed
 from bf16lower._jitting import bodies, frameworks, jit_options
 from bf16lower._jitting.counter import Counter
 from bf16lower._jitting.forms import Args, Forms, Kwargs
@@ -40,16 +34,13 @@ class LoweredFunction:
         """`choices` are fields of `Settings`, and `options` are those of `jax.jit`."""
         functools.update_wrapper(self, fun, updated=())
         self._made_from = (fun, policy, choices, options, counter)
-        self._fun, self._policy, self._counter = fun, policy, counter
+        self._fun, self._counter = fun, counter
         settings = Settings(bodies.name_of(fun), policy or get_policy()).replace(**choices)
-        self._is_edited = not settings.is_unedited
-        if self._is_edited:
+        if not settings.is_unedited:
             self.__signature__ = jit_options.with_rounding_key(fun)  # Equinox checks against it.
         self._forms = Forms(fun, settings, *jit_options.split_options(fun, options))
-        self._routes: dict[Policy, Route] = {}
-        self._latest: tuple[Policy | None, Any] = (None, None)
-        self._is_top_level = _compat.top_level_test()
-        self._has_warned = False
+        router = Router(self._forms, policy, counter)
+        self._call, self._route = router.call, router.route
 
     @property
     def rounding_step(self) -> int:
@@ -100,7 +91,7 @@ class LoweredFunction:
 
     def __getattr__(self, name: str) -> Any:
         """What libraries read from a jitted function: its own attributes, and the function's."""
-        if name.startswith("__") or "_routes" not in vars(self):
+        if name.startswith("__") or "_route" not in vars(self):
             raise AttributeError(name)
         if name in getattr(self._fun, "__dict__", ()):
             return getattr(self._fun, name)
@@ -126,30 +117,6 @@ class LoweredFunction:
     def _recipe(self) -> pickling.Recipe:
         return pickling.recipe_for(self, self._made_from)
 
-    def _call(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
-        route = self._route()
-        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            self._warn_of_disabled_jit()
-            return route.forms.plain(*args, **kwargs)
-        if self._is_top_level() or not _compat.is_tracing():
-            return self._counter.count(route.call, key, args, kwargs)
-        has_own_policy = self._policy is not None and self._is_edited
-        call = functools.partial(call_transformed, route, has_own_policy)
-        if _compat.is_staging():  # The counter would be frozen into the trace.
-            return call(key, args, kwargs)
-        return self._counter.count(call, key, args, kwargs)
-
-    def _route(self) -> Route:
-        """The one for the policy in force."""
-        policy, (latest, route) = self._policy or get_policy(), self._latest
-        if policy is not latest:  # Hashing a policy takes microseconds.
-            if policy not in self._routes:
-                forms = self._forms.under(policy=policy)
-                checker = bodies.shared_by_function(self._fun, (Checker, forms.settings), Checker)
-                self._routes.setdefault(policy, Route(forms, checker, may_box=self._is_edited))
-            _, route = self._latest = policy, self._routes[policy]
-        return route  # type: ignore[no-any-return]
-
     def _trials(
         self, args: Args, kwargs: Kwargs, key: Any = 0, **changes: Any
     ) -> tuple[Trials, Callable[[Any], Any]]:
@@ -164,15 +131,6 @@ class LoweredFunction:
                     raise
         forms = route.boxed.forms.under(**changes)
         return Trials(forms, boxed.args, boxed.kwargs, key), boxed.results
-
-    def _warn_of_disabled_jit(self) -> None:
-        if self._is_edited and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"jit is disabled, so {bodies.name_of(self._fun)} runs as written, without "
-                "precision_lower; leave jax.disable_jit to get the lowered function.",
-                stacklevel=4,
-            )
 
 
 class UneditedFunction(LoweredFunction):

@@ -37,17 +37,17 @@ class Route:
         return Route(self._first_forms.boxed, self.checker, may_box=False)
 
     def call(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
-        checker, (repairs, _, shortcuts) = self.checker, self._current
+        repairs, _, shortcuts = self._current
+        checker = self.checker
         if repairs is checker.repairs and checker.calls_left > 1:
-            for cached_calls, is_keyed, placement in shortcuts:
-                if is_keyed:
-                    returned = cached_calls(key_of(key, placement), *args, **kwargs)
-                else:
-                    returned = cached_calls(*args, **kwargs)
+            for shortcut in shortcuts:
+                cached_calls, is_keyed, placement = shortcut
+                given = (key_of(key, placement), *args) if is_keyed else args
+                returned = cached_calls(*given, **kwargs) if kwargs else cached_calls(*given)
                 if returned is not MISSED:
                     checker.calls_left -= 1
-                    if cached_calls is not shortcuts[0][0] or placement is not shortcuts[0][2]:
-                        _put_first((cached_calls, is_keyed, placement), shortcuts)
+                    if shortcut is not shortcuts[0]:
+                        _put_first(shortcut, shortcuts)
                     return returned
         if self.holds_nnx_object(args, kwargs):
             boxed = self.box(args, kwargs)

@@ -144,4 +144,4 @@ class _CountingExecutable(_compat.ExecutableWithInput):
         self._real, self._counter, self._constants = real, counter, constants
 
     def supplied(self) -> Sequence[Any]:
-        return key_of(self._counter.take(), None)
+        return self._counter.count(lambda step, *_: key_of(step, None), None, (), {})  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding
 
-from bf16lower._numerics.keys import is_step, key_words, step_words
+from bf16lower._numerics.keys import is_step, key_words
 
 _BLOCK = 256
 
@@ -32,18 +32,14 @@ class Counter:
     def __reduce__(self) -> Any:
         return Counter, (self.step,)
 
-    def take(self) -> int:
-        with self._lock:
-            step = self.step
-            self.step = step + 1
-        return step
-
     def count(self, call: Callable[[Any, Any, Any], Any], key: Any, args: Any, kwargs: Any) -> Any:
         """`call(key, args, kwargs)`, with the next step if `key` is None. A call that raises gives
         its step back, unless another thread has gone on since."""
         if key is not None:
             return call(key, args, kwargs)
-        step = self.take()
+        with self._lock:
+            step = self.step
+            self.step = step + 1
         try:
             return call(step, args, kwargs)
         except BaseException:
@@ -62,9 +58,11 @@ class Counter:
 
 def key_of(given: Any, placement: Placement) -> Key:
     """For a step number, or a PRNG key from the user."""
-    if (type(given) is int and 0 <= given < 2**64) or is_step(given):
-        offset = (step := int(given)) % _BLOCK
-        return _base(step - offset, placement), _offset(offset, placement)
+    if type(given) is int and given >= 0:
+        offset = given % _BLOCK
+        return _base(given - offset, placement), _offset(offset, placement)
+    if is_step(given):
+        return key_of(int(given), placement)
     return key_words(given), _offset(0, placement)
 
 
@@ -96,7 +94,7 @@ def placement_beside(trees: Iterable[Any]) -> Placement:
 
 
 def _on_device(step: int, placement: Placement) -> jax.Array:
-    words = step_words(step)
+    words = key_words(step)
     with jax.transfer_guard("allow"), jax.set_mesh(None):
         if placement is None:
             return jax.device_put(words)  # type: ignore[no-any-return]
