@@ -8,7 +8,7 @@ from bf16lower._check.checker import Checker
 from bf16lower._check.trials import Trials
 from bf16lower._compat import MISSED
 from bf16lower._jitting import frameworks
-from bf16lower._jitting.counter import Placement, key_of
+from bf16lower._jitting.counter import Counter, Placement, key_of
 from bf16lower._jitting.forms import Args, Forms, Kwargs
 from bf16lower._lowering.marks import Form
 from bf16lower._lowering.records import HOOK_WAS_BYPASSED
@@ -21,8 +21,9 @@ _Shortcut = tuple[Callable[..., Any], bool, Placement]
 class Route:
     """One decorator's, under one policy."""
 
-    def __init__(self, forms: Forms, checker: Checker, may_box: bool) -> None:
+    def __init__(self, forms: Forms, checker: Checker, counter: Counter, may_box: bool) -> None:
         self._first_forms, self.checker, self.may_box = forms, checker, may_box
+        self._counter = counter
         # The checker's repairs, the forms under those, and their shortcuts with the latest first.
         self._current: tuple[Any, Forms, list[_Shortcut]] = None, forms, []
 
@@ -34,26 +35,37 @@ class Route:
     @cached_property
     def boxed(self) -> "Route":
         """The one for the arguments of a `frameworks.Boxed`."""
-        return Route(self._first_forms.boxed, self.checker, may_box=False)
+        return Route(self._first_forms.boxed, self.checker, self._counter, may_box=False)
 
     def call(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
-        repairs, _, shortcuts = self._current
-        checker = self.checker
-        if repairs is checker.repairs and checker.calls_left > 1:
-            for shortcut in shortcuts:
+        """Each frame on the way to a cached call costs a microsecond, so all of that is here."""
+        step, counter, checker = key, self._counter, self.checker
+        if key is None:
+            with counter.lock:
+                step = counter.step
+                counter.step = step + 1
+        try:
+            repairs, _, shortcuts = self._current
+            for shortcut in (
+                shortcuts if repairs is checker.repairs and checker.calls_left > 1 else ()
+            ):
                 cached_calls, is_keyed, placement = shortcut
-                given = (key_of(key, placement), *args) if is_keyed else args
+                given = (key_of(step, placement), *args) if is_keyed else args
                 returned = cached_calls(*given, **kwargs) if kwargs else cached_calls(*given)
                 if returned is not MISSED:
                     checker.calls_left -= 1
                     if shortcut is not shortcuts[0]:
                         _put_first(shortcut, shortcuts)
                     return returned
-        if self.holds_nnx_object(args, kwargs):
-            boxed = self.box(args, kwargs)
-            return boxed.finish(self.boxed.call(key, boxed.args, boxed.kwargs))
-        checker.calls_left -= 1
-        return self._call_uncached(key, args, kwargs)
+            if self.holds_nnx_object(args, kwargs):
+                boxed = self.box(args, kwargs)
+                return boxed.finish(self.boxed.call(step, boxed.args, boxed.kwargs))
+            checker.calls_left -= 1
+            return self._call_uncached(step, args, kwargs)
+        except BaseException:
+            if key is None:
+                counter.give_back(step)
+            raise
 
     def _call_uncached(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
         checker, (_, forms, shortcuts) = self.checker, self._refreshed()

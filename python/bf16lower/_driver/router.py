@@ -41,7 +41,7 @@ class Router:
             self._warn_of_disabled_jit()
             return route.forms.plain(*args, **kwargs)
         if self._is_top_level() or not _compat.is_tracing():
-            return self._counter.count(route.call, key, args, kwargs)
+            return route.call(key, args, kwargs)
         call = functools.partial(_transformed, route, self._policy is not None and self._is_edited)
         if _compat.is_staging():  # The counter would be frozen into the trace.
             return call(key, args, kwargs)
@@ -53,7 +53,8 @@ class Router:
         if (route := self._routes.get(policy)) is None:
             forms = self._forms.under(policy=policy)
             checker = shared_by_function(forms.fun, (Checker, forms.settings), Checker)
-            route = self._routes.setdefault(policy, Route(forms, checker, may_box=self._is_edited))
+            route = Route(forms, checker, self._counter, may_box=self._is_edited)
+            route = self._routes.setdefault(policy, route)
         self._latest = policy, route
         return route
 

@@ -27,32 +27,35 @@ class Counter:
 
     def __init__(self, step: int = 0) -> None:
         self.step = step
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
 
     def __reduce__(self) -> Any:
         return Counter, (self.step,)
 
     def count(self, call: Callable[[Any, Any, Any], Any], key: Any, args: Any, kwargs: Any) -> Any:
-        """`call(key, args, kwargs)`, with the next step if `key` is None. A call that raises gives
-        its step back, unless another thread has gone on since."""
+        """`call(key, args, kwargs)`, with the next step if `key` is None."""
         if key is not None:
             return call(key, args, kwargs)
-        with self._lock:
+        with self.lock:
             step = self.step
             self.step = step + 1
         try:
             return call(step, args, kwargs)
         except BaseException:
-            with self._lock:
-                self.step -= self.step == step + 1
+            self.give_back(step)
             raise
+
+    def give_back(self, step: int) -> None:
+        """For a call that raised. If another thread has gone on since, the step is skipped."""
+        with self.lock:
+            self.step -= self.step == step + 1
 
     def set(self, step: Any) -> None:
         is_array = isinstance(step, jax.Array | np.ndarray) and step.shape == ()
         number = step.item() if is_array else step
         if not is_step(number):
             raise ValueError(f"rounding_step cannot be {step!r}; use a whole number from 0 up.")
-        with self._lock:
+        with self.lock:
             self.step = int(number)
 
 
