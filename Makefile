@@ -15,18 +15,22 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
-# Every test, on both ends of the range side by side. mypy needs only one.
+# Every test on the newest JAX. On the oldest, lit and the tests of the code that differs between
+# versions, or with WHOLE=1, every test there too.
+BY_VERSION = tests/driver tests/devices/test_platforms.py tests/check/test_check_is_harmless.py \
+	tests/convolutions/test_trust.py tests/test_decoding.py tests/memory/test_budgets.py \
+	tests/tool/test_opt_formats.py tests/tool/test_opt_exports.py
 test:
 	@$(PYTHON) -c ''
 	@$(MAKE) --no-print-directory --jobs=2 --keep-going $(addprefix test-,$(ENDS)) \
-		$(if $(NEW_PYTHON),TYPES_oldest=true)
+		$(if $(NEW_PYTHON),TYPES_oldest=true $(if $(WHOLE),,TESTS_oldest='$(BY_VERSION)'))
 
 test-oldest test-newest: test-%: .venv-%/installed
 	.venv-$*/bin/ruff check --no-cache .
 	.venv-$*/bin/ruff format --no-cache --check .
 	$(or $(TYPES_$*),.venv-$*/bin/mypy --cache-dir build/mypy-$*)
 	.venv-$*/bin/lit --succinct --verbose lit_tests
-	.venv-$*/bin/pytest -q -n 2 --dist loadfile -o cache_dir=build/pytest-$*
+	.venv-$*/bin/pytest -q -n 2 --dist loadfile -o cache_dir=build/pytest-$* $(TESTS_$*)
 
 # JAX's own tests, with the decorator wherever they call jax.jit. END=oldest picks the other JAX.
 END ?= newest

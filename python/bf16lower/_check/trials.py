@@ -18,7 +18,7 @@ from bf16lower._check.devices import Devices
 from bf16lower._check.effort import options_for_one_run
 from bf16lower._jitting.call import Call
 from bf16lower._jitting.forms import Args, Kwargs
-from bf16lower._jitting.jit_options import by_name
+from bf16lower._jitting.jit_options import replacing
 from bf16lower._jitting.tagging import is_bf16
 from bf16lower._lowering.marks import Form
 from bf16lower._lowering.outermost import record_of
@@ -197,10 +197,9 @@ class Trials(Call):
         """`call(args, kwargs)`, on copies of what it would consume or change."""
         before = [ref[...] for ref in self.refs]
         copies = jax.block_until_ready({id(leaf): _copy(leaf) for leaf in self.donated})
-        given = by_name(self.args, self.kwargs)
-        for name, tree in self.forms.arguments.dynamic(self.args, self.kwargs).items():
-            given[name] = jax.tree.map(lambda x: copies.get(id(x), x), tree) if copies else tree
-        args, kwargs = [given[n] for n in range(len(self.args))], {n: given[n] for n in self.kwargs}
+        trees = self.forms.arguments.dynamic(self.args, self.kwargs) if copies else {}
+        given = {n: jax.tree.map(lambda x: copies.get(id(x), x), tree) for n, tree in trees.items()}
+        args, kwargs = replacing(self.args, self.kwargs, given)
         jax.block_until_ready(self.leaves)
         start = time.perf_counter()
         returned = jax.block_until_ready(call(args, kwargs))

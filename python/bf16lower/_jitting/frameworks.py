@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bf16lower._jitting.jit_options import by_name
+from bf16lower._jitting.jit_options import by_name, replacing
 
 
 @dataclass(frozen=True)
@@ -96,22 +96,20 @@ class Boxed:
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], traced: dict[Any, Any]) -> None:
         """`traced` are those that may be boxed, by number or name."""
-        named = by_name(args, kwargs)
         self._objects = {str(n): v for n, v in traced.items() if _holds(v, _nnx_types())}
         equinox = sys.modules.get("equinox")
         filters = equinox is not None and _holds(list(traced.values()), (equinox.Module,))
         self.is_updated = bool(self._objects)
         self.is_needed = filters or self.is_updated
+        boxes = {
+            name: _filter(value) for name, value in traced.items() if filters and not self._objects
+        }
         if self._objects:
             # Split together, so that what they share stays shared.
             graph, state = sys.modules["flax.nnx"].split(self._objects)
-            for name in traced:
-                if str(name) in self._objects:
-                    named[name] = _Box(state.get(str(name), {}), ("nnx", graph))
-        elif filters:
-            named.update({name: _filter(value) for name, value in traced.items()})
-        self.args = [named[number] for number in range(len(args))]
-        self.kwargs = {name: named[name] for name in kwargs}
+            names = (name for name in traced if str(name) in self._objects)
+            boxes = {name: _Box(state.get(str(name), {}), ("nnx", graph)) for name in names}
+        self.args, self.kwargs = replacing(args, kwargs, boxes)
 
     def results(self, returned: Any) -> Any:
         """The function's own results, of all that its pure form returns."""
@@ -139,18 +137,18 @@ def pure(fun: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fun, updated=())
     def unboxing(*args: Any, **kwargs: Any) -> Any:
-        named = by_name(args, kwargs)
-        boxes = {name: value for name, value in named.items() if isinstance(value, _Box)}
+        boxes = {n: value for n, value in by_name(args, kwargs).items() if isinstance(value, _Box)}
         kind, graph = next(iter(boxes.values())).static
         is_nnx = kind == "nnx"  # Not `!=` below: a PyTreeDef is neither equal nor unequal to it.
         if is_nnx:
             nnx = sys.modules["flax.nnx"]
             state = nnx.State({str(name): box.arrays for name, box in boxes.items()})
             objects = nnx.merge(graph, state, copy=True)
-            named.update({name: objects[str(name)] for name in boxes})
+            given = {name: objects[str(name)] for name in boxes}
         else:
-            named.update({name: _unfilter(box) for name, box in boxes.items()})
-        results = fun(*(named[n] for n in range(len(args))), **{n: named[n] for n in kwargs})
+            given = {name: _unfilter(box) for name, box in boxes.items()}
+        args, kwargs = replacing(args, kwargs, given)
+        results = fun(*args, **kwargs)
         if not is_nnx:
             return _filter(results)
         return results, [_Box(arrays, name) for name, arrays in nnx.state(objects).items()]

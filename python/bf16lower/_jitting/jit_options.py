@@ -47,6 +47,12 @@ def by_name(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any]
     return dict(named)
 
 
+def replacing(args: Sequence[Any], kwargs: dict[str, Any], new: dict[Any, Any]) -> tuple[Any, Any]:
+    """The same arguments, but for those that `new` has by number or name."""
+    positional = [new.get(number, value) for number, value in enumerate(args)]
+    return positional, {name: new.get(name, value) for name, value in kwargs.items()}
+
+
 def check_option_names(given: dict[str, Any]) -> None:
     for name in given.keys() - _DEFAULTS.keys():
         if hasattr(Policy, name):

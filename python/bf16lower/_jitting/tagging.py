@@ -15,7 +15,7 @@ from jax.extend.core import jaxprs_in_params
 
 from bf16lower import _compat
 from bf16lower._jitting import kept_ops, result_types
-from bf16lower._jitting.jit_options import ArgumentOptions, by_name
+from bf16lower._jitting.jit_options import ArgumentOptions, replacing
 from bf16lower._lowering.marks import Mark, Settings
 from bf16lower._lowering.tags import Tag, register_experimental_rules, tagged
 
@@ -107,10 +107,9 @@ class TaggedCall:
         return self._traced.out_tree.unflatten(self._between_tags(run, key, self._leaves))
 
     def _apply(self, function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
-        given = by_name(self._args, self._kwargs)
-        given.update(zip(self._dynamic, self._tree.unflatten(leaves), strict=True))
-        positional = (given[number] for number in range(len(self._args)))
-        return function(*positional, **{name: given[name] for name in self._kwargs})
+        given = dict(zip(self._dynamic, self._tree.unflatten(leaves), strict=True))
+        args, kwargs = replacing(self._args, self._kwargs, given)
+        return function(*args, **kwargs)
 
     def _run(self, *leaves: Any) -> list[Any]:
         given = list(map(_widened, leaves)) if self._dtype_error else leaves

@@ -18,7 +18,7 @@ from bf16lower import _compat
 from bf16lower._lowering.entry import Entry, main_of
 from bf16lower._lowering.fitting import fitted
 from bf16lower._lowering.marks import Mark, Settings, without_rounding
-from bf16lower._lowering.missing_kernels import lower_with_missing_kernels
+from bf16lower._lowering.overrides import lower_with_overrides
 from bf16lower._lowering.records import Record
 from bf16lower._lowering.rewriting import budget_of, rewrite
 from bf16lower._lowering.target import Surroundings
@@ -68,7 +68,7 @@ def _lower_for(
 
     if known is None:
         parameters = outer.lowering_parameters
-        context, results = lower_with_missing_kernels(emit_apart, params["jaxpr"], parameters)
+        context, results = lower_with_overrides(emit_apart, params["jaxpr"], parameters)
         entry, mark = _entry(context.module, shardings, params), params["name"]
         settings, (outermost, reports) = mark.settings, _outermost.get() or (None, [])
         if outermost is not None and outermost.spares_nested:

@@ -12,8 +12,8 @@ from bf16lower import _compat
 from bf16lower._lowering.entry import Entry
 from bf16lower._lowering.fitting import Compiler, compiled_sizes, fitted
 from bf16lower._lowering.marks import Mark
-from bf16lower._lowering.missing_kernels import lower_with_missing_kernels
 from bf16lower._lowering.nested import enclosing
+from bf16lower._lowering.overrides import lower_with_overrides
 from bf16lower._lowering.records import HOOK_WAS_BYPASSED, Record, is_quiet
 from bf16lower._lowering.rewriting import Rewritten, budget_of, rewrite
 from bf16lower._lowering.target import Surroundings, compiler_options, options_for_barriers
@@ -57,7 +57,7 @@ def lower_outermost(jax_function: Callable[..., Any], **params: Any) -> Any:
     if len(params["lowering_platforms"] or ()) > 1:  # Each platform needs its own rewriting.
         return jax_function(**params | {"jaxpr": _compat.as_nested_call(params), "name": str(mark)})
     with enclosing(mark.settings) as nested_reports:
-        computation = lower_with_missing_kernels(
+        computation = lower_with_overrides(
             lambda chosen: jax_function(**params | {"lowering_parameters": chosen}),
             jaxpr,
             parameters,
