@@ -109,6 +109,22 @@ def test_an_earlier_signature_does_not_end_the_watch_on_state(first):
     assert len(said) == 1
 
 
+def test_a_watch_that_found_nothing_starts_again_for_a_new_signature():
+    step, w = precision_lower(lambda *a: decay(*a), ALL), jnp.ones(256, BF16)
+    for _ in range(100):
+        step(w[:8], np.float32(0.9999), X)
+    with pytest.warns(PrecisionWarning, match="keeps coming back"):
+        for _ in range(40):
+            w, _ = step(w, np.float32(0.9999), X)
+
+
+def test_a_leaked_tracer_gets_jaxs_own_error():
+    leaked = []
+    jax.jit(leaked.append)(X)
+    with pytest.raises(jax.errors.UnexpectedTracerError):
+        precision_lower(lambda x: x @ x, ALL)(leaked[0])
+
+
 def test_state_is_watched_from_one_batch_size_to_another():
     step, w = precision_lower(lambda *a: decay(*a), ALL), jnp.ones(256, BF16)
     with pytest.warns(PrecisionWarning, match="keeps coming back") as said:

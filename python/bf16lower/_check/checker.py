@@ -97,12 +97,13 @@ class Checker:
         judge, worst = judged
         if is_asked:
             record.findings = tuple(each for each in record.findings if each.code != _FAULT)
-        if worst is None or not worst.is_wrong:
+        if worst is None or not worst.is_wrong or (was_wrong and mode == "warn"):
             self._conclude(trials, record.check if was_wrong else _all_is_well(judge, worst))
             return run
         # Other shapes of one program go wrong alike, and one search and one warning serve them.
         kind = _static_part(trials), worst.path
-        told = self._remedies.get(kind) if mode == "warn" and not is_asked else None
+        told = None if is_asked or mode == "raise" else self._remedies.get(kind)
+        told = None if told and told.policy and mode == "repair" else told
         is_quick = not trials.devices.any(run.seconds > LONGEST_SEARCHED_CALL_SECONDS)
         may_search = told is None and (is_quick or is_asked or mode == "repair")
         found = diagnose(trials, judge, worst, may_search)
@@ -130,7 +131,10 @@ class Checker:
             record.findings = (*(each for each in record.findings if each.code != _FAULT), fault)
         # Signatures that differ only in a batch's size pass the same state on to each other.
         if record.watch is None and (suspects := suspects_of(trials)):
-            record.watch = self._watches.setdefault(tuple(suspects.items()), Watch(suspects))
+            key = tuple(suspects.items())
+            if key not in self._watches or self._watches[key].has_given_up:
+                self._watches[key] = Watch(suspects)
+            record.watch = self._watches[key]
         self.calls_left = (policy.check != "off" and policy.check_every) or math.inf
         record.check, record.has_verdict = line, True
 

@@ -47,8 +47,12 @@ class Watch:
         self._calls = 0
 
     @property
+    def has_given_up(self) -> bool:
+        return self._calls >= _MOST_CALLS
+
+    @property
     def is_over(self) -> bool:
-        return not self._doubts or self._calls >= _MOST_CALLS
+        return not self._doubts or self.has_given_up
 
     def is_due(self, leaves: Sequence[Any]) -> bool:
         """Note a call's arguments. Whether one has now come back often enough to be judged."""

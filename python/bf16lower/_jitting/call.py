@@ -3,6 +3,8 @@
 from functools import cached_property
 from typing import Any
 
+import jax
+
 from bf16lower import _compat
 from bf16lower._jitting.counter import Placement, abstract_key, key_of
 from bf16lower._jitting.forms import Args, Forms, Kwargs
@@ -37,7 +39,8 @@ class Call:
         return _compat.call_uncached(self.jit.jitted, (*self.leading, *args), kwargs)
 
     def _places(self) -> tuple[Any, ...]:
-        kinds = ((getattr(x, "sharding", None), getattr(x, "committed", None)) for x in self.leaves)
+        arrays = (None if isinstance(x, jax.core.Tracer) else x for x in self.leaves)
+        kinds = ((getattr(x, "sharding", None), getattr(x, "committed", None)) for x in arrays)
         return _compat.context_mesh(), *kinds
 
     def _leading(self, form: Form, placement: Placement) -> tuple[Any, ...]:

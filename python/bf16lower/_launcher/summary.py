@@ -16,13 +16,11 @@ _MOST_ESCAPES = 5
 
 
 def matters(report: Report) -> bool:
-    has_changed, flops = _weight(report)
-    has_warning = any(each.action == "warning" for each in report.decisions)
-    return has_changed or has_warning or flops >= REAL_WORK_FLOPS
+    return _is_notable(report) or _weight(report)[1] >= REAL_WORK_FLOPS
 
 
 def progress_line(report: Report) -> str:
-    if _has_changed(report):
+    if _is_notable(report):
         return f"bf16lower: {report.name}: {_changes(report)}; {_check_of(report)}."
     check = f"; {_check_of(report)}" if report.check.startswith("checked") else ""
     return f"bf16lower: {report.name} runs unchanged: {why_unchanged(report.decisions)}{check}."
@@ -69,6 +67,10 @@ def _function_lines(reports: Sequence[Report]) -> list[str]:
 
 def _has_changed(report: Report) -> bool:
     return any(decision.action in CHANGES for decision in report.decisions)
+
+
+def _is_notable(report: Report) -> bool:
+    return any(each.action in (*CHANGES, "warning") for each in report.decisions)
 
 
 def _weight(report: Report) -> tuple[bool, int]:

@@ -1,5 +1,6 @@
 """Put our lowering into JAX, once. A jit with no mark goes through it untouched."""
 
+import contextlib
 import functools
 import sys
 import threading
@@ -65,8 +66,10 @@ def _try_transforms() -> BaseException | None:
     reached: list[Any] = []
     settings = Settings("probe", NAMED_POLICIES["float32"], inspect=lambda *_: reached.append(1))
     probe.__name__ = Mark("probe", settings)
-    with ThreadPoolExecutor(1) as thread:  # It is in none of the caller's traces and meshes.
+    # A new thread is in none of the caller's traces and meshes. None starts as the process ends.
+    with contextlib.suppress(RuntimeError), ThreadPoolExecutor(1) as thread:
         return thread.submit(lower).exception()
+    return None
 
 
 class _ExactConstants:
