@@ -26,8 +26,8 @@ PRIVATE_NAMES = {
         DebugInfo.safe_result_paths DebugInfo.func_name DebugInfo.arg_names""",
     "distributed": "global_state.client",
     "interpreters.batching": "bdim_at_front fancy_primitive_batchers",
-    "interpreters.mlir": """_lowerings lower_per_platform ModuleContext.replace
-        ModuleContext.cached_primitive_lowerings ModuleContext.lowering_cache
+    "interpreters.mlir": """_lowerings lower_per_platform lower_with_sharding_in_types
+        ModuleContext.replace ModuleContext.cached_primitive_lowerings ModuleContext.lowering_cache
         LoweringParameters.for_export LoweringParameters.override_lowering_rules""",
     "interpreters.partial_eval": "const_fold_rules",
     "interpreters.pxla": """MeshComputation.compile MeshComputation._hlo MeshComputation._executable
@@ -418,6 +418,13 @@ def context_for(module: ir.Module, ctx: Any, parameters: Any) -> Any:
         lowering_parameters=parameters,
         platforms=ctx.platforms or ctx.module_context.platforms,
     )
+
+
+def keeping_unreduced(ctx: Any, result: ir.Value) -> ir.Value:
+    """JAX wants each op that gives a partial sum to end in a constraint that says so."""
+    (aval,) = ctx.avals_out
+    constrain = _private("interpreters.mlir").lower_with_sharding_in_types
+    return constrain(ctx, result, aval) if aval.sharding.spec.unreduced else result
 
 
 def give_tokens_a_sharding(ctx: Any) -> None:

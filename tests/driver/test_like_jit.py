@@ -61,6 +61,15 @@ def reduced_weights(jit):
 
 
 @use
+def an_unreduced_result_beside_bf16_arguments(jit):
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (AxisType.Explicit,))):
+        w = jax.device_put(jnp.ones((8, 2)), jax.P(reduced={"d"}))
+        x = jax.device_put(jnp.ones((4, 8), BF16), jax.P("d"))
+        partial = jit(jax.grad(lambda w, x: (x.astype("f4") @ w).sum()))(w, x)
+        return jax.sharding.reshard(partial, jax.P()), str(partial.sharding.spec)
+
+
+@use
 def size_of_a_module_with_closed_over_weights(jit):
     w = normal(512, 512)
     return len(jit(lambda x: x @ w).lower(w[:8]).as_text()) > 100_000

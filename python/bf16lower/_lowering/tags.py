@@ -122,4 +122,4 @@ def _lower(ctx: Any, value: ir.Value, *key: ir.Value, tag: Tag) -> list[ir.Value
 
     for words in key:
         identity(words, Tag("key", manual_axes=tag.manual_axes))
-    return [identity(value, tag)]
+    return [_compat.keeping_unreduced(ctx, identity(value, tag))]
