@@ -18,7 +18,7 @@ LAYERS = [
     [f"{PASSES}.sensitivity"],
     [f"{PASSES}.rewrites"],
     [f"{PASSES}.transforms"],
-    [f"{PASSES}.pipeline", f"{PASSES}.report", f"{PASSES}.verdicts", f"{PASSES}.judge"],
+    [f"{PASSES}.pipeline", f"{PASSES}.report", f"{PASSES}.judging"],
     ["bf16lower._compat", "bf16lower._warnings", "bf16lower._numerics"],
     ["bf16lower._lowering"],
     ["bf16lower._jitting"],

@@ -12,7 +12,7 @@ from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.memory import Liveness
 from bf16lower_passes.analysis.memory.summary import footprint
 from bf16lower_passes.analysis.program import Caller, Program
-from bf16lower_passes.analysis.result_kinds import rounds_anything
+from bf16lower_passes.analysis.results import rounds_anything
 from bf16lower_passes.decisions import Decision, Reason
 from bf16lower_passes.declarations import FitMemory, Pass
 from bf16lower_passes.footprint import Footprint

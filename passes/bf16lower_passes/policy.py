@@ -24,6 +24,8 @@ Given = TypeVar("Given")
 Kept = TypeVar("Kept")
 
 FORMAT = "bf16lower-policy"
+# After a matmul's identifier in `keep`: only the product of its operands' means stays in f32.
+MEAN_SUFFIX, _MEAN_VERSION = ":mean", 3
 MAX_FILE_BYTES = 16 * 2**20
 
 
@@ -189,6 +191,8 @@ class Policy:
         """Write this policy as versioned JSON."""
         fields = stored_fields(self)
         version = max(FIELDS[name].version for name in fields)
+        if any(entry.endswith(MEAN_SUFFIX) for entry in self.keep):
+            version = max(version, _MEAN_VERSION)
         document = {"format": FORMAT, "version": version, **fields}
         write_atomically(path, (json.dumps(document, indent=2) + "\n").encode())
 

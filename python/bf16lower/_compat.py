@@ -33,10 +33,13 @@ PRIVATE_NAMES = {
     "interpreters.pxla": """MeshComputation.compile MeshComputation._hlo MeshComputation._executable
         MeshComputation._device_list MeshComputation._platforms MeshComputation.compile_args
         MeshComputation._compiler_options_kvs MeshExecutable._unloaded_executable
-        MeshExecutable.create_cpp_call MeshExecutable.call UnloadedMeshExecutable.load""",
+        MeshExecutable.create_cpp_call MeshExecutable.call UnloadedMeshExecutable.load
+        MeshExecutable.unsafe_call MeshComputation.const_args MutationData""",
     "lib": "_jax.PjitFunction._cache_miss _jax.PjitFunction.__setstate__",
     "mesh": "get_concrete_mesh",
-    "pjit": "jit_p make_jit _resolve_and_lower _cpp_pjit._fun _cpp_pjit._jit_info",
+    "pjit": """jit_p make_jit _resolve_and_lower convert_to_metaty _cpp_pjit._fun
+        _cpp_pjit._jit_info""",
+    "sharding_impls": "UNSPECIFIED",
     "stages": """Traced._consts Lowered._lowering Compiled._executable Compiled._params
         CompiledCallParams.const_args""",
     "state.types": "WriteEffect",
@@ -193,6 +196,19 @@ def wrap_eager_calls(primitive: Any, wrapper: Callable[..., Any]) -> None:
     primitive.def_impl(run)
 
 
+def wrap_eager_jits(wrapper: Callable[..., Any]) -> None:
+    """Run each jit that an eager transform has made by `wrapper(jax_rule, *arrays, **params)`."""
+    primitive = _private("pjit").jit_p
+    primitive.def_impl(functools.partial(wrapper, primitive.impl))
+
+
+def lower_equation(arrays: Sequence[Any], params: dict[str, Any]) -> Any:
+    """The computation that JAX's rule runs for those."""
+    pjit, parameters = _private("pjit"), _private("interpreters.mlir").LoweringParameters()
+    usual = {"lowering_platforms": None, "lowering_parameters": parameters, "pgle_profiler": None}
+    return pjit._resolve_and_lower([*map(pjit.convert_to_metaty, arrays)], **params, **usual)
+
+
 def _copy_cache_methods(cached: Any, wrapper: Any) -> None:
     vars(wrapper).update({n: getattr(cached, n) for n in dir(cached) if n.startswith("cache_")})
 
@@ -229,17 +245,67 @@ def computation_of(lowered: Any) -> Any:
     return lowered._lowering
 
 
-def devices_of(lowered: Any) -> list[Any]:
-    return list(lowered._lowering._device_list or jax.local_devices()[:1])
+def devices_of(computation: Any) -> list[Any]:
+    return list(computation._device_list or jax.local_devices()[:1])
 
 
 def with_module(lowered: Any, module: ir.Module) -> Any:
     """A `jax.stages.Lowered` like `lowered`, for another module with the same signature."""
-    twin, computation = copy.copy(lowered), copy.copy(lowered._lowering)
-    vars(computation).pop("compile", None)
-    computation._hlo, computation._executable = module, None
-    twin._lowering = computation
+    twin = copy.copy(lowered)
+    twin._lowering = _twin(lowered._lowering, module)
     return twin
+
+
+def compile_twin(
+    computation: Any,
+    module: ir.Module,
+    results: Sequence[tuple[tuple[int, ...], str]],
+    options: dict[str, Any] | None,
+) -> tuple[Any, Callable[..., Any]]:
+    """The executable of a module with the arguments of a computation's, and other results; and
+    that as a function of flat inputs. It writes to no ref."""
+    twin, nothing, refs = (
+        _twin(computation, module),
+        (None,) * len(results),
+        computation.compile_args["mut"],
+    )
+    twin.compile_args = computation.compile_args | {
+        "global_out_avals": [
+            _private("core").ShapedArray(s, jax.numpy.dtype(t)) for s, t in results
+        ],
+        "out_shardings": (_private("sharding_impls").UNSPECIFIED,) * len(results),
+        "out_layouts": nothing,
+        "mut": refs and _private("interpreters.pxla").MutationData(refs.in_mut, nothing),
+        "pgle_profiler": None,
+    }
+    executable = twin.compile(options or None)
+    return executable, functools.partial(executable.unsafe_call, *twin.const_args)
+
+
+def _twin(computation: Any, module: ir.Module) -> Any:
+    twin = copy.copy(computation)
+    vars(twin).pop("compile", None)
+    twin._hlo, twin._executable = module, None
+    return twin
+
+
+def result_avals(computation: Any) -> Sequence[Any]:
+    """Of the function's flat results, and then of its refs' last values."""
+    return computation.compile_args["global_out_avals"]  # type: ignore[no-any-return]
+
+
+def which_results_are_refs(computation: Any) -> list[bool]:
+    refs = computation.compile_args["mut"]
+    return (
+        [at is not None for at in refs.out_mut]
+        if refs
+        else [False] * len(result_avals(computation))
+    )
+
+
+def token_count(computation: Any) -> int:
+    """How many come before those in its module's results."""
+    return len(computation.compile_args["ordered_effects"])
 
 
 def module_of(computation: Any) -> ir.Module:
@@ -333,6 +399,10 @@ def argument_names(jaxpr: Any, count: int) -> list[str]:
     """Of the last `count` inputs of a closed jaxpr."""
     names = jaxpr.jaxpr.debug_info.safe_arg_names(len(jaxpr.in_avals))
     return list(names[len(names) - count :])
+
+
+def is_derivative(jaxpr: Any) -> bool:
+    return jaxpr.jaxpr.debug_info.arg_names is None
 
 
 def function_name(jaxpr: Any) -> str:

@@ -39,7 +39,7 @@ def cached_gaussian_process():
     def kernel(a, b):
         return jnp.exp(-jnp.square(a - b.T))
 
-    y = jnp.sin(x * jnp.linspace(0.5, 2, 8)) + 0.03 * normal(256, 8)
+    y = jnp.sin(x * jnp.linspace(0.5, 2, 16)) + 0.03 * normal(256, 16)
     weights = jnp.linalg.solve(kernel(x, x) + 1e-3 * jnp.eye(256), y)
     return lambda x, weights, test: kernel(test, x) @ weights, (x, weights, test)
 

@@ -9,7 +9,7 @@ from jax.experimental import io_callback
 from jaxlib.mlir import ir
 
 from bf16lower import Policy, PrecisionWarning, precision_lower, to_bf16
-from bf16lower._check import checker, devices
+from bf16lower._check import checking, devices
 from bf16lower._check.effort import options_for_one_run
 from bf16lower._driver import route
 from bf16lower_passes.analysis.program import Program
@@ -89,11 +89,11 @@ def test_the_bits_and_the_donation_are_those_of_check_off(compiles):
 def test_later_calls_take_jaxs_fast_path(dtype, monkeypatch):
     lowered = precision_lower(lambda w, x: w - 1e-3 * (x.T @ x), ALL)
     calls = [(W.astype(dtype), X[:rows].astype(dtype)) for rows in (64, 48)]
-    for args in calls * 2:
+    for args in calls * 5:  # The check comes again at calls 2, 4 and 8.
         lowered(*args)
     misses = []
     monkeypatch.setattr(route.Route, "_call_uncached", lambda *_: misses.append(1))
-    for args in calls:
+    for args in calls * 2:
         lowered(*args)
     assert not misses and is_checked(lowered, *calls[0])
 
@@ -131,7 +131,7 @@ def test_it_is_skipped_where_f32_would_not_fit(monkeypatch, donated):
 
 
 def test_a_long_call_is_not_run_again(monkeypatch, compiles):
-    monkeypatch.setattr(checker, "LONGEST_CALL_SECONDS", 0)
+    monkeypatch.setattr(checking, "LONGEST_CALL_SECONDS", 0)
     lowered = precision_lower(lambda w, x: x @ w, ALL)
     compiles.clear()
     lowered(W, X)

@@ -15,7 +15,7 @@ from pathlib import Path
 from jaxlib.mlir import ir
 from opt_runner import ROOT, attempt, opt, the_error
 
-from bf16lower_passes.judge import Expected, Judge
+from bf16lower_passes.judging import Digest, Expected, Judge
 from bf16lower_passes.targets import ACCELERATORS, TARGETS
 from bf16lower_tools import compat
 from bf16lower_tools.checking.execution import execute
@@ -30,8 +30,8 @@ LEAST_NARROWED_SHARE = 0.95
 
 
 def relative_errors(before, after):
-    judge = Judge([Expected.plain("", array) for array in before])
-    return [verdict.error for verdict in judge.verdicts(after)]
+    judge = Judge([Expected.plain("", Digest.whole(array)) for array in before])
+    return [verdict.error for verdict in judge.verdicts(list(map(Digest.whole, after)))]
 
 
 def modules(corpus):

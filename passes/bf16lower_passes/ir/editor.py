@@ -50,7 +50,8 @@ class Editor(Graph):
         """Insert a copy of the body of `function`, applied to `inputs`, and return its results."""
         copy = function.clone(ir.InsertionPoint(function)).operation
         body = copy.regions[0].blocks[0]
-        for argument, value in zip(body.arguments, inputs, strict=True):
+        # As a list, so that a wrong count fails before the copy reads any of our values.
+        for argument, value in list(zip(body.arguments, inputs, strict=True)):
             argument.replace_all_uses_with(value.handle)
         for op in nested_ops(copy):
             op.location = place.location
@@ -244,6 +245,16 @@ class Editor(Graph):
         value = self.index_argument(handle, function, op)
         self.update_signature(function)
         return value
+
+    def set_results(self, function: Block, values: Sequence[Value]) -> None:
+        """Make a function return `values`."""
+        old = function.terminator
+        new = self.create(Place.before(old), "func.return", values, [])
+        self._forget(old)
+        old.op.erase()
+        new.next, function.terminator = None, new
+        self._reordered()
+        self.update_signature(function)
 
     def update_signature(self, function: Block) -> None:
         signature = ir.FunctionType.get(

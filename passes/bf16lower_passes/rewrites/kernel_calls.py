@@ -8,10 +8,10 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.formats import numpy_name
 from bf16lower_passes.ir.inlining import inline_calls, nested_ops
 from bf16lower_passes.ir.nodes import Place, Value
 
-_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64", "i1": "bool"}
 _Signature = tuple[tuple[tuple[int, ...], str], ...]
 _Key = tuple[Callable[..., Any], _Signature, tuple[Any, ...], str | None]
 
@@ -119,8 +119,9 @@ def _lower(kernel: Callable[..., Any], signature: _Signature, platform: str | No
 
     def spec(index: int, shape: tuple[int, ...], dtype: str) -> jax.ShapeDtypeStruct:
         sizes = ",".join(str(n) if n >= 0 else f"d{index}_{axis}" for axis, n in enumerate(shape))
-        name = _DTYPES.get(dtype) or dtype.replace("i", "int")
-        return jax.ShapeDtypeStruct(jax.export.symbolic_shape(sizes, scope=scope), name)
+        return jax.ShapeDtypeStruct(
+            jax.export.symbolic_shape(sizes, scope=scope), numpy_name(dtype)
+        )
 
     specs = [spec(index, *described) for index, described in enumerate(signature)]
     jitted = jax.jit(kernel, keep_unused=True)

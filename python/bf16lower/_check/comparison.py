@@ -1,21 +1,31 @@
 """The lowered function beside the original."""
 
+import functools
 import statistics
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from bf16lower import _compat
-from bf16lower._check.trials import Trial, Trials
-from bf16lower._lowering.fitting import counted_sizes
-from bf16lower_passes.analysis.result_kinds import rounds_anything
+from bf16lower._check.examiner import in_f32
+from bf16lower._check.sampling import Sampling
+from bf16lower._check.subject import copy_of
+from bf16lower._check.trials import Trials, names_in
+from bf16lower._lowering.fitting import counted_sizes, memory_analysis
+from bf16lower._lowering.records import quietly
+from bf16lower_passes.analysis.results import rounds_anything
 from bf16lower_passes.decisions import MULTIPLIED_IN_F32
+from bf16lower_passes.judging import Expected, Judge, Verdict
+from bf16lower_passes.pipeline import run_passes
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.targets import HARDWARE, detect_target
+from bf16lower_passes.transforms.reference import Reference
 
 _SHOWN_RESULTS = 12
+_MOST_COMPARED_ELEMENTS = 2**26  # More than that are sampled.
 _TIMING_SECONDS = 1.0
 _ROUNDS = range(3, 200)
 _EMULATED = (
@@ -102,28 +112,100 @@ class Comparison:
         return "\n".join(lines)
 
 
-def comparison_of(trials: Trials, own_results: Callable[[Any], Any]) -> Comparison:
-    """`own_results` picks what the user's function returned from all that a trial returns."""
-    original, lowered = trials.original(), trials.lowered()
-    before, after = (own_results(trial.run().returned) for trial in (original, lowered))
+class Run(NamedTuple):
+    """What one run gave."""
+
+    returned: Any
+    seconds: float
+
+
+class WholeTrials(Trials):
+    """For `compare` and `tune`, which time the real programs and show their whole results. So each
+    run takes copies of donated arguments, and gives refs their values back."""
+
+    def lowered(self) -> Callable[[], Run]:
+        return functools.partial(self._keyed(self.lowering), *self.leading)
+
+    def compiled(self, lowering: Any) -> Any:
+        if not self.silencing():
+            return lowering.compile()
+        module = run_passes(lowering.compiler_ir(), self.silencing()).module
+        return _compat.with_module(lowering, module).compile()
+
+    def original(self) -> Any:
+        with quietly():
+            return self.compiled(self.forms.plain.lower(*self.args, **self.kwargs))
+
+    def reference(self) -> Any:
+        if self.has_nested:
+            return self.under(spares_nested=True).reference()
+        module = in_f32(self, [Reference()], self.record.budget).module
+        return _compat.with_module(self.lowering, module).compile()
+
+    def run(self, compiled: Any, *leading: Any) -> Run:
+        refs = _compat.written_refs(self.jaxpr, self.inputs)
+        before = [ref[...] for ref in refs]
+        copies = {id(leaf): copy_of(leaf) for leaf in self.donated}
+        given: Any = self.forms.arguments.dynamic(self.args, self.kwargs)
+        if copies:
+            given = {n: jax.tree.map(lambda x: copies.get(id(x), x), t) for n, t in given.items()}
+        positional = [given.pop(number) for number in range(len(self.args)) if number in given]
+        jax.block_until_ready([self.leaves, copies])
+        start = time.perf_counter()
+        returned = compiled(*leading, *positional, **given)
+        jax.block_until_ready([returned, [ref[...] for ref in refs]])
+        seconds = time.perf_counter() - start
+        for ref, value in zip(refs, before, strict=True):
+            ref[...] = value
+        return Run(returned, seconds)
+
+    def errors_against(self, tree: Any) -> Callable[[Any], list[Verdict]]:
+        """Of the leaves of trees like this one: each array's own error, whatever it is for."""
+        leaves, names = jax.tree.leaves(tree), names_in(tree)
+        sampling = Sampling.of(leaves, self.devices, _MOST_COMPARED_ELEMENTS)
+        pairs = zip(sampling.shapes, sampling.digests(leaves), strict=True)
+        judge = Judge([Expected.plain(names[n][0], value, names[n][1]) for n, value in pairs])
+        return lambda other: judge.verdicts(sampling.digests(jax.tree.leaves(other)))
+
+    def _keyed(self, lowering: Any) -> Callable[..., Run]:
+        return functools.partial(self.run, self.compiled(lowering))
+
+
+def largest_error(verdicts: Sequence[Verdict]) -> float:
+    return max((verdict.error for verdict in verdicts), default=0.0)
+
+
+def comparison_of(trials: WholeTrials, own_results: Callable[[Any], Any]) -> Comparison:
+    """`own_results` picks what the user's function returned from all that a run returns."""
+    programs = trials.original(), trials.compiled(trials.lowering)
+    original = functools.partial(trials.run, programs[0])
+    lowered = functools.partial(trials.run, programs[1], *trials.leading)
+    before, after = (own_results(run().returned) for run in (original, lowered))
     errors = tuple(
         ResultError(each.path, each.error, each.new_nans, each.new_infinities)
-        for each in trials.measure_against(before).verdicts(jax.tree.leaves(after))
+        for each in trials.errors_against(before)(after)
     )
     against_f32: Any = None
     if trials.analyse(rounds_anything):
-        exact = trials.measure_against(own_results(trials.reference().run().returned))
-        against_f32 = tuple(exact.largest_error(jax.tree.leaves(x)) for x in (before, after))
-    policy = trials.forms.settings.policy
-    memory: Any = tuple(
-        sum(counted_sizes(t.compiled.memory_analysis())) for t in (original, lowered)
+        exact = own_results(trials.run(trials.reference(), *trials.leading).returned)
+        against_f32 = tuple(map(largest_error, map(trials.errors_against(exact), (before, after))))
+    seconds, memory = _race(trials, original, lowered), _memory(trials, programs)
+    return Comparison(
+        trials.settings.policy, errors, seconds, memory, against_f32, _is_emulated(trials)
     )
-    seconds = _race(original, lowered)
-    return Comparison(policy, errors, seconds, memory, against_f32, _is_emulated(trials))
+
+
+def _memory(trials: Trials, programs: Sequence[Any]) -> tuple[int, int]:
+    before, after = map(memory_analysis, programs)
+    if before is not None and after is not None:
+        return sum(counted_sizes(before)), sum(counted_sizes(after))
+    if (estimate := trials.record.report.memory) is None:
+        return 0, 0
+    return estimate.arguments_before + estimate.temporaries_before, estimate.total
 
 
 def _is_emulated(trials: Trials) -> bool:
-    device = _compat.devices_of(trials.lowering)[0]  # The report's target may be another.
+    device = _compat.devices_of(trials.computation)[0]  # The report's target may be another.
     hardware = HARDWARE[detect_target(device.platform, device)]
     has_dots = hardware.has_f16_dots if trials.uses_float16 else hardware.has_bf16_dots
     return any(
@@ -133,11 +215,14 @@ def _is_emulated(trials: Trials) -> bool:
     )
 
 
-def _race(original: Trial, lowered: Trial) -> tuple[float, float]:
+def _race(
+    trials: Trials, original: Callable[[], Run], lowered: Callable[[], Run]
+) -> tuple[float, float]:
     """The two take turns, so that a change in the machine's load falls on both."""
     rounds: list[tuple[float, float]] = []
     while len(rounds) < _ROUNDS.start or (
-        len(rounds) < _ROUNDS.stop and sum(map(sum, rounds)) < _TIMING_SECONDS
+        len(rounds) < _ROUNDS.stop
+        and not trials.devices.any(sum(map(sum, rounds)) > _TIMING_SECONDS)
     ):
-        rounds.append((original.run().seconds, lowered.run().seconds))
+        rounds.append((original().seconds, lowered().seconds))
     return statistics.median(r[0] for r in rounds), statistics.median(r[1] for r in rounds)

@@ -1,7 +1,8 @@
-"""Catch bf16 state that no rule can tell from a pure function, by how the function is called.
+"""Catch updates that are rounded away where no rule can see it, by how a function is called.
 
 `w * decay` reads like `logits * scale`. But only state comes back as the same argument call after
-call, and then changes by little.
+call, and then changes by little. And a function that returns gradients never sees their update,
+but it does see the weights stop moving.
 """
 
 import weakref
@@ -9,31 +10,49 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import ml_dtypes
+import numpy as np
 
-from bf16lower._check.trials import Run, Trials
+from bf16lower import _compat
+from bf16lower._check.sampling import Sampling
+from bf16lower._check.subject import Subject
+from bf16lower._check.trials import Trials
 from bf16lower._jitting.jit_options import signature_of
+from bf16lower._jitting.tagging import is_bf16
 from bf16lower._warnings import STAGE
+from bf16lower_passes.analysis.state.updates import updated_arguments
 from bf16lower_passes.decisions import Decision, Source
+from bf16lower_passes.judging import Digest, Expected, Judge
+from bf16lower_passes.judging.gaps import is_inexact
 
 STREAK = 32
 LARGEST_CHANGE = 1 / 16
 _MOST_CALLS = 3 * STREAK  # A pure function is not watched for ever.
+_SAMPLED_ELEMENTS = 2**16
+_MOST_WEIGHTS, _FEWEST_ELEMENTS = 8, 2**10
+# Of so many weights that should have moved, a stall leaves fewer than this share that did.
+_FEWEST_MOVES, _STALLED_SHARE = 30, 0.1
 
 
 class Suspect(NamedTuple):
-    """A bf16 argument that may be state."""
+    """An argument of 16 bits or fewer that may be state."""
 
     path: str
     source: Source | None  # Of the result that is computed from it.
 
 
+def updated_leaves(trials: Trials) -> dict[int, Suspect]:
+    """The narrow arguments that a result of their type is computed from, by their places."""
+    updated = trials.analyse(updated_arguments) if any(map(_is_narrow, trials.leaves)) else {}
+    return {n: Suspect(p, updated[p]) for n, p in enumerate(trials.paths) if p in updated}
+
+
 def suspects_of(trials: Trials) -> dict[int, Suspect]:
-    """The arguments that might be state, by their places among the leaves."""
-    if trials.forms.settings.state is not None:
+    """Those of them that the report says nothing of."""
+    if trials.settings.state is not None:
         return {}
     told = {each.path for each in trials.record.report.decisions if each.action != "kept"}
-    doubted = {path: at for path, at in trials.updated_arguments.items() if path not in told}
-    return {n: Suspect(p, doubted[p]) for n, p in enumerate(trials.paths) if p in doubted}
+    return {n: each for n, each in updated_leaves(trials).items() if each.path not in told}
 
 
 class Watch:
@@ -44,6 +63,7 @@ class Watch:
         self._streaks = dict.fromkeys(self._doubts, 0)
         self._sources: dict[int, int] = {}  # For each of those arguments, the result that it was.
         self._results: dict[int, tuple[int, weakref.ref[Any]]] = {}  # The last call's, by id.
+        self._olds: dict[int, Digest] = {}  # The last call's arguments, near the end of a streak.
         self._calls = 0
 
     @property
@@ -54,45 +74,42 @@ class Watch:
     def is_over(self) -> bool:
         return not self._doubts or self.has_given_up
 
-    def is_due(self, leaves: Sequence[Any]) -> bool:
-        """Note a call's arguments. Whether one has now come back often enough to be judged."""
+    def follow(self, trials: Trials) -> dict[int, Suspect]:
+        """Note a call's arguments. Once some have come back often enough, that ends the watch, and
+        gives those that are state."""
         self._calls += 1
         for number in self._doubts:
-            leaf = leaves[number]
+            leaf = trials.leaves[number]
             source, result = self._results.get(id(leaf), (-1, lambda: None))
             is_back = result() is leaf
             goes_on = is_back and self._sources.get(number, source) == source
             self._streaks[number] = self._streaks[number] + 1 if goes_on else int(is_back)
             self._sources[number] = source
-        return max(self._streaks.values()) >= STREAK
+        near = [number for number, streak in self._streaks.items() if streak >= STREAK - 1]
+        olds, self._olds = self._olds, _digests(trials, near)
+        if not (due := [n for n in near if self._streaks[n] >= STREAK]):
+            return {}
+        found = {n: self._doubts[n] for n in due if _is_near(self._olds[n], olds[n])}
+        self._doubts, self._olds = {}, {}
+        return found
 
     def note_results(self, returned: Any) -> None:
         leaves = enumerate(jax.tree.leaves(returned))
         self._results = {id(x): (n, weakref.ref(x)) for n, x in leaves if isinstance(x, jax.Array)}
 
-    def judge(self, trials: Trials, run: Run) -> dict[int, Suspect]:
-        """End the watch. Returns the arguments that are state, by their places among the leaves."""
-        results, found = jax.tree.leaves(run.returned), {}
-        for number, doubt in self._doubts.items():
-            old, new = trials.leaves[number], results[self._sources[number]]
-            is_back = self._streaks[number] >= STREAK and old.shape == new.shape
-            if is_back and trials.measure_against(old).largest_error([new]) < LARGEST_CHANGE:
-                found[number] = doubt
-        self._doubts = {}
-        return found
-
 
 def state_fault(trials: Trials, found: dict[int, Suspect]) -> tuple[Decision, tuple[int, ...]]:
-    """The warning about these arguments, and the `state=` that mends it."""
-    settings, first = trials.forms.settings, next(iter(found.values()))
-    more = f" (and {len(found) - 1} more)" if len(found) > 1 else ""
+    """The warning about these arguments, and the `state=` that mends it, if one does."""
+    (number, first), *others = found.items()
+    more, dtype = f" (and {len(others)} more)" if others else "", _dtype_name(trials.leaves[number])
     fault = (
-        f"{settings.name}'s bf16 argument {first.path}{more} keeps coming back with a small "
-        "change, so it is state, and rounding to nearest loses its updates"
+        f"{trials.settings.name}'s {dtype} argument {first.path}{more} keeps coming back with a "
+        "small change, so it is state, and rounding to nearest loses its updates"
     )
-    numbers = state_numbers(trials, list(found))
-    remedy = f"pass state={numbers} to precision_lower"
-    if settings.is_unedited:
+    can_round = all(is_bf16(trials.leaves[number]) for number in found)
+    numbers = state_numbers(trials, list(found)) if can_round else ()
+    remedy = f"pass state={numbers} to precision_lower" if can_round else "keep it in f32 or bf16"
+    if trials.settings.is_unedited and can_round:
         remedy = 'keep it in f32, or use Policy(check="repair")'
     place: dict[str, Any] = {"source": first.source, "path": first.path}
     return Decision(STAGE, "warning", "", fault, remedy, code="watched-state", **place), numbers
@@ -108,3 +125,73 @@ def state_numbers(trials: Trials, places: Sequence[int]) -> tuple[int, ...]:
     numbers = {name: number for number, name in enumerate(parameters)}
     found = (numbers.get(owners[place], owners[place]) for place in wanted)  # type: ignore[arg-type]
     return tuple(sorted({number for number in found if isinstance(number, int)}))
+
+
+class Stall:
+    """Follows the narrow weights whose gradients a function gives, from one check to the next."""
+
+    def __init__(self, subject: Subject) -> None:
+        leaves = subject.leaves
+        narrow = [n for n, x in enumerate(leaves) if _is_narrow(x) and x.size >= _FEWEST_ELEMENTS]
+        if narrow and not subject.is_differentiated:
+            pairs = zip(subject.kinds(), _compat.result_avals(subject.computation), strict=True)
+            shapes = {
+                a.shape for kind, a in pairs if kind.measure == "direction" and not kind.arguments
+            }
+            narrow = [number for number in narrow if leaves[number].shape in shapes]
+        self._numbers = sorted(narrow, key=lambda number: -leaves[number].size)[:_MOST_WEIGHTS]
+        self._olds: dict[int, Digest] = {}
+
+    def follow(self, subject: Subject) -> Decision | None:
+        """The warning, once."""
+        olds, self._olds = self._olds, _digests(subject, self._numbers)
+        moves = {n: _moves(old.sample, self._olds[n].sample) for n, old in olds.items()}
+        due, made = (sum(pair[side] for pair in moves.values()) for side in (0, 1))
+        if due < _FEWEST_MOVES or made > _STALLED_SHARE * due:
+            return None
+        number = max(moves, key=moves.__getitem__)
+        self._numbers, self._olds = [], {}
+        path = _compat.argument_names(subject.jaxpr, len(subject.leaves))[number]
+        fault = (
+            f"{subject.settings.name}'s {_dtype_name(subject.leaves[number])} weights"
+            f"{path and f', such as {path},'} have stopped moving, all but the smallest, since the "
+            "update that is made outside it is rounded away"
+        )
+        remedy = "decorate the whole step, with the optimizer's update, or keep the weights in f32"
+        return Decision(STAGE, "warning", "", fault, remedy, code="stalled-weights", path=path)
+
+
+def _moves(old: np.ndarray, new: np.ndarray) -> tuple[float, int]:
+    """How many of the larger weights should have moved, going by the smallest; and how many did."""
+    spacing = float(ml_dtypes.finfo(old.dtype).eps)
+    old, new = (np.nan_to_num(each.astype(np.float64).ravel()) for each in (old, new))
+    order, change = np.argsort(np.abs(old)), np.abs(new - old)
+    smallest, larger = order[: max(old.size // 100, 16)], order[old.size // 2 :]
+    drift = np.median(change[smallest])
+    chances = drift / np.maximum(spacing * np.abs(old[larger]), drift + 1e-300)
+    return float(chances.sum()), int(np.count_nonzero(change[larger]))
+
+
+def _digests(subject: Subject, numbers: Sequence[int]) -> dict[int, Digest]:
+    if not numbers:
+        return {}
+    leaves = [subject.leaves[number] for number in numbers]
+    sampling = Sampling(
+        dict(enumerate(x.shape for x in leaves)), _SAMPLED_ELEMENTS, subject.devices
+    )
+    return dict(zip(numbers, sampling.digests(leaves), strict=True))
+
+
+def _is_near(new: Digest, old: Digest) -> bool:
+    if new.shape != old.shape:
+        return False
+    return Judge([Expected.plain("", old)]).largest_error([new]) < LARGEST_CHANGE
+
+
+def _is_narrow(leaf: Any) -> bool:
+    dtype = None if isinstance(leaf, jax.Ref) else getattr(leaf, "dtype", None)
+    return isinstance(dtype, np.dtype) and is_inexact(dtype) and dtype.itemsize <= 2
+
+
+def _dtype_name(leaf: Any) -> str:
+    return "bf16" if is_bf16(leaf) else str(leaf.dtype)

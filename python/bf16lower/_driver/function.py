@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from bf16lower._check.comparison import Comparison, comparison_of
+from bf16lower._check.comparison import Comparison, WholeTrials, comparison_of
 from bf16lower._check.trials import Trials
 from bf16lower._driver import pickling
 from bf16lower._driver.router import Router
@@ -79,7 +79,7 @@ class LoweredFunction:
         """Run the check now, and return what `compare` does. No argument is consumed or changed."""
         key = self._counter.step if rounding_key is None else rounding_key
         trials, own_results = self._trials(args, kwargs, key)
-        self._route().checker.check_now(trials)
+        self._route().checker.check_now(Trials(trials.forms, trials.args, trials.kwargs, key))
         return comparison_of(trials.under(policy=self.policy), own_results)
 
     def clear_cache(self) -> None:
@@ -119,18 +119,20 @@ class LoweredFunction:
 
     def _trials(
         self, args: Args, kwargs: Kwargs, key: Any = 0, **changes: Any
-    ) -> tuple[Trials, Callable[[Any], Any]]:
+    ) -> tuple[WholeTrials, Callable[[Any], Any]]:
         """Of what a direct call would run, and what picks the user's results from one's."""
         route = self._route()
         boxed = route.box(args, kwargs)
         if not route.holds_nnx_object(args, kwargs):
             try:
-                return Trials(route.forms.under(**changes), args, kwargs, key), lambda each: each
+                return WholeTrials(
+                    route.forms.under(**changes), args, kwargs, key
+                ), lambda each: each
             except TypeError:  # Some leaves must be static, so `jax.jit` would not take these.
                 if not boxed.is_needed:
                     raise
         forms = route.boxed.forms.under(**changes)
-        return Trials(forms, boxed.args, boxed.kwargs, key), boxed.results
+        return WholeTrials(forms, boxed.args, boxed.kwargs, key), boxed.results
 
 
 class UneditedFunction(LoweredFunction):

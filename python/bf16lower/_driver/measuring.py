@@ -6,8 +6,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
-
 from bf16lower._driver.decorator import precision_lower
 from bf16lower._lowering import hooks
 from bf16lower._numerics.casts import check_callable
@@ -15,8 +13,7 @@ from bf16lower_passes.decisions import Decision, whereabouts
 from bf16lower_passes.policy import Policy, as_policy
 
 if TYPE_CHECKING:
-    from bf16lower._check.comparison import Comparison
-    from bf16lower._check.trials import Trials
+    from bf16lower._check.comparison import Comparison, WholeTrials
 
 _MOST_NAMED_OPS = 12
 
@@ -60,15 +57,16 @@ def tune(
     trials, own_results = _trials("tune", fun, args, policy)
     from tqdm.auto import tqdm
 
-    from bf16lower._check.search import KeepSearch
+    from bf16lower._check.blame.search import KeepSearch
+    from bf16lower._check.comparison import largest_error
 
-    original = own_results(trials.original().run().returned)
-    judge = trials.measure_against(original)
+    original = own_results(trials.run(trials.original()).returned)
+    errors_of = trials.errors_against(original)
 
     def error_of(run: Any, kept: int | None) -> float:
         lowered = own_results(run.returned)
         if metric is None:
-            error = judge.largest_error(jax.tree.leaves(lowered))
+            error = largest_error(errors_of(lowered))
         else:
             error = _one_number(metric(original, lowered))
         if kept is not None:
@@ -106,7 +104,7 @@ def _one_number(measured: Any) -> float:
 
 def _trials(
     caller: str, fun: Callable[..., Any], args: Sequence[Any], policy: Policy | str | None
-) -> tuple["Trials", Callable[[Any], Any]]:
+) -> tuple["WholeTrials", Callable[[Any], Any]]:
     """A decorator's policy and options are honoured."""
     check_callable(caller, fun)
     if args and isinstance(args[-1], Policy):

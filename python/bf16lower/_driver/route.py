@@ -60,25 +60,28 @@ class Route:
             if self.holds_nnx_object(args, kwargs):
                 boxed = self.box(args, kwargs)
                 return boxed.finish(self.boxed.call(step, boxed.args, boxed.kwargs))
-            checker.calls_left -= 1
             return self._call_uncached(step, args, kwargs)
         except BaseException:
             if key is None:
                 counter.give_back(step)
             raise
 
-    def _call_uncached(self, key: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _call_uncached(self, key: Any, args: Args, kwargs: Kwargs, is_counted: bool = False) -> Any:
         checker, (_, forms, shortcuts) = self.checker, self._refreshed()
         call = Trials(forms, args, kwargs, key)  # This traces and lowers a new signature.
         record, returned = call.record, MISSED
-        if checker.is_due(record):
+        if not is_counted:
+            checker.count(call)
+            if record.is_watched:
+                checker.watch(call)
+        if checker.is_due(call):
             with record.lock:  # Other threads wait here for the verdict.
-                if self.forms is forms and checker.is_due(record):
+                if self.forms is forms and checker.is_due(call):
                     returned = checker.checked_call(call)
             if returned is MISSED:  # One of them gave it, and may have repaired the function.
-                return self._call_uncached(key, args, kwargs)
+                return self._call_uncached(key, args, kwargs, is_counted=True)
         elif record.is_watched:
-            returned = checker.watched_call(call)
+            returned = call.make()
         else:  # Nothing is left to find out, so JAX may cache it.
             _put_first(
                 (call.jit.cached_calls, record.form is Form.KEYED, record.placement), shortcuts
@@ -86,7 +89,8 @@ class Route:
             returned = call.jit.jitted(*call.leading, *args, **kwargs)
         if record.is_watched:
             record.watch.note_results(returned)
-        if not record.mark.is_reached and FALLBACK not in record.mark.warned:
+        is_bypassed = not (record.mark.is_reached or record.is_replaced)
+        if is_bypassed and FALLBACK not in record.mark.warned:
             record.fall_back(HOOK_WAS_BYPASSED)
         return returned
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from bf16lower import _compat
+from bf16lower._check import transformed
 from bf16lower._check.checker import Checker
 from bf16lower._driver.route import Route
 from bf16lower._jitting.bodies import shared_by_function
@@ -45,6 +46,7 @@ class Router:
         call = functools.partial(_transformed, route, self._policy is not None and self._is_edited)
         if _compat.is_staging():  # The counter would be frozen into the trace.
             return call(key, args, kwargs)
+        transformed.install()
         return self._counter.count(call, key, args, kwargs)
 
     def route(self) -> Route:

@@ -62,5 +62,8 @@ class Body:
         mark.leaf_paths = paths_before_flattening(trees)
         with enclosing_policy(get_policy()):
             if self._form is Form.BARE:
-                return fun(*args, **kwargs)
-            return TaggedCall(fun, mark.settings, self._arguments, args, kwargs).results(key)
+                results = fun(*args, **kwargs)
+            else:
+                results = TaggedCall(fun, mark.settings, self._arguments, args, kwargs).results(key)
+        mark.result_count = len(jax.tree.leaves(results))
+        return results

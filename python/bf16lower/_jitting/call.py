@@ -1,5 +1,6 @@
 """From a call's arguments to the record of their signature."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +23,7 @@ class Call:
         self.leaves = forms.leaves(args, kwargs)
         form, traced = forms.trace(args, kwargs)
         # A call with effects comes here each time, so it is spared the lookup of JAX's lowering.
-        met, places = forms.records.setdefault(traced.jaxpr, {}), self._places()
+        met, places = forms.records.setdefault(traced.jaxpr, {}), places_of(self.leaves)
         if places not in met:
             met[places] = self._lower(Form.KEYED if forms.needs_key(traced) else form)
         self.record = met[places]
@@ -33,15 +34,9 @@ class Call:
         """What its jit takes before the user's arguments."""
         return self._leading(self.record.form, self.record.placement)
 
-    def make(self, args: Args | None = None, kwargs: Kwargs | None = None) -> Any:
-        """Make the call, or the same on copies of its arguments. The next one comes here again."""
-        args, kwargs = (self.args, self.kwargs) if args is None else (args, kwargs or {})
-        return _compat.call_uncached(self.jit.jitted, (*self.leading, *args), kwargs)
-
-    def _places(self) -> tuple[Any, ...]:
-        arrays = (None if isinstance(x, jax.core.Tracer) else x for x in self.leaves)
-        kinds = ((getattr(x, "sharding", None), getattr(x, "committed", None)) for x in arrays)
-        return _compat.context_mesh(), *kinds
+    def make(self) -> Any:
+        """Make the call. The next one comes here again."""
+        return _compat.call_uncached(self.jit.jitted, (*self.leading, *self.args), self.kwargs)
 
     def _leading(self, form: Form, placement: Placement) -> tuple[Any, ...]:
         if form is not Form.KEYED:
@@ -66,3 +61,10 @@ class Call:
         record = record_of(lowered, jit.mark)
         record.form, record.placement = form, placement
         return record
+
+
+def places_of(leaves: Sequence[Any]) -> tuple[Any, ...]:
+    """What tells apart the signatures that have one jaxpr."""
+    arrays = (None if isinstance(x, jax.core.Tracer) else x for x in leaves)
+    kinds = ((getattr(x, "sharding", None), getattr(x, "committed", None)) for x in arrays)
+    return _compat.context_mesh(), *kinds

@@ -17,7 +17,7 @@ from bf16lower._lowering.marks import without_op_names
 from bf16lower_passes.analysis.program import Caller, Program
 from bf16lower_passes.declarations import Pipeline
 from bf16lower_passes.ir.locations import KEEP_F32_SCOPE, NARROW_SCOPE, name_of
-from bf16lower_passes.policy import Policy
+from bf16lower_passes.policy import MEAN_SUFFIX, Policy
 
 _SERIAL = re.compile(r"bf16lower_op_(\d+)")
 
@@ -43,7 +43,7 @@ def _scopes_by_serial(entry: Entry, pipeline: Pipeline, caller: Caller) -> set[t
         int(serial): scope
         for scope, names in ((NARROW_SCOPE, pipeline.narrow), (KEEP_F32_SCOPE, pipeline.keep))
         for op, name in program.ids.items()
-        if name.rpartition(".")[2] in names
+        if name.rpartition(".")[2] in (each.removesuffix(MEAN_SUFFIX) for each in names)
         for serial in _SERIAL.findall(name_of(op.op.location))
     }
     return set(scopes.items())

@@ -64,12 +64,20 @@ def fitted(
 def compiled_sizes(computation: Any) -> tuple[int, int] | None:
     """For `Compiler.measure`. JAX keeps the executable, so the call does not compile it again."""
     try:
-        used = computation.compile().memory_analysis()
+        used = memory_analysis(computation.compile())
     except Exception as error:  # The call, if there is to be one, will meet it again.
         if "RESOURCE_EXHAUSTED" in str(error):  # A TPU's compiler refuses what does not fit.
             raise MemoryError from None
         return None
     return None if used is None else counted_sizes(used)
+
+
+def memory_analysis(compiled: Any) -> Any:
+    """None where the back end has none."""
+    try:
+        return compiled.memory_analysis()
+    except RuntimeError:  # As `NotImplementedError` is, and XLA's own.
+        return None
 
 
 def counted_sizes(used: Any) -> tuple[int, int]:

@@ -56,7 +56,7 @@ def without_rounding(policy: Policy) -> Policy:
 
 def without_op_names(keep: tuple[str, ...]) -> tuple[str, ...]:
     """The entries that are patterns over scopes, and not identifiers like "matmul#3"."""
-    return tuple(entry for entry in keep if not re.fullmatch(r"(matmul|conv)#\d+", entry))
+    return tuple(entry for entry in keep if not re.fullmatch(r"(matmul|conv)#\d+(:mean)?", entry))
 
 
 class Mark(str):
@@ -64,6 +64,7 @@ class Mark(str):
 
     settings: Settings
     is_reached = False  # Our lowering has met it on the way to a call.
+    result_count = 0  # Of the flat results in its latest trace.
     # For arguments that `nnx.jit` has flattened, in the latest trace: their shapes and true paths.
     leaf_paths: list[tuple[tuple[int, ...], str]]
     warned: set[str]  # The codes of the warnings that have been raised.

@@ -29,7 +29,11 @@ _records: weakref.WeakKeyDictionary[Any, Record] = weakref.WeakKeyDictionary()  
 
 def record_of(lowered: Any, mark: Mark) -> Record:
     """For the `jax.stages.Lowered` of a marked jit."""
-    record = _record_for(_compat.computation_of(lowered), mark)
+    return record_for(_compat.computation_of(lowered), mark)
+
+
+def record_for(computation: Any, mark: Mark) -> Record:
+    record = _new_or_known(computation, mark)
     if record.lowering_report is None:
         record.fall_back(HOOK_WAS_BYPASSED)
     return record
@@ -41,7 +45,7 @@ def module_for_saving(lowered: Any) -> ir.Module | None:
     return record and record.for_saving()
 
 
-def _record_for(computation: Any, mark: Mark) -> Record:
+def _new_or_known(computation: Any, mark: Mark) -> Record:
     return _records.get(computation) or _records.setdefault(
         computation, Record(mark, original=_compat.module_of(computation))
     )
@@ -62,14 +66,13 @@ def lower_outermost(jax_function: Callable[..., Any], **params: Any) -> Any:
             jaxpr,
             parameters,
         )
-    record = _record_for(computation, mark)
+    record = _new_or_known(computation, mark)
     if record.lowering_report is None:
         with record.lock:
             if record.lowering_report is None:
                 _rewrite(record, computation, jaxpr, parameters, nested_reports)
     if mark.settings.inspect is None:
-        is_derivative = jaxpr.jaxpr.debug_info.arg_names is None
-        record.publish(is_whole=not (is_derivative or mark.settings.is_unedited))
+        record.publish(is_whole=not (_compat.is_derivative(jaxpr) or mark.settings.is_unedited))
     return computation
 
 

@@ -93,7 +93,7 @@ def _why_unchecked(settings: Settings, rounds: bool) -> str:
         return "nothing is rounded to 16 bits"
     if settings.policy.check == "off":
         return 'the policy has check="off"'
-    return "that takes a call with real arrays, outside any jit or other transform"
+    return "that takes a call with real arrays, outside any other jit"
 
 
 def _passes(pipeline: Pipeline, settings: Settings) -> Sequence[Pass]:

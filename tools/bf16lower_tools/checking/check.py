@@ -6,12 +6,11 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis import program as analysis
-from bf16lower_passes.analysis.result_kinds import result_kinds
+from bf16lower_passes.analysis.results import result_kinds
 from bf16lower_passes.ir.inlining import copy_module
-from bf16lower_passes.judge import Expected, Judge
+from bf16lower_passes.judging import Digest, Expected, Judge, Verdict
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.transforms.reference import Reference
-from bf16lower_passes.verdicts import Verdict
 from bf16lower_tools.arguments import Request
 from bf16lower_tools.checking.execution import array_arguments, execute, host_devices
 from bf16lower_tools.checking.sample_inputs import load_inputs, random_inputs
@@ -58,10 +57,9 @@ def check(program: Program, outcome: Outcome, request: Request) -> tuple[str, li
     counted = (verdict for verdict in verdicts if verdict.path not in excused)
     worst = max(counted, key=lambda verdict: verdict.excess, default=None)
     if worst is not None and worst.is_wrong:
-        message = (
-            f"{worst.path} is off by {worst.error:.2e}, past the tolerance of "
-            f"{request.tolerance:g}; leave ops in f32 with keep=, or raise --tolerance."
-        )
+        fault = f"is off by {worst.error:.2e}, past the tolerance of {request.tolerance:g}"
+        fault = worst.fault if worst.error <= request.tolerance else fault
+        message = f"{worst.path} {fault}; leave ops in f32 with keep=, or raise --tolerance."
         findings.append(Diagnostic("error", message))
     return _table(after, verdicts, excused), findings
 
@@ -78,29 +76,32 @@ def _verdicts(
     indexed = analysis.Program(copy_module(module))
     name = signature.entry_point(module).name.value
     entry = next(each for each in indexed.entries if each.name == name)
-    described = list(zip(_result_names(module), result_kinds(indexed, entry), strict=True))
-    paths = (entry.argument_path(argument.arg_number) for argument in array_arguments(module))
-    by_path = dict(zip(paths, inputs, strict=True))
+    pairs = zip(result_kinds(indexed, entry), entry.results, strict=True)
+    kinds = [kind for kind, value in pairs if value.dtype]
+    numbers = (argument.arg_number for argument in array_arguments(module))
+    given = dict(zip(numbers, inputs, strict=True))
+    results = list(map(Digest.whole, after))
 
-    def judge_by(values: Arrays) -> Judge:
-        pairs = zip(described, values, strict=True)
+    def judge_by(values: Sequence[Digest]) -> Judge:
         expected = [
-            Expected(path, v, kind, by_path.get(kind.argument)) for (path, kind), v in pairs
+            Expected(path, v, k, tuple(given[a.number] for a in k.arguments), None, k.is_state)
+            for path, k, v in zip(_result_names(module), kinds, values, strict=True)
         ]
         return Judge(expected, tolerance, uses_float16=indexed.has_dtype({"f16"}))
 
-    def in_f32(perturb: bool) -> Arrays:
-        return execute(run_passes(module, [Reference(perturb)]).module, inputs, platforms)
+    def in_f32(perturb: bool) -> list[Digest]:
+        reference = run_passes(module, [Reference(perturb)]).module
+        return list(map(Digest.whole, execute(reference, inputs, platforms)))
 
-    judge = judge_by(before)
-    if judge.excess(after) > 1:
+    judge = judge_by(list(map(Digest.whole, before)))
+    if judge.excess(results) > 1:
         # The passes may have made a 16-bit program more exact, and so unlike the original.
         exact = judge_by(in_f32(perturb=False))
-        if exact.excess(after) > 1:
-            exact.ignore_chaos(in_f32(perturb=True), after)
-        judge = judge if exact.excess(after) > 1 else exact
-    verdicts = judge.verdicts(after)
-    return verdicts, {v.path for v in verdicts} - {v.path for v in judge.counted(after)}
+        if exact.excess(results) > 1:
+            exact.ignore_chaos(exact.verdicts(in_f32(perturb=True)), results)
+        judge = judge if exact.excess(results) > 1 else exact
+    verdicts = judge.verdicts(results)
+    return verdicts, {v.path for v in verdicts} - {v.path for v in judge.counted(results)}
 
 
 def _is_finite(array: np.ndarray) -> bool:

@@ -13,11 +13,18 @@ from bf16lower_passes.ir.op_table import HALF, Role
 from bf16lower_passes.rewrites.fold_transpose import absorb_transpose
 from bf16lower_passes.sensitivity import Sensitivity
 from bf16lower_passes.targets import HARDWARE
+from bf16lower_passes.transforms.autocast.centring import centre_operands, is_to_be_centred
 from bf16lower_passes.transforms.autocast.cost_model import reason_not_to_narrow
+from bf16lower_passes.transforms.autocast.heads import narrow_heads
 from bf16lower_passes.transforms.autocast.narrowing import narrow_operands
 
 SHORTEST_CONTRACTION = 8
 _TOO_SHORT = Reason("too-short", "its contraction is too short to gain")
+_FEW_OUTPUTS = Reason(
+    "few-outputs",
+    "it is the last matmul, and has too few outputs to gain",
+    "name it in Policy(narrow=...)",
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class _Verdict:
     action: Action
     reason: Reason
     needs_every_bit: bool = False
+    is_centred: bool = False
 
 
 def run(program: Program, options: Autocast) -> None:
@@ -32,7 +40,9 @@ def run(program: Program, options: Autocast) -> None:
     for node, verdict in verdicts.items():
         is_unset = verdict.needs_every_bit and not contraction.asks_for_precision(node)
         if is_unset and HARDWARE[options.target].rounds_f32_operands:
-            _use_every_bit(program, node, is_free=verdict.reason is _TOO_SHORT)
+            _use_every_bit(program, node, is_free=verdict.reason in (_TOO_SHORT, _FEW_OUTPUTS))
+        if verdict.is_centred:
+            centre_operands(program, node)
     narrowed = [
         absorb_transpose(program, node)
         for node, verdict in verdicts.items()
@@ -102,6 +112,9 @@ def _judge(program: Program, node: Node, options: Autocast, sensitivity: Sensiti
     if size.k < SHORTEST_CONTRACTION or not size.flops:
         # Memory bounds its speed, so full precision is free. An outer product is a multiply.
         return _Verdict("kept", _TOO_SHORT, needs_every_bit=size.k > 1)
+    if node in program.analysis(narrow_heads) and not sensitivity.narrow.covers(node):
+        return _Verdict("kept", _FEW_OUTPUTS, needs_every_bit=True)
+    is_centred = is_to_be_centred(program, node, options.keep)
     if options.matmul == "auto" and (
         text := reason_not_to_narrow(
             program, node, format, HARDWARE[options.target], options.convolution
@@ -109,4 +122,5 @@ def _judge(program: Program, node: Node, options: Autocast, sensitivity: Sensiti
     ):
         return _Verdict("kept", Reason("no-gain", text, 'Policy(matmul="all") narrows it anyway'))
     text = f"{options.compute} operands, with f32 accumulation"
-    return _Verdict("narrowed", Reason("narrowed", text))
+    text += ", and their means in f32" if is_centred else ""
+    return _Verdict("narrowed", Reason("narrowed", text), is_centred=is_centred)

@@ -6,19 +6,22 @@ from dataclasses import dataclass
 
 from jax.errors import JaxRuntimeError
 
-from bf16lower._check import blame
-from bf16lower._check.search import KeepSearch
+from bf16lower._check.blame.lines import first_non_finite, worst_line
+from bf16lower._check.blame.search import KeepSearch
+from bf16lower._check.checking import Judgment
+from bf16lower._check.subject import Subject
 from bf16lower._check.trials import Trials
-from bf16lower._check.watching import state_numbers
+from bf16lower._check.watching import state_numbers, updated_leaves
+from bf16lower._jitting.tagging import is_bf16
 from bf16lower._lowering.marks import without_rounding
 from bf16lower_passes.decisions import Decision, Source, whereabouts
-from bf16lower_passes.judge import Judge
-from bf16lower_passes.policy import Policy
-from bf16lower_passes.verdicts import Verdict
+from bf16lower_passes.judging import Judge, Verdict
+from bf16lower_passes.policy import MEAN_SUFFIX, Policy
 
 # A remedy that only just meets the tolerance would fail on the next batch.
 _MARGIN = 0.5
 _MOST_NAMED_OPS = 8
+_FEWEST_FLOPS_FOR_MEANS = 2**26  # A smaller matmul is as quick in f32.
 _OP_NAMES = {"dot_general": "matmul", "dot": "matmul", "select": "factorization"}
 
 
@@ -32,28 +35,46 @@ class Diagnosis:
     policy: Policy | None = None  # One under which the result is right.
 
 
-def diagnose(trials: Trials, judge: Judge, verdict: Verdict, may_search: bool) -> Diagnosis:
-    """A search runs the function some dozens of times. Without one, the remedy is not tried out."""
-    fault = f"{trials.forms.settings.name}'s {verdict.path} {verdict.fault}"
-    with contextlib.suppress(JaxRuntimeError):  # A search needs more memory than the check.
-        if may_search:
-            return _search(trials, judge, verdict, fault)
-    unrounded = without_rounding(trials.forms.settings.policy)
-    return Diagnosis(fault, f"run `tune` on a smaller input, or use {_shown(unrounded)}")
+def diagnose(
+    subject: Subject, judgment: Judgment, evidence: tuple[Subject, Judge] | None
+) -> Diagnosis:
+    """A search tries out the call in `evidence` some dozens of times. Without one, the remedy is
+    not tried out."""
+    verdict, unrounded = judgment.worst, without_rounding(subject.settings.policy)
+    assert verdict is not None
+    fault = f"{subject.settings.name}'s {verdict.path} {verdict.fault}"
+    if dtype := judgment.judge.too_coarse_dtype(judgment.results, verdict):
+        remedy = "compute and return it in f32, as by passing f32 arguments"
+        return Diagnosis(f"{fault}, since {dtype} cannot hold that", remedy)
+    remedy = f"call `.check` on a smaller input to find the op, or use {_shown(unrounded)}"
+    if evidence is not None:
+        call, judge = evidence
+        with contextlib.suppress(JaxRuntimeError):  # A search needs more memory than the check.
+            if not isinstance(call, Trials):  # Its ops have other numbers than `keep` knows.
+                if _is_right(call.under(policy=unrounded), judge):
+                    remedy = f"decorate the function that transforms it, or use {_shown(unrounded)}"
+                    return Diagnosis(fault, remedy, policy=unrounded)
+                return Diagnosis(
+                    fault, "decorate the function that transforms it, to find the line"
+                )
+            if judge is judgment.judge or not _is_right(call, judge):
+                return _search(call, judge, verdict, fault)
+    return Diagnosis(fault, remedy)
 
 
 def _search(trials: Trials, judge: Judge, verdict: Verdict, fault: str) -> Diagnosis:
-    start = trials.forms.settings.policy
+    start = trials.settings.policy
     unrounded = without_rounding(start)
     if trials.has_nested and _is_right(trials.under(spares_nested=True), judge):
         fault += ", from rounding in a decorated function inside it that has its own policy"
         return Diagnosis(fault, "call `.check` on that one, or give its policy to the outer one")
-    maker = blame.first_non_finite(trials, judge) if verdict.is_spoiled else None
+    maker = first_non_finite(trials, judge) if verdict.is_spoiled else None
     if maker is not None:
         fault += f", first from the {_describe(maker)}"
-    search = KeepSearch(trials, lambda run, _: judge.excess(run.results))
+    search = KeepSearch(trials, lambda results, _: judge.excess(results))
     policy = search.cheapest(_MARGIN) or search.cheapest(1)
     if policy is not None and search.culprit is not None:
+        policy = _with_means(trials, judge, policy, search.kept_by(policy))
         kind = "after rounding in" if maker else "mostly from rounding in"
         fault += f", {kind} the {_describe(search.culprit)}"
         is_long = len(policy.keep) - len(start.keep) > _MOST_NAMED_OPS
@@ -64,14 +85,14 @@ def _search(trials: Trials, judge: Judge, verdict: Verdict, fault: str) -> Diagn
             remedy = f"keep that in f32 with {_shown(policy)}"
         return Diagnosis(fault, remedy, search.culprit.source, policy)
     remedy = "cast that line's operands to f32, or pass f32 arguments"
-    updated = [n for n, path in enumerate(trials.paths) if path in trials.updated_arguments]
-    settings = trials.forms.settings
+    updated = [number for number in updated_leaves(trials) if is_bf16(trials.leaves[number])]
+    settings = trials.settings
     has_loop = trials.analyse(lambda program: any(node.is_carry for node in program.in_order()))
     if updated and has_loop and settings.state is None and not settings.is_unedited:
         numbers = state_numbers(trials, updated)
         if _is_right(trials.under(state=numbers), judge):
             remedy = f"pass state={numbers} to precision_lower"
-    line = blame.worst_line(trials, judge)
+    line = worst_line(trials, judge)
     if line is None:
         remedy = 'use the policy "float32", and report this as a bug in bf16lower'
         return Diagnosis(fault, remedy, maker.source if maker else None)
@@ -79,8 +100,17 @@ def _search(trials: Trials, judge: Judge, verdict: Verdict, fault: str) -> Diagn
     return Diagnosis(fault, remedy, line.source)
 
 
-def _is_right(trials: Trials, judge: Judge) -> bool:
-    return judge.excess(trials.lowered().run().results) <= 1
+def _with_means(trials: Trials, judge: Judge, policy: Policy, kept: list[Decision]) -> Policy:
+    """If it is enough, keep only the operands' means of the large matmuls in `kept`."""
+    large = {e.id for e in kept if e.op == "dot_general" and e.flops >= _FEWEST_FLOPS_FOR_MEANS}
+    keep = [entry + MEAN_SUFFIX if entry in large else entry for entry in policy.keep]
+    cheaper = dataclasses.replace(policy, keep=keep)
+    is_enough = large and judge.excess(trials.under(policy=cheaper).lowered()()) <= _MARGIN
+    return cheaper if is_enough else policy
+
+
+def _is_right(subject: Subject, judge: Judge) -> bool:
+    return judge.excess(subject.lowered()()) <= 1
 
 
 def _describe(decision: Decision) -> str:

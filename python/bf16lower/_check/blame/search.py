@@ -11,14 +11,15 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from typing import Any
 
-from bf16lower._check.trials import Run, Trials
+from bf16lower._check.trials import Trials
 from bf16lower_passes.decisions import Decision
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.transforms.gate_roundings import gate_for
 
 # Gives the error of a run, and is told how many ops were kept in it, if it was of a whole policy.
-ErrorOf = Callable[[Run, int | None], float]
+ErrorOf = Callable[[Any, int | None], float]
 
 # The switched program adds in another order, so a policy is checked as it will really run. If it
 # falls short, the search goes on to these shares of the tolerance.
@@ -35,7 +36,7 @@ class KeepSearch:
 
     def __init__(self, trials: Trials, error_of: ErrorOf) -> None:
         self._trials, self._error_of = trials, error_of
-        self._start = trials.forms.settings.policy
+        self._start = trials.settings.policy
         self._gates: dict[str, Decision] = {}
         self._costs = Counter[str]()  # Of keeping each op, in FLOPs and bytes sent.
         for decision in trials.record.report.decisions:
@@ -88,15 +89,15 @@ class KeepSearch:
     def _keeping(self, kept: Iterable[str]) -> Policy:
         return dataclasses.replace(self._start, keep=(*self._start.keep, *kept))
 
-    def _compile_and_run(self, rounded: set[str]) -> Run:
+    def _compile_and_run(self, rounded: set[str]) -> Any:
         policy = self._keeping(each for each in self._costs if each not in rounded)
         trials = self._trials if policy == self._start else self._trials.under(policy=policy)
-        return trials.lowered().run()
+        return trials.lowered()()
 
 
 class _Search:
     def __init__(
-        self, costs: dict[str, int], run: Callable[[set[str]], Run], judge: ErrorOf
+        self, costs: dict[str, int], run: Callable[[set[str]], Any], judge: ErrorOf
     ) -> None:
         self._costs, self._run, self._judge = costs, run, judge
         self._errors: dict[frozenset[str], float] = {}

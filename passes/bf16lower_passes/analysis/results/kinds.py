@@ -7,17 +7,27 @@ tokens without bound. So one limit cannot serve all, and dataflow tells which ap
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from bf16lower_passes.analysis.arithmetic import factors
 from bf16lower_passes.analysis.gradients import Gradients, named_backward_results
 from bf16lower_passes.analysis.program import Entry, Program
+from bf16lower_passes.analysis.results.uses import Holds, Uses
 from bf16lower_passes.analysis.state import State
 from bf16lower_passes.ir.locations import name_of
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import HALF, MOVEMENT, VIEWS, Role
 from bf16lower_passes.ir.walks import all_after, downstream, origin, other_input, results_of, walk
 
+_NONLINEAR = frozenset({Role.FUNCTION, Role.EXPONENTIAL, Role.PERIODIC, Role.EXTREME})
 _EXACT = MOVEMENT | {Role.CONSTANT, Role.ARGUMENT, Role.SELECT, Role.BUFFER, Role.COLLECTIVE_MOVE}
+
+
+class Argument(NamedTuple):
+    """One of an entry's."""
+
+    number: int
+    path: str
 
 
 @dataclass(frozen=True)
@@ -28,7 +38,10 @@ class ResultKind:
         measure: "distance" is the relative L2 error; "share", that of the elements which differ;
             "direction", the cosine of all such results together; "tally", the error against
             `scale`; and "none" looks only for new NaNs and infinities.
-        argument: the path of the argument that it updates. Then only the change is judged.
+        holds: what a forward float is, where that says more about its use.
+        arguments: the one that it updates; or if it `is_added`, those that it may be a change to.
+        is_state: it is bf16 state, which may be rounded stochastically.
+        is_linear: each element of it is linear in a gradient, unlike Adam's step.
         may_flip: a ranking or a threshold comes before it, so a few elements may be far off.
         scale: the largest value that a tally, such as an accuracy, can have.
         handles_overflow: it comes from a gradient that the program tests for infinities, as it
@@ -36,24 +49,43 @@ class ResultKind:
     """
 
     measure: Literal["distance", "share", "direction", "tally", "none"] = "distance"
-    argument: str = ""
+    holds: Holds = ""
+    arguments: tuple[Argument, ...] = ()
+    is_added: bool = False
+    is_state: bool = False
+    is_linear: bool = False
     may_flip: bool = False
     scale: float = 0
     handles_overflow: bool = False
 
 
 def result_kinds(program: Program, entry: Entry) -> list[ResultKind]:
-    """One for each result that is an array."""
-    flow = _Flow(program)
+    """One for each result. A token is not judged."""
+    flow, uses, arguments = _Flow(program), Uses(program), entry.body.arguments
     updated = {
-        piece.result: piece.name
+        piece.result: piece.argument
         for dtype in ("f32", "bf16", "f16")
         for state in [program.analysis(State, dtype, None)]
         for piece in (*state.near_misses, *state.widened, *state.pieces)
-        if piece.entry is entry
+        if piece.entry is entry and arguments[piece.argument].shape == piece.value.shape
     }
-    results = enumerate(entry.results)
-    return [flow.kind(value, updated.get(index, "")) for index, value in results if value.dtype]
+    state = {piece.value for piece in program.analysis(State, "bf16", None).pieces}
+    numbers = {value: number for number, value in enumerate(arguments)}
+    kinds = []
+    for index, value in enumerate(entry.results):
+        kind, bases = flow.kind(value, is_update=index in updated), []
+        if kind.measure == "distance":
+            bases = [numbers[each] for each in uses.added_to(value) if each in numbers]
+            kind = replace(kind, holds=uses.held_by(value), is_added=bool(bases))
+        given = bases or ([updated[index]] if index in updated else [])
+        named = tuple(Argument(number, entry.argument_path(number)) for number in given)
+        kinds.append(replace(kind, arguments=named, is_state=value in state))
+    # Beside other gradients, one of a single number is a leaf like them. Alone, it is a figure.
+    steps = [n for n, kind in enumerate(kinds) if kind.measure == "direction"]
+    if all(entry.results[n].size == 1 and flow.is_measured(entry.results[n]) for n in steps):
+        for number in (n for n in steps if not kinds[n].arguments):
+            kinds[number] = replace(kinds[number], measure="distance")
+    return kinds
 
 
 def rounds_anything(program: Program) -> bool:
@@ -79,8 +111,15 @@ class _Flow:
         affected = all_after(rounded)
         self._decisions = {n for n in nodes if _decides(n) and not affected.isdisjoint(n.data)}
         self._decided = all_after(_choices(self._decisions))
-        self._flipping = all_after(_choices(filter(self._is_sharp, self._decisions)))
+        self._sharp = set(filter(self._is_sharp, self._decisions))
+        self._flipping = all_after(_choices(self._sharp))
         self._gradients = all_after(_cotangents(program))
+        bends = [node.output for node in nodes if self._bends_a_gradient(node)]
+        self._bent = all_after(bends)
+        # Rounding takes a loop of training steps along another path, which is as good.
+        self._trained = all_after(v for v in self._bent if v.producer.is_carry and v.size > 1)
+        # A norm, as for clipping, scales all of a gradient's elements alike.
+        self._reshaped = downstream(bends, lambda node, _: node.output.size > 1) | self._trained
         # The noise of stochastic rounding adds up over a loop's trips, and has no direction.
         state = program.analysis(State, "bf16", None)
         self._wandering = all_after(value for value in state.path if value.producer.is_carry)
@@ -93,15 +132,25 @@ class _Flow:
             if node.output in self._decided and node.output not in self._smooth
         )
 
-    def kind(self, value: Value, argument: str) -> ResultKind:
+    def kind(self, value: Value, is_update: bool) -> ResultKind:
         handles_overflow = self._tests_gradients and value in self._gradients
-        return replace(self._kind(value, argument), handles_overflow=handles_overflow)
+        return replace(self._kind(value, is_update), handles_overflow=handles_overflow)
 
-    def _kind(self, value: Value, argument: str) -> ResultKind:
+    def is_measured(self, value: Value) -> bool:
+        """Whether it comes from gradients at the given weights, and not from training."""
+        return value not in self._trained and value not in self._wandering
+
+    def _kind(self, value: Value, is_update: bool) -> ResultKind:
+        if not value.dtype:
+            return ResultKind("none")
         is_discrete = value in self._decided and value not in self._smooth
         is_step = value in self._gradients or value in self._wandering
         if _is_inexact(value) and is_step and not is_discrete:
-            return ResultKind("direction", argument)
+            is_figure = value.size == 1 and value in self._bent and not is_update
+            if is_figure and self.is_measured(value):
+                return ResultKind()
+            is_linear = self.is_measured(value) and value not in self._reshaped
+            return ResultKind("direction", is_linear=is_linear)
         if value in self._generated or self._counts_trips(value):
             return ResultKind("none")
         if is_discrete and value in self._tallies and value.size == 1:
@@ -111,10 +160,16 @@ class _Flow:
             return ResultKind(may_flip=is_discrete or value in self._flipping)
         return ResultKind("share")
 
+    def _bends_a_gradient(self, node: Node) -> bool:
+        """Whether it is not linear in one, as a square or a root is not."""
+        if node.role in _NONLINEAR:
+            return not self._gradients.isdisjoint(node.data)
+        return bool(node.outputs and (pair := factors(node))) and self._gradients.issuperset(pair)
+
     def _is_sharp(self, decision: Node) -> bool:
         """A ReLU's sign test and a test for NaN flip too, but the result hardly moves."""
-        if decision.name != "compare":
-            return True
+        if decision.name != "compare":  # Other pivots give the same solution.
+            return decision.role is not Role.FACTORIZATION
         is_order = "NE" not in (way := str(decision.attribute("comparison_direction")))
         bounds = (abs(self._program.scalars.known.get(value, 1)) for value in decision.inputs)
         return is_order and "EQ" not in way and {0, math.inf}.isdisjoint(bounds)
@@ -129,14 +184,20 @@ class _Flow:
             for value in link.outputs
             if link.is_carry and not _is_inexact(value) and value in self._flipping
         ]
-        found = [value for value in carried if value in read]
+        found = [v for v in carried if v in read and self._chooses_from_itself(v.producer)]
         for entry in self._program.entries:  # Or the loop is unrolled.
             for result in entry.results:
                 if result in self._flipping and not _is_inexact(result):
                     made = walk([result], _integer_inputs)
-                    choices = [v for v in made if v.producer in self._decisions and v in read]
+                    choices = [v for v in made if v.producer in self._sharp and v in read]
                     found += choices if len(choices) > 1 else []
         return found
+
+    def _chooses_from_itself(self, carry: Node) -> bool:
+        """Whether a loop's next value is chosen by a ranking or a sample that reads its last."""
+        later = all_after(carry.outputs[1:2])
+        choosing = (node for node in self._sharp if not later.isdisjoint(node.data))
+        return carry.inputs[1] in all_after(_choices(choosing))
 
     def _counts_trips(self, value: Value) -> bool:
         """Whether it is an integer that a loop carries, whose trips rounding can change."""

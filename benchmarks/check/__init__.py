@@ -1,0 +1,1 @@
+"""What the check costs, and how near ordinary programs come to its limits."""

@@ -1,0 +1,111 @@
+"""Train ordinary programs with every matmul narrowed, and show how near each limit they come.
+
+Each is trained with f32 state and with bf16 state. Its predictions are checked as well as its step.
+"""
+
+import argparse
+import sys
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+import optax
+
+from benchmarks.check.programs import JOBS, Job
+from benchmarks.harness import tables
+from bf16lower import Policy, PrecisionWarning, precision_lower, to_bf16
+from bf16lower._check.checking import Checking
+from bf16lower_passes.report.summary import Totals
+
+LIMITS = ("distance", "variation", "neighbours", "nats", "change", "direction", "size", "leaf")
+LEAST_NARROWED = 0.9
+
+
+def train(job: Job, in_bf16: bool, steps: int, period: int) -> tuple[float, float, float]:
+    """The first loss, the last, and the share of the step's FLOPs that are 16-bit."""
+
+    def gradients(params: Any, batch: Any) -> Any:
+        loss, found = jax.value_and_grad(job.loss)(params, batch)
+        return found, {"loss": loss, "gradient norm": optax.tree.norm(found)}
+
+    def update(state: Any, found: Any) -> Any:
+        updates, moments = job.optimizer.update(found, state[1], state[0])
+        new = optax.apply_updates(state[0], updates), moments
+        return jax.tree.map(lambda x, old: x.astype(old.dtype), new, state)
+
+    def step(state: Any, batch: Any) -> Any:
+        found, metrics = gradients(state[0], batch)
+        return update(state, found), metrics
+
+    policy, rng = Policy(matmul="all", check_every=period), np.random.default_rng(1)
+    params = jax.tree.map(jax.numpy.array, job.params)
+    state = params, job.optimizer.init(params)
+    state = to_bf16(state) if in_bf16 else state
+    lowered = precision_lower(step, policy, donate_argnums=0)
+    lowered_gradients, lowered_update = precision_lower(gradients, policy), precision_lower(update)
+    predict = precision_lower(job.predict, Policy(matmul="all", check_every=1))
+    losses = []
+    for number in range(steps):
+        batch = job.batch(rng)
+        if number % period == 0:
+            predict(state[0], batch)
+        if job.returns_gradients:
+            found, metrics = lowered_gradients(state[0], batch)
+            state = lowered_update(state, found)
+        else:
+            state, metrics = lowered(state, batch)
+        losses.append(float(metrics["loss"]))
+    used = (lowered_gradients, state[0]) if job.returns_gradients else (lowered, state)
+    report = used[0].report(used[1], batch)
+    assert report.check.startswith("checked"), report.check
+    return losses[0], float(np.mean(losses[-10:])), Totals.of(report.decisions).narrowed_share
+
+
+def measured(job: Job, *settings: Any) -> tuple[tuple[float, ...], dict[str, float], list[str]]:
+    """What `train` gives; the worst error of each kind, as a share of its limit; the warnings."""
+    worst, judgment_of = defaultdict[str, float](float), Checking.judgment
+
+    def noted(checking: Checking) -> Any:
+        judgment = judgment_of(checking)
+        for verdict in judgment.judge.counted(judgment.results):
+            for each in verdict.findings:
+                worst[each.name] = max(worst[each.name], each.excess)
+        return judgment
+
+    with (
+        mock.patch.object(Checking, "judgment", noted),
+        warnings.catch_warnings(record=True, action="always", category=PrecisionWarning) as said,
+    ):
+        figures = train(job, *settings)
+    return figures, worst, [str(e.message) for e in said if e.category is PrecisionWarning]
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", metavar="job", help=f"of {', '.join(JOBS)}")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--check-every", type=int, default=10)
+    options = parser.parse_args(arguments)
+    sys.path.append(str(Path(__file__).parents[2] / "examples"))
+    rows, failed = [["program", "state", "loss", "narrowed", *LIMITS]], []
+    for name in options.jobs or JOBS:
+        job = JOBS[name](np.random.default_rng(0))
+        for state in ("f32", "bf16"):
+            figures, worst, said = measured(
+                job, state == "bf16", options.steps, options.check_every
+            )
+            first, last, narrowed = figures
+            shares = (f"{worst[limit]:.0%}" if limit in worst else "" for limit in LIMITS)
+            tables.add(rows, name, state, f"{first:.2g} to {last:.2g}", f"{narrowed:.0%}", *shares)
+            failed += [f"{name} with {state} state warns: {message}" for message in said]
+            failed += [f"{name} is {LEAST_NARROWED:.0%} narrowed"] * (narrowed < LEAST_NARROWED)
+    tables.show(rows)
+    return tables.exit_status(failed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,87 @@
+"""What a forward result is, as far as dataflow tells. That says which of its errors matter."""
+
+from typing import Literal
+
+from bf16lower_passes.analysis.arithmetic import Arithmetic
+from bf16lower_passes.analysis.exponentials import softmax_inputs
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir.nodes import Node, Value
+from bf16lower_passes.ir.op_table import ELEMENTWISE, MOVEMENT, SUMS_OF_TWO, VIEWS, Role
+from bf16lower_passes.ir.walks import downstream, origin, repeats, walk, with_roles
+
+# "logits" go to a softmax. "copies" are arguments or constants, moved or cast.
+Holds = Literal["", "logits", "log-probabilities", "probabilities", "copies"]
+
+_COPIES = MOVEMENT | {Role.CAST, Role.SELECT}
+_MAPS = ELEMENTWISE | VIEWS | {Role.LINK}
+_MOST_BASES = 4
+
+
+class Uses:
+    """Of one program's values."""
+
+    def __init__(self, program: Program) -> None:
+        self._uniform, scales = program.scalars.uniform, program.analysis(Arithmetic).only_scales
+        nodes = program.in_order()
+        powers = [node.output for node in nodes if node.name == "exponential"]
+        terms = downstream(powers, scales)
+        totals = {n.output for n in program.with_role(Role.SUM) if n.inputs[0] in terms}
+        totals = downstream(totals, lambda n, v: n.name == "abs" or scales(n, v))
+        logs = [node.output for node in nodes if node.name == "log" and node.inputs[0] in totals]
+        self._logs = downstream(logs, _keeps_nats)
+        self._logits = softmax_inputs(program)
+        shares = [
+            node.output
+            for node in nodes
+            if node.name == "logistic"
+            or (node.name == "divide" and (node.inputs[1] in totals or node.inputs[1] in terms))
+            or (node.name == "exponential" and node.inputs[0] in self._logs)
+        ]
+        self._probabilities = downstream(shares, with_roles(_COPIES))
+        computed = (v for n in nodes if n.role not in _COPIES and n.inputs for v in n.outputs)
+        self._computed = downstream(computed, lambda *_: True)
+
+    def held_by(self, value: Value) -> Holds:
+        if value not in self._computed:
+            return "copies"
+        if value in self._probabilities:
+            return "probabilities"
+        if value in self._logs:
+            return "log-probabilities"
+        return "logits" if origin(value, VIEWS) in self._logits else ""
+
+    def added_to(self, value: Value) -> list[Value]:
+        """The arguments that `value` is, plus an array. Not so in `x + (y - x) * rate`: an average
+        that has settled changes by noise alone."""
+        reached = walk([value], _summands)
+        terms = [each for each in reached if not _summands(each)]
+        bases = [each for each in terms if each.producer.role is Role.ARGUMENT]
+        others = [each for each in terms if each not in self._uniform]
+        if len(others) < 2:
+            return []
+        mixed = set(walk((v for t in others for v in _elementwise(t)), _elementwise))
+        return [each for each in bases if each.shape == value.shape and each not in mixed][
+            :_MOST_BASES
+        ]
+
+
+def _summands(value: Value) -> list[Value]:
+    node = value.producer
+    if node.is_carry:  # If each trip adds to it, it is its first value plus those terms.
+        return node.data if node.outputs[1] in walk(node.inputs[1:], _plain_summands) else []
+    return node.data if node.role is Role.LINK else _plain_summands(value)
+
+
+def _plain_summands(value: Value) -> list[Value]:
+    node = value.producer
+    is_copy = node.role is Role.CAST or node.name == "sdy.sharding_constraint"
+    return node.data if is_copy or node.name in SUMS_OF_TWO else []
+
+
+def _keeps_nats(node: Node, _: Value) -> bool:
+    return node.role in _COPIES or node.name in (*SUMS_OF_TWO, "negate")
+
+
+def _elementwise(value: Value) -> list[Value]:
+    node = value.producer
+    return node.data if node.role in _MAPS and not repeats(node) else []

@@ -1,0 +1,92 @@
+"""Errors that are small beside a forward result, and large beside what it is used for.
+
+Each limit is a multiple of the tolerance. docs/check.md gives the ordinary errors beside them.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from bf16lower_passes.judging.gaps import Gaps, count, squares
+from bf16lower_passes.judging.verdicts import Finding, percent, ratio
+
+_VARIATION, _NEIGHBOURS, _CHANGE, _NATS = 2, 4, 2, 5
+_LARGE_LEVEL = 8  # As a multiple of the variation.
+_SHORTEST_AXIS = 8
+_F32_NOISE = 3e-5  # What varies or changes by a smaller share is constant, as far as f32 can tell.
+_LIKELY_NATS = 20  # What is further than this from the likeliest outcome does not happen.
+
+
+def findings_by_use(gaps: Gaps, tolerance: float) -> Iterator[Finding]:
+    kind = gaps.expected.kind
+    if not gaps.norm or kind.holds == "copies":
+        return
+    nats = _error_in_nats(gaps) if kind.holds in ("logits", "log-probabilities") else math.inf
+    if nats < math.inf:
+        factor = math.exp(min(nats, 99))
+        fault = f"is {nats:.2g} nats off, which is a factor of {factor:.3g} in its probabilities"
+        yield Finding(nats / (_NATS * tolerance), "nats", fault)
+    # An untrained classifier's answers are all alike, and their differences mean nothing.
+    if kind.holds != "probabilities" and nats > tolerance:
+        yield from _variations(gaps, tolerance)
+    if kind.is_added:
+        yield from _changes(gaps, tolerance)
+
+
+def _error_in_nats(gaps: Gaps) -> float:
+    is_logits = gaps.expected.kind.holds == "logits"
+    # A log-probability may have either sign, as a loss has.
+    scores = np.where(gaps.counts, gaps.exact if is_logits else -np.abs(gaps.exact), -np.inf)
+    is_likely = gaps.counts & (scores >= scores.max(-1, keepdims=True) - _LIKELY_NATS)
+    gap = np.where(is_likely, gaps.gap, 0)
+    if is_logits:  # A softmax takes no notice of a shift.
+        gap -= is_likely * gap.sum(-1, keepdims=True) / is_likely.sum(-1, keepdims=True).clip(1)
+    return float(np.abs(gap).sum()) / max(count(is_likely), 1)
+
+
+def _variations(gaps: Gaps, tolerance: float) -> Iterator[Finding]:
+    shape, exact = gaps.expected.value.shape, gaps.exact
+    for axis, length in enumerate(shape):
+        if length < _SHORTEST_AXIS:
+            continue
+        counted = gaps.counts.sum(axis, keepdims=True, dtype=exact.dtype).clip(1)
+        variation = _norm(gaps.counts * (exact - exact.sum(axis, keepdims=True) / counted))
+        if not _F32_NOISE < variation / gaps.norm < 1 / _LARGE_LEVEL:
+            continue
+        gap, parts = gaps.gap, _parts(len(shape), axis)
+        lost = _norm(gaps.counts * (gap - gap.sum(axis, keepdims=True) / counted)) / variation
+        level = f"beside a level that is {gaps.norm / variation:,.0f} times their size"
+        fault = f"is close to f32's, but the differences between {parts} are {percent(lost)} off"
+        yield Finding(lost / (_VARIATION * tolerance), "variation", f"{fault}, {level}")
+        step = 1 if exact.shape[axis] == length else 2  # A sample holds pairs.
+        firsts, seconds = (
+            (*[slice(None)] * axis, slice(start, stop, step))
+            for start, stop in ((0, -1), (1, None))
+        )
+        both = gaps.counts[firsts] & gaps.counts[seconds]
+        true, wrong = (_norm(both * (each[seconds] - each[firsts])) for each in (exact, gap))
+        if true > _F32_NOISE * gaps.norm:
+            fault = f"the differences between neighbours among {parts} are {percent(wrong / true)}"
+            excess = wrong / true / (_NEIGHBOURS * tolerance)
+            yield Finding(excess, "neighbours", f"is close to f32's, but {fault} off")
+
+
+def _changes(gaps: Gaps, tolerance: float) -> Iterator[Finding]:
+    for argument, old in zip(gaps.expected.kind.arguments, gaps.expected.olds, strict=False):
+        if (change := _norm(gaps.change_from(old))) > _F32_NOISE * gaps.norm:
+            lost = ratio(_norm(gaps.gap), change)
+            fault = (
+                f"is {argument.path} plus a change of {percent(change / gaps.norm)}, and that "
+                f"change is {percent(lost)} off"
+            )
+            yield Finding(lost / (_CHANGE * tolerance), "change", fault)
+
+
+def _parts(rank: int, axis: int) -> str:
+    names = {(1, 0): "its elements", (2, 0): "its rows", (2, 1): "its columns"}
+    return names.get((rank, axis), f"its entries along axis {axis}")
+
+
+def _norm(array: np.ndarray) -> float:
+    return math.sqrt(squares(array))

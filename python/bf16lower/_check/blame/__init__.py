@@ -1,0 +1,1 @@
+"""Once a result is wrong: what is to blame, and what mends it."""

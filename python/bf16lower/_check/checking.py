@@ -1,0 +1,136 @@
+"""One checked call: the reference runs, the call is made, and its results are judged."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from bf16lower._check.examiner import Examiner, Postponed, Unjudged, did_not_run
+from bf16lower._check.schedule import Course
+from bf16lower._check.subject import Subject
+from bf16lower_passes.judging import Digest, Judge, Verdict
+
+# f32 may take three times as long, and the check is to add about a minute at most.
+LONGEST_CALL_SECONDS = 20.0
+NOT_MADE = object()
+NOTHING_TO_JUDGE = "none of its results can be judged, as generated tokens cannot"
+
+
+@dataclass(frozen=True)
+class Judgment:
+    """`worst` is None if nothing was judged. `seconds` leaves out compiling, and the call."""
+
+    judge: Judge
+    results: list[Digest]
+    worst: Verdict | None
+    seconds: float
+
+
+class Checking:
+    """If the verdict may undo the call, that is only rehearsed, and is left to be made.
+
+    Attributes:
+        returned: what the call gave, once it is made.
+    """
+
+    def __init__(self, subject: Subject, course: Course, is_asked: bool = False) -> None:
+        self.subject, self._course, self.is_asked = subject, course, is_asked
+        self.returned: Any = NOT_MADE
+        self._spare: Subject | None = subject  # With arguments that the call leaves as they were.
+
+    def make(self) -> Any:
+        """Make the call and time it, unless that is done."""
+        if self.returned is NOT_MADE:
+            self.subject.computation.compile()
+            jax.block_until_ready(self.subject.leaves)
+            start = time.perf_counter()
+            self.returned = jax.block_until_ready(self.subject.make())
+            self._course.seconds = min(self._course.seconds, time.perf_counter() - start)
+        return self.returned
+
+    def judgment(self) -> Judgment:
+        """Raises `Unjudged`, or what the call itself raises."""
+        subject, record = self.subject, self.subject.record
+        with _as_unjudged():
+            examiner = record.examiner = record.examiner or Examiner(subject)
+        if not examiner.has_work:
+            raise Unjudged(NOTHING_TO_JUDGE)
+        is_strict = subject.settings.policy.check != "warn"
+        leaves_traces = bool(subject.donated or subject.jaxpr.effects)
+        rehearses = self.is_asked or subject.has_refs or (is_strict and leaves_traces)
+        if not self.is_asked and self._may_be_long(examiner, rehearses and is_strict):
+            self._spare = None if rehearses else subject.spared()
+            self.make()
+            if self._is_long() or self._spare is None:
+                raise Postponed(self._why_not_now())
+        elif not rehearses:
+            self._spare = subject.spared()
+        with _as_unjudged():
+            examiner.prepare(self._spare or subject)
+            start = time.perf_counter()
+            judge = examiner.judge(self._spare or subject, self._course.sizes)
+            seconds = time.perf_counter() - start
+            rehearsal = subject.lowered() if rehearses else None
+        if rehearsal is None:
+            self.make()
+        if not (record.rounds or self.is_asked):
+            raise Unjudged("it is not lowered")  # XLA has refused our module.
+        with _as_unjudged():
+            start = time.perf_counter()
+            flat = jax.tree.leaves(self.returned)
+            results = rehearsal() if rehearsal else subject.sampling.digests(flat)
+            worst = judge.worst(results)
+            seconds += time.perf_counter() - start
+        if worst is not None and worst.is_wrong:
+            self._ignore_chaos(judge, results)
+            worst = judge.worst(results)
+        return Judgment(judge, results, worst, seconds)
+
+    def evidence(self, judge: Judge) -> tuple[Subject, Judge] | None:
+        """A call that can still be tried out, and its judge. If this one has consumed its
+        arguments, its results stand in for them."""
+        if self._spare is not None:
+            return self._spare, judge
+        if (following := self.subject.following(self.returned)) is None:
+            return None
+        its_judge = self.subject.record.examiner.judge(following, self._course.sizes)
+        its_judge.ignored = judge.ignored
+        return following, its_judge
+
+    def _ignore_chaos(self, judge: Judge, results: list[Digest]) -> None:
+        with contextlib.suppress(Exception):  # Then the result stays wrong.
+            if found := self.evidence(judge):
+                subject, its_judge = found
+                noise = its_judge.verdicts(self.subject.record.examiner.perturbed(subject))
+                judge.ignore_chaos(noise, results)
+
+    def _may_be_long(self, examiner: Examiner, trusts_a_guess: bool) -> bool:
+        """Then the call is made first, to time it."""
+        seconds, is_guess = examiner.estimate
+        is_doubtful = seconds > LONGEST_CALL_SECONDS or (is_guess and not trusts_a_guess)
+        is_timed = self._course.seconds < math.inf
+        is_long = self._course.seconds > LONGEST_CALL_SECONDS if is_timed else is_doubtful
+        return self.subject.devices.any(is_long)
+
+    def _is_long(self) -> bool:
+        return self.subject.devices.any(self._course.seconds > LONGEST_CALL_SECONDS)
+
+    def _why_not_now(self) -> str:
+        if self._course.seconds > LONGEST_CALL_SECONDS:
+            return f"one call takes more than {LONGEST_CALL_SECONDS:.0f} s"
+        return "it might have taken long, so it was timed, and a later call will be checked"
+
+
+@contextlib.contextmanager
+def _as_unjudged() -> Iterator[None]:
+    """The caller is to have a result, whatever becomes of the check."""
+    try:
+        yield
+    except Unjudged:
+        raise
+    except Exception as error:
+        raise Unjudged(did_not_run(error)) from None

@@ -1,0 +1,96 @@
+"""Take only what the judge needs of a program's results, while they are still on the device."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxlib.mlir import ir
+
+from bf16lower import _compat
+from bf16lower._check.devices import Devices
+from bf16lower._lowering.entry import main_of
+from bf16lower_kernels import sampling
+from bf16lower_passes.formats import numpy_name
+from bf16lower_passes.judging import Digest
+
+MOST_ELEMENTS = 2**21  # Of all results together.
+_FEWEST_ELEMENTS = 2**10  # Of each.
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """Which of a program's results are judged, and how much of each.
+
+    Attributes:
+        shapes: by the results' numbers. Tokens and PRNG keys are left out.
+        most: the elements to take of one. A result that has no more is taken whole.
+    """
+
+    shapes: Mapping[int, tuple[int, ...]]
+    most: int
+    devices: Devices
+
+    @classmethod
+    def of(cls, results: Sequence[Any], devices: Devices, total: int = MOST_ELEMENTS) -> "Sampling":
+        """For arrays, or their types. What the small ones leave of `total` goes to the others."""
+        shapes = {n: tuple(x.shape) for n, x in enumerate(results) if _is_numeric(x)}
+        sizes, most = sorted(map(math.prod, shapes.values()), reverse=True), total
+        while sizes and sizes[-1] <= (most := total // len(sizes)):
+            total -= sizes.pop()
+        return cls(shapes, max(most, _FEWEST_ELEMENTS) if sizes else 2**62, devices)
+
+    def digests(self, results: Sequence[Any]) -> list[Digest]:
+        """Of the flat results that a call has returned."""
+        parts: list[Any] = []
+        for number, shape in self.shapes.items():
+            is_cut = math.prod(shape) > self.most
+            parts += _digest_on_device(results[number], self.most) if is_cut else [results[number]]
+        return self.read(parts)[0]
+
+    def read(self, parts: Sequence[Any]) -> tuple[list[Digest], list[np.ndarray]]:
+        """From what `SampleResults` returns: the results' digests, and the arguments' samples."""
+        arrays, digests = iter(self.devices.on_host(parts)), []
+        for shape in self.shapes.values():
+            sample = next(arrays)
+            nans, infinities = next(arrays).tolist() if math.prod(shape) > self.most else (0, 0)
+            digests.append(Digest(sample, shape, (nans, infinities)))
+        return digests, list(arrays)
+
+
+class Probe:
+    """A compiled `module`, which `SampleResults` has made from one like `computation`'s."""
+
+    def __init__(
+        self, computation: Any, module: ir.Module, options: dict[str, Any] | None = None
+    ) -> None:
+        kinds = (kind for kind in main_of(module).type.results if hasattr(kind, "shape"))
+        types = [(tuple(kind.shape), numpy_name(str(kind.element_type))) for kind in kinds]
+        self.executable, self._run = _compat.compile_twin(computation, module, types, options)
+
+    def __call__(self, inputs: Sequence[Any]) -> list[jax.Array]:
+        with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+            return jax.block_until_ready(self._run(*inputs))  # type: ignore[no-any-return]
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(getattr(value, "dtype", None), np.dtype) and value.dtype.itemsize > 0
+
+
+def _digest_on_device(array: Any, most: int) -> list[jax.Array]:
+    with jax.set_mesh(None), jax.debug_nans(False), jax.debug_infs(False):
+        if isinstance(sharding := getattr(array, "sharding", None), jax.NamedSharding):
+            # With explicit axes, JAX would ask how each sample is to be sharded.
+            kinds = (jax.sharding.AxisType.Auto,) * len(sharding.mesh.axis_names)
+            sharding = jax.NamedSharding(sharding.mesh.update(axis_types=kinds), sharding.spec)
+        elif sharding is not None:
+            sharding = sharding.with_memory_kind("device")
+        with jax.transfer_guard("allow"):
+            return jax.block_until_ready(_digest(jax.device_put(array, sharding), most))  # type: ignore[no-any-return]
+
+
+@jax.jit(static_argnums=1)
+def _digest(array: jax.Array, most: int) -> list[jax.Array]:
+    return [sampling.sample(array, most), sampling.count_non_finite(array)]
