@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pydoc_data.topics import topics
@@ -17,6 +18,7 @@ from benchmarks.models import transformer
 from benchmarks.models.transformer import Params
 
 Rng = np.random.Generator
+ADAMW = optax.adamw(3e-3)
 xent = optax.softmax_cross_entropy_with_integer_labels
 
 
@@ -28,7 +30,7 @@ class Job:
     batch: Callable[[Rng], Any]
     loss: Callable[..., Any]
     predict: Callable[..., Any]
-    optimizer: optax.GradientTransformation = optax.adamw(3e-3)
+    optimizer: optax.GradientTransformation = ADAMW
     returns_gradients: bool = False  # The optimizer is outside the decorated function.
 
 
@@ -38,7 +40,7 @@ def linear(rng: Rng, *shape: int, scale: float = 1) -> Params:
 
 
 def stack(rng: Rng, *widths: int) -> Params:
-    return [linear(rng, *pair) for pair in zip(widths, widths[1:], strict=False)]
+    return [linear(rng, *pair) for pair in itertools.pairwise(widths)]
 
 
 def dense(layer: Params, x: jax.Array) -> jax.Array:
@@ -77,7 +79,7 @@ def windows(rng: Rng, text: np.ndarray, rows: int, length: int) -> np.ndarray:
     return text[rng.integers(len(text) - length, size=(rows, 1)) + np.arange(length + 1)]
 
 
-def language_model(rng: Rng, optimizer: Any = Job.optimizer) -> Job:
+def language_model(rng: Rng, optimizer: Any = ADAMW) -> Job:
     def predict(params: Params, batch: jax.Array) -> Any:
         logits = transformer.logits(params, batch[:, :-1])
         return logits, jax.nn.log_softmax(logits), xent(logits, batch[:, 1:])
@@ -196,7 +198,7 @@ def mixture_of_experts(rng: Rng) -> Job:
         return {"router": linear(rng, 64, 8), "up": up, "down": down}
 
     params = {"in": linear(rng, 64, 64), "blocks": [block(), block()], "head": linear(rng, 64, 10)}
-    return _classifier(params, logits, 128, Job.optimizer)
+    return _classifier(params, logits, 128, ADAMW)
 
 
 def vae(rng: Rng) -> Job:

@@ -43,6 +43,9 @@ class Judge:
         self._lenience = max(tolerance, Policy().tolerance)
         self._earlier = earlier or {}
         self._trains = any(each.kind.measure == "direction" for each in expected)
+        metrics = (e.value.sample for e in expected if e.kind.measure == "distance")
+        largest = max((float(abs(x.item())) for x in metrics if x.size == 1), default=0.0)
+        self._usual_metric = min(1.0, largest)
         self.sizes = dict(self._earlier)  # The largest norm that each has had, if it may shrink.
         self.ignored: set[str] = set()
         self._ever_spoiled: set[str] = set()  # Those in which f32 even makes NaNs by chance.
@@ -150,10 +153,21 @@ class Judge:
         elif kind.measure == "distance":
             if gaps.size == 1 or self._trains:
                 scale = max(scale, self._floor(number, gaps.norm))
+            if gaps.size == 1 and self._trains:
+                scale = self._scale_of_a_metric(number, scale, kind.may_flip)
             fault += f", whose size is {gaps.norm:.2g}" if gaps.size == 1 else ""
             smooth = ratio(math.sqrt(squares(gaps.smooth_gap)), scale)
             yield Finding(smooth / self._tolerance, "distance", fault)
             yield from findings_by_use(gaps, self._lenience)
+
+    def _scale_of_a_metric(self, number: int, scale: float, may_flip: bool) -> float:
+        """A training step's may be a mean of terms of either sign, like a policy's loss. That is
+        zero by design, and one sampled action moves it."""
+        if may_flip:
+            return _FLIPS_PER_TOLERANCE * max(
+                scale, _EARLIER_SHARE * self._usual_metric, self.sizes[number]
+            )
+        return max(scale, _EARLIER_SHARE * self._usual_metric)
 
     def _floor(self, number: int, norm: float) -> float:
         self.sizes[number] = max(norm, earlier := self._earlier.get(number, 0))

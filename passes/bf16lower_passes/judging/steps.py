@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bf16lower_passes.analysis.results import ResultKind
 from bf16lower_passes.judging.gaps import Gaps, inner, squares
 from bf16lower_passes.judging.verdicts import Finding, percent, ratio
 
 _LEAST_COSINE = 0.5
-# These two are multiples of the tolerance.
-_SIZE, _LEAF = 5, 4
+# These are multiples of the tolerance. Each ReLU that rounding switches adds to a leaf's error.
+_SIZE, _LEAF, _LEAF_AFTER_FLIPS = 5, 2, 6
 _FAR_WORSE = 20  # As a multiple of an ordinary leaf's error.
 _ZERO_LEAF = 0.1  # Of an ordinary leaf's elements. Some gradients are truly zero.
 _FEWEST_ELEMENTS = 16  # A few sums may all cancel by chance.
@@ -28,16 +29,13 @@ class Step:
     true: float
     gap: float
     alignment: float  # Of the gap with the true step.
-    is_linear: bool
-    is_update: bool
+    kind: ResultKind
 
     @classmethod
     def of(cls, gaps: Gaps) -> "Step":
         kind, olds = gaps.expected.kind, gaps.expected.olds
         true, gap = gaps.change_from(olds[0]) if olds else gaps.exact, gaps.step_gap
-        return cls(
-            true.size, squares(true), squares(gap), inner(gap, true), kind.is_linear, bool(olds)
-        )
+        return cls(true.size, squares(true), squares(gap), inner(gap, true), kind)
 
 
 def findings_of_steps(
@@ -53,13 +51,17 @@ def findings_of_steps(
     got = max(2 * along - true + sum(step.gap for step in steps.values()), 0)
     worst = max(steps, key=lambda number: steps[number].gap)
     cosine = along / math.sqrt(got) / math.sqrt(true) if got and true else float(got == true)
-    verb = "is updated in another direction" if steps[worst].is_update else "points another way"
+    verb = (
+        "is updated in another direction" if steps[worst].kind.arguments else "points another way"
+    )
     fault = f"{verb} than in f32 (their cosine is {cosine:.2f})"
     yield worst, Finding((1 - cosine) / (1 - _LEAST_COSINE), "direction", fault)
     if got and true:
         # Noise alone adds to the length, or takes from the projection, and does not do both.
         size = float(np.median([1, math.sqrt(got / true), along / true]))
-        subject = "is updated by" if steps[worst].is_update else "points the right way, but has"
+        subject = (
+            "is updated by" if steps[worst].kind.arguments else "points the right way, but has"
+        )
         fault = f"{subject} {size:.2g} times the size that f32 gives"
         excess = (ratio(max(size, 1), min(max(size, 0), 1)) - 1) / (_SIZE * tolerance)
         yield worst, Finding(excess, "size", fault)
@@ -69,22 +71,17 @@ def findings_of_steps(
 def _leaves(
     steps: Mapping[int, Step], floors: Mapping[int, float], tolerance: float
 ) -> Iterator[tuple[int, Finding]]:
-    leaves = {n: s for n, s in steps.items() if s.is_linear and s.size >= _FEWEST_ELEMENTS}
+    leaves = {n: s for n, s in steps.items() if s.kind.is_linear and s.size >= _FEWEST_ELEMENTS}
     moving = [step.true / step.size for step in leaves.values() if step.true]
     if len(moving) < 2:
         return
     least = _ZERO_LEAF**2 * float(np.quantile(moving, 0.75, method="higher"))
-    errors = {
-        n: math.sqrt(step.gap / max(step.true, floors[n] ** 2, least * step.size))
-        for n, step in leaves.items()
-    }
     own = [math.sqrt(step.gap / step.true) for step in leaves.values() if step.true]
     ordinary = float(np.quantile(own, 0.25, method="lower"))
-    number = max(errors, key=errors.__getitem__)
-    error = math.sqrt(ratio(leaves[number].gap, leaves[number].true))
-    what = "has an update that is" if leaves[number].is_update else "is a gradient that is"
-    fault = f"{what} {percent(error)} off, where others are {percent(ordinary)} off"
-    yield (
-        number,
-        Finding(errors[number] / max(_LEAF * tolerance, _FAR_WORSE * ordinary), "leaf", fault),
-    )
+    for number, step in leaves.items():
+        error = math.sqrt(step.gap / max(step.true, floors[number] ** 2, least * step.size))
+        allowed = (_LEAF_AFTER_FLIPS if step.kind.may_flip else _LEAF) * tolerance
+        what = "has an update that is" if step.kind.arguments else "is a gradient that is"
+        off = percent(math.sqrt(ratio(step.gap, step.true)))
+        fault = f"{what} {off} off, where others are {percent(ordinary)} off"
+        yield number, Finding(error / max(allowed, _FAR_WORSE * ordinary), "leaf", fault)

@@ -42,7 +42,8 @@ class ResultKind:
         arguments: the one that it updates; or if it `is_added`, those that it may be a change to.
         is_state: it is bf16 state, which may be rounded stochastically.
         is_linear: each element of it is linear in a gradient, unlike Adam's step.
-        may_flip: a ranking or a threshold comes before it, so a few elements may be far off.
+        may_flip: a ranking or a threshold comes before it, so a few elements may be far off. For
+            a gradient, a ReLU counts as one.
         scale: the largest value that a tally, such as an accuracy, can have.
         handles_overflow: it comes from a gradient that the program tests for infinities, as it
             does to find a float16 loss scale.
@@ -119,7 +120,9 @@ class _Flow:
         # Rounding takes a loop of training steps along another path, which is as good.
         self._trained = all_after(v for v in self._bent if v.producer.is_carry and v.size > 1)
         # A norm, as for clipping, scales all of a gradient's elements alike.
-        self._reshaped = downstream(bends, lambda node, _: node.output.size > 1) | self._trained
+        bent_arrays = (value for value in bends if value.size > 1)
+        self._reshaped = downstream(bent_arrays, lambda node, _: node.output.size > 1)
+        self._kinked = all_after(value for value in _choices(self._decisions) if value.size > 1)
         # The noise of stochastic rounding adds up over a loop's trips, and has no direction.
         state = program.analysis(State, "bf16", None)
         self._wandering = all_after(value for value in state.path if value.producer.is_carry)
@@ -148,9 +151,9 @@ class _Flow:
         if _is_inexact(value) and is_step and not is_discrete:
             is_figure = value.size == 1 and value in self._bent and not is_update
             if is_figure and self.is_measured(value):
-                return ResultKind()
+                return ResultKind(may_flip=value in self._flipping and value in self._kinked)
             is_linear = self.is_measured(value) and value not in self._reshaped
-            return ResultKind("direction", is_linear=is_linear)
+            return ResultKind("direction", is_linear=is_linear, may_flip=value in self._kinked)
         if value in self._generated or self._counts_trips(value):
             return ResultKind("none")
         if is_discrete and value in self._tallies and value.size == 1:
