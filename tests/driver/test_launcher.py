@@ -114,7 +114,7 @@ def test_a_job_that_is_killed_has_said_what_it_gained_and_left_its_report(tmp_pa
     forward, head, mapped = re.findall(r"^bf16lower: (.*)", done.stderr, re.M)
     assert forward == "forward: matmul FLOPs narrowed 100%; checked against f32."
     assert head == "head: unchanged; checked against f32: it was wrong, and is repaired."
-    assert "narrowed 100%; not checked" in mapped
+    assert "narrowed 100%; checked against f32" in mapped
     saved = json.loads((tmp_path / "all.json").read_text())
     assert [one["name"] for one in saved] == ["sin", "forward", "forward", "head", "<lambda>"]
 

@@ -156,7 +156,7 @@ def test_the_check_consumes_the_arguments_that_jit_would(fun):
 
 
 def test_every_signature_stays_on_the_fast_path(monkeypatch):
-    step = precision_lower(lambda w: w + 1e-3)
+    step = precision_lower(lambda w: w + 1e-3, Policy(check_every=1000))
     calls = [X, X.astype(BF16), jax.device_put(X.astype(BF16), ROWS), X[:3].astype(BF16)]
     for _ in range(2):
         for w in calls * 2:
@@ -217,13 +217,16 @@ mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
 rows = jax.NamedSharding(mesh, jax.P("d"))
 x = jax.make_array_from_process_local_data(rows, np.ones((32, 64), "f4"))
 step = precision_lower(lambda x: (x.T @ x).sum(), Policy(matmul="all"))
-step(x)
+for _ in range(4):
+    step(x)
 if number:
     jax.clear_caches()
-print("said", step(x), step.report(x).check[:11])
+print("said", step(x), step.report(x).check[:11], end=" ")
+print([step(x) for _ in range(3)][-1], step.report(x).check[:11])
 """
 
 
 def test_a_process_that_has_lost_its_records_does_not_check_alone():
     said = said_by_two_processes(FORGETFUL, devices=1)
-    assert said == [" 262144.0 checked aga\n", " 262144.0 not checked\n"]
+    at_call_8 = " 262144.0 checked aga\n"
+    assert said == [f" 262144.0 checked aga{at_call_8}", f" 262144.0 not checked{at_call_8}"]

@@ -14,6 +14,7 @@ from bf16lower_passes.judging.verdicts import Finding, percent, ratio
 _VARIATION, _NEIGHBOURS, _CHANGE, _NATS = 2, 4, 2, 5
 _LARGE_LEVEL = 8  # As a multiple of the variation.
 _SHORTEST_AXIS = 8
+_NEARLY_CERTAIN = 0.9
 _F32_NOISE = 3e-5  # What varies or changes by a smaller share is constant, as far as f32 can tell.
 _LIKELY_NATS = 20  # What is further than this from the likeliest outcome does not happen.
 
@@ -27,8 +28,10 @@ def findings_by_use(gaps: Gaps, tolerance: float) -> Iterator[Finding]:
         factor = math.exp(min(nats, 99))
         fault = f"is {nats:.2g} nats off, which is a factor of {factor:.3g} in its probabilities"
         yield Finding(nats / (_NATS * tolerance), "nats", fault)
-    # An untrained classifier's answers are all alike, and their differences mean nothing.
-    if kind.holds != "probabilities" and nats > tolerance:
+    # An untrained classifier's answers are all alike, and their differences mean nothing. Scores
+    # that are all nearly certain are there to be ranked.
+    is_guess = kind.holds == "probabilities" and gaps.exact.mean() < _NEARLY_CERTAIN
+    if not is_guess and nats > tolerance:
         yield from _variations(gaps, tolerance)
     if kind.is_added:
         yield from _changes(gaps, tolerance)

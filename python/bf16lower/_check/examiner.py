@@ -79,7 +79,7 @@ class Examiner:
         for (path, family), value, kind in zip(self._names, digests, self.kinds, strict=True):
             given = tuple(olds[each.number] for each in kind.arguments if each.number in olds)
             is_state = kind.is_state or any(each.path in rounded for each in kind.arguments)
-            is_stochastic = is_state or rounding == "stochastic"
+            is_stochastic = is_state or rounding == "stochastic" or bool(subject.settings.state)
             expected.append(Expected(path, value, kind, given, family, is_stochastic))
         return Judge(expected, subject.settings.policy.tolerance, self._uses_float16, earlier)
 

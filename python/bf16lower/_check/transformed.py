@@ -68,7 +68,8 @@ def _run(jax_rule: Callable[..., Any], *leaves: Any, **params: Any) -> Any:
 
 def _may_check(settings: Settings) -> bool:
     is_inside = settings.is_nested or hooks.enclosing_policy.value is not None
-    return settings.policy.check != "off" and settings.inspect is None and not is_inside
+    is_wanted = settings.policy.check != "off" and settings.inspect is None and not is_inside
+    return is_wanted and not hooks.fault_under_transforms()
 
 
 class TransformedCall(Subject):

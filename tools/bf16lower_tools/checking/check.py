@@ -44,8 +44,9 @@ def check(program: Program, outcome: Outcome, request: Request) -> tuple[str, li
     with explained("the rewritten module does not run", "report this as a bug in bf16lower"):
         after = execute(outcome.module, inputs, platforms)
 
+    is_stochastic = any(each.action == "rounded" for each in outcome.decisions)
     verdicts, excused = _verdicts(
-        program.module, given, platforms, before, after, request.tolerance
+        program.module, given, platforms, before, after, request.tolerance, is_stochastic
     )
     findings = []
     if not all(map(_is_finite, before)):
@@ -71,6 +72,7 @@ def _verdicts(
     before: Arrays,
     after: Arrays,
     tolerance: float,
+    is_stochastic: bool,
 ) -> tuple[list[Verdict], set[str]]:
     """As the decorator's check gives them, and the paths of those that it would not count."""
     indexed = analysis.Program(copy_module(module))
@@ -84,7 +86,7 @@ def _verdicts(
 
     def judge_by(values: Sequence[Digest]) -> Judge:
         expected = [
-            Expected(path, v, k, tuple(given[a.number] for a in k.arguments), None, k.is_state)
+            Expected(path, v, k, tuple(given[a.number] for a in k.arguments), None, is_stochastic)
             for path, k, v in zip(_result_names(module), kinds, values, strict=True)
         ]
         return Judge(expected, tolerance, uses_float16=indexed.has_dtype({"f16"}))

@@ -17,7 +17,15 @@ from bf16lower_passes.analysis.state import State
 from bf16lower_passes.ir.locations import name_of
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import HALF, MOVEMENT, VIEWS, Role
-from bf16lower_passes.ir.walks import all_after, downstream, origin, other_input, results_of, walk
+from bf16lower_passes.ir.walks import (
+    all_after,
+    carries_errors,
+    downstream,
+    origin,
+    other_input,
+    results_of,
+    walk,
+)
 
 _NONLINEAR = frozenset({Role.FUNCTION, Role.EXPONENTIAL, Role.PERIODIC, Role.EXTREME})
 _EXACT = MOVEMENT | {Role.CONSTANT, Role.ARGUMENT, Role.SELECT, Role.BUFFER, Role.COLLECTIVE_MOVE}
@@ -122,7 +130,9 @@ class _Flow:
         # A norm, as for clipping, scales all of a gradient's elements alike.
         bent_arrays = (value for value in bends if value.size > 1)
         self._reshaped = downstream(bent_arrays, lambda node, _: node.output.size > 1)
-        self._kinked = all_after(value for value in _choices(self._decisions) if value.size > 1)
+        activations = downstream(results_of(program.with_role(Role.CONTRACTION)), carries_errors)
+        kinks = (node for node in self._decisions if not activations.isdisjoint(node.data))
+        self._kinked = all_after(_choices(kinks))
         # The noise of stochastic rounding adds up over a loop's trips, and has no direction.
         state = program.analysis(State, "bf16", None)
         self._wandering = all_after(value for value in state.path if value.producer.is_carry)

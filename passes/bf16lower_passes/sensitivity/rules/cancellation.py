@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from bf16lower_passes.analysis.arithmetic import Term
 from bf16lower_passes.analysis.cancellation import Cancellations
+from bf16lower_passes.analysis.products import determinants, explained_squares, makes_entries
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import (
@@ -78,9 +79,14 @@ def subtracted_means(facts: Facts) -> Iterator[Node]:
 
 
 _CANCELS = "is one side of a difference that cancels"
+_PRODUCTS = "is in a difference of products that cancels"
 RULES = [
     Rule("cancellation", _CANCELS, Need.WIDE_INPUTS, differences_of_squares),
     Rule("cancellation", _CANCELS, Need.EXACT_OPERANDS, products_in_them),
+    Rule(
+        "products", _PRODUCTS, Need.EXACT_INPUTS, lambda f: determinants(f.program), makes_entries
+    ),
+    Rule("products", _PRODUCTS, Need.EXACT_OPERANDS, lambda f: explained_squares(f.program)),
     Rule(
         "residual",
         "is a prediction that is subtracted from its target",

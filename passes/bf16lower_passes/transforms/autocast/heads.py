@@ -29,4 +29,4 @@ def _has_few_outputs(node: Node) -> bool:
         origin(value, _HOLDS_WEIGHTS).producer.role in (Role.ARGUMENT, Role.CONSTANT)
         for value in node.inputs[:2]
     )
-    return left != right and (size.m if left else size.n) <= MOST_OUTPUTS
+    return size.batch == 1 and left != right and (size.m if left else size.n) <= MOST_OUTPUTS

@@ -3,21 +3,21 @@
 from collections.abc import Iterator
 from itertools import product
 
-from bf16lower_passes.analysis.arithmetic import Term, factors
+from bf16lower_passes.analysis.arithmetic import Arithmetic, Term, factors
+from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import SUMS_OF_TWO, Role
 from bf16lower_passes.ir.walks import is_light, walk
-from bf16lower_passes.sensitivity.rule import Facts, Need, Rule
 
 _MOST_TERMS = 8
 _SMALL_MATRIX = 8
 
 
-def determinants(facts: Facts) -> Iterator[Node]:
+def determinants(program: Program) -> Iterator[Node]:
     """`a * d - b * c`, where all four are entries of one array. A rotation has two arrays."""
-    arithmetic = facts.arithmetic
-    for node in filter(arithmetic.is_difference, facts.program.with_role(Role.ARITHMETIC)):
+    arithmetic = program.analysis(Arithmetic)
+    for node in filter(arithmetic.is_difference, program.with_role(Role.ARITHMETIC)):
         products = [term.core.producer for term in arithmetic.terms(node)]
         pairs = [factors(each) if each.role is Role.ARITHMETIC else [] for each in products]
         if all(pairs):
@@ -27,16 +27,16 @@ def determinants(facts: Facts) -> Iterator[Node]:
                 yield node
 
 
-def _makes_entries(node: Node, _: Value) -> bool:
+def makes_entries(node: Node, _: Value) -> bool:
     """Products of small matrices are no more work than elementwise ops."""
     is_product = node.role is Role.CONTRACTION
     return contraction.extent(node).k < _SMALL_MATRIX if is_product else is_light(node)
 
 
-def explained_squares(facts: Facts) -> Iterator[Node]:
+def explained_squares(program: Program) -> Iterator[Node]:
     """In `y.T @ y - w @ (z.T @ y)`, the second term is the part of the first that a fit explains.
     Gives the contractions of both."""
-    arithmetic = facts.arithmetic
+    arithmetic = program.analysis(Arithmetic)
     sums: dict[Value, list[tuple[int, Node]]] = {}
 
     def products_in(term: Term) -> list[tuple[int, Node]]:
@@ -58,7 +58,7 @@ def explained_squares(facts: Facts) -> Iterator[Node]:
         if data is same and square not in chain and any(data in operands(n) for n in chain):
             yield from (square, *chain)
 
-    for node in facts.program.with_role(Role.ARITHMETIC):
+    for node in program.with_role(Role.ARITHMETIC):
         if node.name in SUMS_OF_TWO and node.output.is_float:
             left, right = map(products_in, arithmetic.terms(node))
             sums[node.output] = (left + right)[-_MOST_TERMS:]
@@ -66,10 +66,3 @@ def explained_squares(facts: Facts) -> Iterator[Node]:
                 if sign != other_sign:
                     yield from explains(one, other)
                     yield from explains(other, one)
-
-
-_CANCELS = "is in a difference of products that cancels"
-RULES = [
-    Rule("product-difference", _CANCELS, Need.EXACT_INPUTS, determinants, _makes_entries),
-    Rule("product-difference", _CANCELS, Need.EXACT_OPERANDS, explained_squares),
-]

@@ -1,0 +1,364 @@
+"""When the check runs, what it holds, and calls under an eager transform."""
+
+import time
+import types
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+
+from bf16lower import Policy, PrecisionWarning, compare, precision_lower, stochastic_round
+from bf16lower._check import checking, examiner, sampling, subject
+from bf16lower._check.devices import Devices
+from bf16lower._check.schedule import Course, Schedule
+from support import ALL, BF16, error, normal, said_by_two_processes
+
+pytestmark = pytest.mark.checked
+
+X, W = normal(64, 64), normal(64, 64, seed=1) / 8
+CENTRED = W - W.mean(0)
+RAISE, REPAIR = (Policy(matmul="all", check=mode) for mode in ("raise", "repair"))
+
+
+def check_of(lowered, *args):
+    return lowered.report(*args).check
+
+
+@pytest.fixture
+def references(monkeypatch):
+    """Gains an entry each time that a reference runs. No check counts as slow."""
+    runs, judge = [], examiner.Examiner.judge
+    monkeypatch.setattr(examiner.Examiner, "judge", lambda *a: runs.append(1) or judge(*a))
+    monkeypatch.setattr("bf16lower._check.schedule._QUICK_SECONDS", 60)
+    return runs
+
+
+@pytest.fixture
+def all_large(monkeypatch):
+    """Small arrays are sampled, and are not copied."""
+    monkeypatch.setattr(sampling.Sampling.of.__func__, "__defaults__", (2048,))
+    monkeypatch.setattr(subject, "_MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr(subject, "copy_of", None)
+
+
+def checked_calls(call, references, count):
+    found = []
+    for number in range(1, count + 1):
+        references.clear()
+        call(number)
+        found += [number] * bool(references)
+    return found
+
+
+@pytest.mark.parametrize(("period", "due"), [(None, [1, 2, 4, 8, 16, 32]), (15, [1, 16, 31])])
+def test_the_schedule(period, due, references, compiles):
+    step = precision_lower(lambda w, x: x @ w, Policy(matmul="all", check_every=period))
+    compiles.clear()
+    assert checked_calls(lambda _: step(W, X), references, 40) == due and len(compiles) == 2
+
+
+def test_signatures_that_take_turns_are_each_checked_again(references):
+    step, batches = precision_lower(lambda w, x: x @ w, ALL), (X, X[:32])
+    due = checked_calls(lambda number: step(W, batches[number % 2]), references, 20)
+    assert due == [1, 2, 3, 4, 5, 8, 9, 16, 17]
+
+
+def test_slow_checks_wait_until_they_are_a_twentieth_of_the_running_time():
+    schedule, course, due = Schedule(None), Course(seconds=1, excess=0), []
+    for _ in range(2000):
+        schedule.advance()
+        if schedule.is_due(course):
+            schedule.take(course)
+            if not course.runs or schedule.affords(course):
+                schedule.charge(course, 3)
+                due.append(schedule.calls)
+    assert due == [1, 64, 128, 256, 512, 1024]
+
+
+@pytest.mark.parametrize(
+    ("fun", "drift"),
+    [
+        (lambda w, x: jnp.tanh(x @ w), lambda number: X + 30 * number),
+        (lambda w, x: x @ jnp.abs(w), lambda number: 1 + X / 2**number),
+        (lambda w, x: jax.nn.log_softmax(x @ w), lambda number: X + 30 * number),
+    ],
+)
+def test_trouble_that_comes_later_is_found(fun, drift, references):
+    step = precision_lower(fun, ALL)
+    step(CENTRED, drift(0))
+    with pytest.warns(PrecisionWarning) as said:
+        for number in range(1, 20):
+            step(CENTRED, drift(number))
+    assert len(said) == 1
+
+
+def test_a_later_check_that_raises_does_so_until_the_call_is_right(references):
+    step = precision_lower(lambda w, x: x @ w, RAISE)
+    for _ in range(7):
+        step(CENTRED, X)
+    for _ in range(3):
+        with pytest.raises(PrecisionWarning):
+            step(CENTRED, X + 300)
+    step(CENTRED, X)
+    assert "of the allowed error" in check_of(step, W, X)
+
+
+def test_a_loss_that_training_takes_to_zero_is_not_wrong(references):
+    def step(w, x):
+        loss, gradient = jax.value_and_grad(lambda w: jnp.square(x @ w - target).mean())(w)
+        return w - 20 * gradient, loss
+
+    x = normal(512, 64)
+    lowered, w, target = precision_lower(step, RAISE), jnp.zeros((64, 64)), x @ W
+    for _ in range(128):
+        w, loss = lowered(w, x)
+    assert loss > 2 * step(w, x)[1] and len(references) == 8
+
+
+def test_an_update_that_is_zero_is_not_checked_and_the_next_is():
+    step = precision_lower(
+        lambda w, rate: w - rate * jax.grad(lambda w: jnp.tanh(X @ w).sum())(w), ALL
+    )
+    step(W, 0.0)
+    assert check_of(step, W, 0.0) == "not checked: its update is zero"
+    step(W, 0.1)
+    assert "of the allowed error" in check_of(step, W, 0.0)
+
+
+def test_a_slow_start_does_not_turn_the_check_off(monkeypatch):
+    delays = [0.4, 0]
+
+    def late(x):
+        time.sleep(delays.pop(0) if delays else 0)
+        return x
+
+    def fun(w, x):
+        return (jax.pure_callback(late, jax.typeof(x), x) + 300) @ w
+
+    monkeypatch.setattr(checking, "LONGEST_CALL_SECONDS", 0.3)
+    monkeypatch.setattr(examiner, "estimated_seconds", lambda *_: (0, True))
+    step = precision_lower(fun, ALL)
+    step(CENTRED, X)
+    assert "one call takes more" in check_of(step, W, X)
+    with pytest.warns(PrecisionWarning, match="away from f32's"):
+        step(CENTRED, X)
+
+
+def test_a_wrong_result_stays_wrong_if_the_test_for_chaos_fails(monkeypatch):
+    def out_of_memory(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+    monkeypatch.setattr(examiner.Examiner, "perturbed", out_of_memory)
+    with pytest.raises(PrecisionWarning, match="away from f32's"):
+        precision_lower(lambda w, x: x @ w, RAISE)(CENTRED, X + 300)
+
+
+@pytest.mark.parametrize(
+    "answer", [lambda *_: None, lambda *_: (_ for _ in ()).throw(NotImplementedError)]
+)
+def test_a_back_end_with_no_memory_analysis(answer, monkeypatch):
+    from jax._src.interpreters import pxla
+
+    monkeypatch.setattr(pxla.MeshExecutable, "memory_analysis", answer)
+    step = precision_lower(lambda w, x: x @ w, ALL, donate_argnums=1)
+    with pytest.warns(PrecisionWarning, match="away from f32's"):
+        step(CENTRED, X + 300)
+    assert compare(step, W, X).memory[0] >= 2 * X.nbytes
+
+
+@pytest.mark.parametrize(
+    ("said", "free"), [(None, np.inf), ({"bytes_limit": 9, "bytes_in_use": 2}, 7)]
+)
+def test_an_accelerator_with_no_memory_stats_is_not_judged_by_its_host(said, free):
+    card = types.SimpleNamespace(platform="gpu", process_index=0, memory_stats=lambda: said)
+    assert Devices([card]).free_bytes() == free
+
+
+def test_large_donated_state_is_judged_and_blamed_with_no_copy(all_large):
+    step = precision_lower(lambda x, w: jnp.tanh((x + 300) @ w), ALL, donate_argnums=0)
+    x = X + 0
+    with pytest.warns(PrecisionWarning, match=r"away from f32's.*keep=\('matmul#0',\)"):
+        step(x, CENTRED)
+    assert x.is_deleted()
+
+
+def test_chaos_is_told_from_the_results_that_replace_donated_state(all_large):
+    def wander(x, w):
+        return jax.lax.fori_loop(0, 200, lambda _, x: jnp.tanh(3 * x @ w), x)
+
+    step = precision_lower(wander, ALL, donate_argnums=0)
+    step(X + 0, W)
+    assert "chaotic" in check_of(step, X, W)
+
+
+def test_raise_consumes_no_large_state(all_large):
+    x = X + 0
+    with pytest.raises(PrecisionWarning):
+        precision_lower(lambda x, w: (x + 300) @ w, RAISE, donate_argnums=0)(x, CENTRED)
+    assert not x.is_deleted()
+
+
+def test_one_nan_outside_the_sample_is_counted(all_large):
+    def fun(w, x):
+        gap = jnp.tanh((x + 300) @ w) - jnp.tanh(jnp.matmul(x, w, precision="highest"))
+        return x.at[17, 3].set(jnp.sqrt(jnp.tanh(0.1 - jnp.abs(gap).max())))
+
+    with pytest.warns(PrecisionWarning, match="has NaN in 1 of 4,096 elements"):
+        precision_lower(fun, ALL)(CENTRED, X)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_results_are_sampled(kind, all_large):
+    mesh = jax.make_mesh((4, 2), ("rows", "columns"), (kind, kind))
+    x = jax.device_put(X, NamedSharding(mesh, jax.P("rows")))
+    w = jax.device_put(CENTRED, NamedSharding(mesh, jax.P(None, "columns")))
+    right, wrong = (precision_lower(lambda w, x: x @ w, ALL) for _ in range(2))
+    with jax.set_mesh(mesh):
+        right(w, x)
+        assert "of the allowed error" in check_of(right, w, x)
+        with pytest.warns(PrecisionWarning, match="away from f32's"):
+            wrong(w, x + 300)
+
+
+def test_results_of_every_type_are_sampled(all_large):
+    def fun(w, x):
+        y = x @ w
+        return (
+            y * 1j,
+            y > 0,
+            y.astype(jnp.float8_e4m3fn),
+            jax.random.split(jax.random.key(0), 4000),
+            y[:0],
+        )
+
+    step = precision_lower(fun, Policy(matmul="all", tolerance=0.1))
+    step(W, X)
+    assert "of the allowed error" in check_of(step, W, X)
+
+
+def row_model(w, row):
+    return jnp.tanh((row + 300) @ w)
+
+
+@pytest.mark.parametrize(
+    "transformed",
+    [
+        lambda f: jax.vmap(f, (None, 0))(CENTRED, X),
+        lambda f: jax.grad(lambda w: f(w, X).sum())(CENTRED),
+        lambda f: jax.jvp(f, (CENTRED, X), (W, X))[0],
+    ],
+    ids=["vmap", "grad", "jvp"],
+)
+def test_a_call_under_an_eager_transform_is_checked_and_repaired(transformed):
+    with pytest.warns(PrecisionWarning, match="away from f32's") as said:
+        for _ in range(2):
+            transformed(step := precision_lower(row_model, ALL))
+    assert len(said) == 1 and step.rounding_step > 0
+    with pytest.warns(PrecisionWarning, match="repaired"):
+        step = precision_lower(row_model, REPAIR)
+        results = [transformed(step) for _ in range(3)]
+    assert all(error(result, transformed(row_model)) < 0.01 for result in results)
+
+
+def test_the_backward_half_of_an_eager_grad_is_checked():
+    cotangent = X - X.mean(0)
+    step = precision_lower(lambda w, x: x @ w, ALL)
+    with pytest.warns(PrecisionWarning, match="gradient points"):
+        jax.vjp(lambda w: step(w, normal(64, 64, seed=2) + 3000), jnp.eye(64) * 0)[1](cotangent)
+
+
+def test_an_ordinary_eager_grad_says_nothing_and_keeps_being_checked(references):
+    loss = precision_lower(lambda w, x: jnp.square(jax.nn.relu(x @ w) @ w).mean(), RAISE)
+    assert checked_calls(lambda _: jax.grad(loss)(W, X), references, 9) == [1, 2, 4, 8]
+
+
+def distance_to_target(w):
+    return jnp.square(X @ (w - normal(64, 64, seed=2))).mean()
+
+
+def train_outside(gradient, w, optimizer, apply=optax.apply_updates):
+    state = optimizer.init(w)
+    for _ in range(64):
+        updates, state = jax.jit(optimizer.update)(gradient(w), state)
+        w = apply(w, updates)
+
+
+@pytest.mark.parametrize(
+    ("gradient", "optimizer"),
+    [
+        (lambda: precision_lower(jax.grad(distance_to_target)), optax.sgd(3e-3)),
+        (lambda: jax.grad(precision_lower(distance_to_target, ALL)), optax.adam(1e-4)),
+        (
+            lambda: precision_lower(lambda w: jax.grad(distance_to_target)(w.astype("f4")), ALL),
+            optax.rmsprop(1e-4),
+        ),
+    ],
+)
+def test_weights_that_stall_outside_the_function_are_noticed(gradient, optimizer):
+    with pytest.warns(PrecisionWarning, match="stopped moving") as said:
+        train_outside(gradient(), X.astype(BF16), optimizer)
+    assert len(said) == 1
+
+
+def test_weights_that_are_updated_well_outside_the_function_are_not():
+    def gradient():
+        return precision_lower(jax.grad(distance_to_target))
+
+    keys = iter(jax.random.split(jax.random.key(0), 64))
+    master = gradient()
+    with warnings.catch_warnings(action="error"):
+        train_outside(lambda w: master(w.astype(BF16)).astype("f4"), X, optax.adam(1e-4))
+        train_outside(gradient(), X.astype(BF16), optax.sgd(0.0))
+        train_outside(
+            gradient(),
+            X.astype(BF16),
+            optax.adam(1e-4),
+            lambda w, step: stochastic_round(w.astype("f4") + step, next(keys)),
+        )
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2])
+def test_state_in_other_narrow_formats_is_watched(dtype):
+    step = precision_lower(lambda w, rate: ((w.astype("f4") * rate).astype(w.dtype), X @ X), ALL)
+    w = jnp.ones(256, dtype)
+    with pytest.warns(PrecisionWarning, match=f"{np.dtype(dtype)} argument w keeps coming back"):
+        for _ in range(40):
+            w, _ = step(w, np.float32(0.9999))
+
+
+UNEVEN = """
+import sys, time, warnings
+import jax, numpy as np
+number, port = map(int, sys.argv[1:])
+jax.distributed.initialize(f"127.0.0.1:{port}", 2, number)
+from bf16lower import Policy, compare, precision_lower
+from bf16lower._check import sampling
+
+sampling.Sampling.of.__func__.__defaults__ = (1024,)
+clock = time.perf_counter
+time.perf_counter = lambda: clock() * (1 + 30 * number)
+mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+w, x = np.random.default_rng(0).standard_normal((2, 64, 64), np.float32)
+w -= w.mean(0)
+rows = jax.NamedSharding(mesh, jax.P("d"))
+spread = lambda x: jax.make_array_from_callback(x.shape, rows, x.__getitem__)
+step = precision_lower(lambda w, x: x @ w, Policy(matmul="all"))
+error = step.check(w, spread(x)).error
+for call in range(20):
+    step(w, spread(x))
+    if number == 0 and call % 3 == 0:  # As to log something.
+        step(w, x[:16])
+periodic = precision_lower(lambda w, x: x @ w, Policy(matmul="all", check_every=4))
+with warnings.catch_warnings(record=True) as caught:
+    for call in range(6):
+        periodic(w, spread(x + 900 * (call > 2)))
+print("said", error < 0.01, len(caught))
+"""
+
+
+def test_processes_with_other_clocks_and_calls_of_their_own_keep_in_step():
+    assert said_by_two_processes(UNEVEN, devices=1) == [" True 1\n"] * 2
