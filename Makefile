@@ -15,14 +15,15 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
-# Every test on the newest JAX. On the oldest, lit and the tests of the code that differs between
-# versions, or with WHOLE=1, every test there too.
+# On the newest JAX, every test but most cases of the slow ones. On the oldest, lit and the tests of
+# the code that differs between versions. WHOLE=1 runs everything on both.
 BY_VERSION = tests/driver tests/devices/test_platforms.py tests/check/test_check_is_harmless.py \
 	tests/convolutions/test_trust.py tests/test_decoding.py tests/memory/test_budgets.py \
 	tests/tool/test_opt_formats.py tests/tool/test_opt_exports.py
 test:
 	@$(PYTHON) -c ''
 	@$(MAKE) --no-print-directory --jobs=2 --keep-going $(addprefix test-,$(ENDS)) \
+		PYTEST_FLAGS=$(if $(WHOLE),,--quick) \
 		$(if $(NEW_PYTHON),TYPES_oldest=true $(if $(WHOLE),,TESTS_oldest='$(BY_VERSION)'))
 
 test-oldest test-newest: test-%: .venv-%/installed
@@ -30,7 +31,7 @@ test-oldest test-newest: test-%: .venv-%/installed
 	.venv-$*/bin/ruff format --no-cache --check .
 	$(or $(TYPES_$*),.venv-$*/bin/mypy --cache-dir build/mypy-$*)
 	.venv-$*/bin/lit --succinct --verbose lit_tests
-	.venv-$*/bin/pytest -q -n 2 --dist loadfile -o cache_dir=build/pytest-$* $(TESTS_$*)
+	.venv-$*/bin/pytest -q -n 2 --dist loadfile -o cache_dir=build/pytest-$* $(PYTEST_FLAGS) $(TESTS_$*)
 
 # JAX's own tests, with the decorator wherever they call jax.jit. END=oldest picks the other JAX.
 END ?= newest

@@ -5,6 +5,7 @@ pyproject.toml lists the marks that turn those on.
 
 import gc
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,20 @@ def pytest_configure():
     # Flax 0.12.12 imports a private table that jax 0.12.2 has dropped. Lend it, to test NNX.
     vars(tree_util).setdefault("_registry", PytreeTypes())
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run a quarter of the slow tests' cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        counts, left_out = Counter(), []
+        for item in (each for each in items if each.get_closest_marker("slow")):
+            counts[item.function] += 1
+            left_out += [item] * (counts[item.function] % 4 != 2)
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

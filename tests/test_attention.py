@@ -63,6 +63,7 @@ SKIPPING = """grouped windowed padded padded_on_the_left packed added_mask alibi
 
 
 @pytest.mark.parametrize("name", [*SKIPPING.split(), "cross", "with_a_sink"])
+@pytest.mark.slow
 def test_each_variant_keeps_its_result_and_gradients(name, small_tiles):
     fun = with_gradient(getattr(variants, name))
     lowered = assert_tiled_and_equal(fun, *arguments(), skips=name in SKIPPING.split())
@@ -86,6 +87,7 @@ def test_no_arrangement_of_layers_holds_the_scores(attend, small_tiles):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_random_shapes_and_masks(seed, small_tiles):
     random = np.random.default_rng(seed)
     batch, heads = random.integers(1, 4, 2)

@@ -4,6 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from benchmarks.check import false_alarms
 from benchmarks.models import workloads
 from benchmarks.models.transformer import Config
 from benchmarks.speed import attention, suite
@@ -25,6 +28,7 @@ def test_the_attention_table_has_a_row_for_a_spelling(monkeypatch, capsys):
     assert float(error) < 0.05
 
 
+@pytest.mark.slow
 def test_on_device_needs_only_jax_and_optax_and_outlasts_a_crash(tmp_path):
     for absent in ("psutil", "tqdm", "flatbuffers", "pytest"):
         (tmp_path / f"{absent}.py").write_text("raise ImportError")
@@ -39,3 +43,12 @@ def test_on_device_needs_only_jax_and_optax_and_outlasts_a_crash(tmp_path):
     table = (tmp_path / "on_device.md").read_text("utf-8")
     assert re.findall(r"\| (holds|FAILS) +\|$", table, re.M) == ["holds", "FAILS", "holds", "holds"]
     assert table.count("(tiled)") == 4
+
+
+@pytest.mark.checked
+def test_the_table_of_false_alarms_has_a_row_for_each_state(capsys):
+    assert false_alarms.main(["vae", "--steps=3"]) == 0
+    assert re.findall(r"\| vae +\| (\w+) .* 100% +\| \d+%", capsys.readouterr().out) == [
+        "f32",
+        "bf16",
+    ]

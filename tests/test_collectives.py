@@ -242,6 +242,7 @@ def test_weights_are_averaged_exactly_but_a_gradient_with_a_penalty_is_compresse
 
 
 @pytest.mark.parametrize("rounding", ["auto", "stochastic"])
+@pytest.mark.slow
 def test_replicas_of_bf16_weights_stay_equal(rounding):
     """One gradient differs along "b" and one does not; both are summed along "a"."""
 

@@ -37,6 +37,7 @@ class Comparison(Run):
 @pytest.mark.parametrize(
     ("layout", "matmul"), [*((layout, "auto") for layout in LAYOUTS[:4]), (LAYOUTS[4], "all")]
 )
+@pytest.mark.slow
 def test_a_transformer_sends_half_the_bytes(layout, matmul):
     model = sharded_model(layout, layers=1, width=64, vocabulary=128, batch=8, length=16)
     policy = Policy(matmul=matmul, min_collective_bytes=4096)

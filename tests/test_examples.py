@@ -30,6 +30,7 @@ def losses(step, state, batch):
     return history
 
 
+@pytest.mark.slow
 def test_the_demo_shows_plain_bf16_stalling(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(demo, "LAYERS", 1)
     monkeypatch.setattr(demo, "BATCH", 2)
@@ -43,6 +44,7 @@ def test_the_demo_shows_plain_bf16_stalling(monkeypatch, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", ["gumbel_flipout", "segmenter", "classifier"])
+@pytest.mark.slow
 def test_an_example_is_narrowed_and_learns_as_f32_does(name):
     example = importlib.import_module(name).EXAMPLE
     lowered = precision_lower(example.step, POLICY)
@@ -56,6 +58,7 @@ def test_an_example_is_narrowed_and_learns_as_f32_does(name):
     np.testing.assert_allclose(got, want, rtol=0.03)
 
 
+@pytest.mark.slow
 def test_the_flow_is_traced_once_a_run_and_follows_f32(capsys):
     traces = []
 
@@ -78,6 +81,7 @@ def test_the_decorator_repairs_what_fails_in_bf16(capsys):
     assert "@precision_lower  [2 4]" in text
 
 
+@pytest.mark.slow
 def test_gpt2_keeps_its_perplexity():
     try:
         folder = gpt2.fetch(gpt2.MODEL)
@@ -105,6 +109,7 @@ def runs_through_onednn(lowered, *args):
 
 
 @on_x86
+@pytest.mark.slow
 def test_a_pretrained_resnet_sees_the_same_through_onednn():
     try:
         args = resnet.load(resnet.MODEL), resnet.photographs()
@@ -118,6 +123,7 @@ def test_a_pretrained_resnet_sees_the_same_through_onednn():
 
 
 @on_x86
+@pytest.mark.slow
 def test_the_segmenter_learns_through_onednn_with_the_default_policy():
     example = importlib.import_module("segmenter").EXAMPLE
     lowered, (state, batch) = precision_lower(example.step), example.arguments()

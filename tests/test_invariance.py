@@ -77,6 +77,7 @@ def data_parallel(fun):
 
 @pytest.mark.parametrize("has_gradient", [False, True])
 @pytest.mark.parametrize("kind", ["f32", "bf16", "sharded"])
+@pytest.mark.slow
 def test_respelling_the_arithmetic_changes_no_decision(kind, has_gradient):
     rows = 1024 if kind == "sharded" else 256
     dtype = BF16 if kind == "bf16" else jnp.float32

@@ -22,6 +22,7 @@ def tied_loss(params, batch):
 @pytest.mark.parametrize(
     ("loss", "init"), [(tied_loss, transformer.init), (assorted.llama_loss, assorted.init_llama)]
 )
+@pytest.mark.slow
 def test_a_second_run_changes_nothing(loss, init, stored):
     params = jax.eval_shape(lambda: init(CONFIG))
     state = stored((params, jax.eval_shape(transformer.OPTIMIZER.init, params)))

@@ -97,6 +97,7 @@ def assert_tiled_and_equal(fun, *args):
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.slow
 def test_each_spelling_is_tiled_and_keeps_its_result(name, small_tiles):
     assert_tiled_and_equal(gradient_of(LOSSES[name]), *arguments())
 

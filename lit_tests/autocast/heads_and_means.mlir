@@ -1,4 +1,4 @@
-// RUN: bf16-opt %s --split-input-file --bf16-autocast='target=gpu keep=matmul#1:mean' | filecheck %s
+// RUN: bf16-opt %s --split-input-file --bf16-autocast='target=gpu keep=matmul#1:mean' | FileCheck %s
 
 // A last matmul with few outputs stays in f32. The one before it has its means kept.
 // CHECK-LABEL: @head

@@ -1,4 +1,4 @@
-// RUN: bf16-opt %s --split-input-file --bf16-autocast=target=gpu --bf16-upcast-softmax-xent | filecheck %s
+// RUN: bf16-opt %s --split-input-file --bf16-autocast=target=gpu --bf16-upcast-softmax-xent | FileCheck %s
 
 // Both products are of one array's entries.
 // CHECK-LABEL: @determinant

@@ -1,4 +1,4 @@
-// RUN: bf16-opt %s --split-input-file --bf16-upcast-softmax-xent | filecheck %s
+// RUN: bf16-opt %s --split-input-file --bf16-upcast-softmax-xent | FileCheck %s
 
 // CHECK-LABEL: @widened_product
 // CHECK: %[[PRODUCT:.*]] = stablehlo.dot_general {{.*}}(tensor<8x32xbf16>, tensor<32x16xbf16>) -> tensor<8x16xf32>

@@ -152,7 +152,7 @@ class Policy:
         0.05, _tolerance, "the relative error of a forward result that the check accepts", 2
     )
     check_every: Field[int | None, int | None] = Field(
-        None, _period, "check again every so many calls", 2
+        None, _period, "check again every so many calls, in place of at calls 2, 4, 8 and so on", 2
     )
     attention: Field[AttentionMode, AttentionMode] = _one_of(
         AttentionMode,

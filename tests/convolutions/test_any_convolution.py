@@ -92,15 +92,18 @@ def check_bf16(seed):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.slow
 def test_f32_operands(seed):
     check_f32(seed)
 
 
 @pytest.mark.parametrize("seed", range(1000, 1000 + SEEDS // 2))
+@pytest.mark.slow
 def test_bf16_operands(seed):
     check_bf16(seed)
 
 
+@pytest.mark.slow
 def test_a_cpu_without_avx512():
     """bf16 operands would end the process there."""
     seeds = range(2000, 2000 + SEEDS // 5)

@@ -73,6 +73,7 @@ def random_network(seed):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.slow
 def test_the_result_is_that_of_jit(seed):
     fun, args = random_network(seed), (normal(SIDE, SIDE, 3, 3) / 8, normal(*[SIDE] * 4))
     got = precision_lower(fun, Policy(matmul="off", convolution="onednn"))(*args)

@@ -98,6 +98,7 @@ def turns_of_activations(lowered):
 
 
 @pytest.mark.parametrize("name", BETWEEN)
+@pytest.mark.slow
 def test_channels_first_is_not_transposed_between_layers(name):
     def network(w, x):
         return first(BETWEEN[name](w, first(x, w)), w).mean((2, 3))

@@ -224,6 +224,7 @@ def solve_with_diffrax():
 
 
 @pytest.mark.parametrize("run", [fit_numpyro, solve_with_diffrax])
+@pytest.mark.slow
 def test_other_fields_libraries_run(run, reports):
     with everywhere():
         got = run()

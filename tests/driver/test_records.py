@@ -188,6 +188,7 @@ def test_a_function_with_effects_and_rules_of_ours_compiles_once(needs_a_rule, c
     assert not compiles
 
 
+@pytest.mark.slow
 def test_the_table_of_exact_constants_lets_go_of_those_that_no_trace_holds():
     def decay_by(rate):
         return precision_lower(lambda w: w * rate)

@@ -19,6 +19,7 @@ def run(compiled, args):
 
 
 @pytest.mark.parametrize("seed", range(int(os.getenv("MEMORY_SEEDS", "4"))))
+@pytest.mark.slow
 def test_gradients_draws_and_effects_are_the_same_at_every_budget(seed):
     step, args = random_step(seed)
     expected, effects, roomy = run(jax.jit(step).lower(*args).compile(), args)

@@ -64,6 +64,7 @@ def residual(layers=8, rows=2048):
     ],
     ids=["decoder", "scan", "convnet", "recurrence"],
 )
+@pytest.mark.slow
 def test_the_least_is_under_the_experts(make):
     network = make()
     ours = precision_lower(network.gradient(), MIN, target="cpu-bf16").lower(*network.arguments)
@@ -153,6 +154,7 @@ def test_the_estimate_is_for_each_device(layout, request):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_a_budget_is_for_each_device(layout):
     step, args = sharded_gradient(layout)
     roomy = precision_lower(step, Policy(collectives=False, matmul="off"))

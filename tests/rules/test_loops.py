@@ -125,6 +125,7 @@ def test_an_encoder_before_an_adaptive_loop_is_narrowed():
     assert [d.id for d in decisions(report, "narrowed")] == ["matmul#0", "matmul#1"]
 
 
+@pytest.mark.slow
 def test_a_batch_of_nuts_chains_mixes():
     numpyro = pytest.importorskip("numpyro")
     normal_law = numpyro.distributions.Normal

@@ -181,6 +181,7 @@ def test_generation_in_a_while_loop(generate):
 
 
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
+@pytest.mark.slow
 def test_the_benchmarks_workloads_are_narrowed(name):
     made = []
 

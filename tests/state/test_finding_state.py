@@ -346,6 +346,7 @@ def policy_gradient(key, cast):
     return history[-100:].mean()
 
 
+@pytest.mark.slow
 def test_a_policy_gradient_loop_in_one_scan():
     keys = jax.random.split(jax.random.key(0), 3)
     right = f64([jax.jit(policy_gradient, static_argnums=1)(key, jax.device_put) for key in keys])

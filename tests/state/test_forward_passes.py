@@ -96,6 +96,7 @@ MODELS = {
 
 @pytest.mark.parametrize("batch", [1, 16])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_it_gives_the_same_bits_twice_and_needs_no_key(name, batch):
     forward, *args = MODELS[name](batch)
     args = to_bf16(args)

@@ -100,6 +100,7 @@ def train(optimizer, loss, params, wrap, cast):
 
 @pytest.mark.filterwarnings("ignore:.*inner_state.*comes back as f32")  # inject_hyperparams
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow
 def test_training_in_bf16_state_matches_f32(name):
     params = {"a": normal(32, 32) / 4, "b": normal(32, 32, seed=1) / 4}
     optimizer = OPTIMIZERS[name]()

@@ -1,5 +1,6 @@
 """`--check`: run a module before and after the passes, and compare the results."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -80,6 +81,11 @@ def _verdicts(
     entry = next(each for each in indexed.entries if each.name == name)
     pairs = zip(result_kinds(indexed, entry), entry.results, strict=True)
     kinds = [kind for kind, value in pairs if value.dtype]
+    # A result that is now stored in another type had its argument rounded too.
+    kinds = [
+        dataclasses.replace(kind, is_added=kind.is_added and old.dtype == new.dtype)
+        for kind, old, new in zip(kinds, before, after, strict=True)
+    ]
     numbers = (argument.arg_number for argument in array_arguments(module))
     given = dict(zip(numbers, inputs, strict=True))
     results = list(map(Digest.whole, after))
