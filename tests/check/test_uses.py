@@ -281,3 +281,46 @@ def test_one_rows_nan_does_not_spread_through_the_means():
 def test_a_policy_that_keeps_means_has_the_version_that_knows_them(tmp_path):
     Policy(keep="matmul#0:mean").save(tmp_path / "policy.json")
     assert '"version": 3' in (tmp_path / "policy.json").read_text()
+
+
+@pytest.mark.parametrize("sibling", [lambda y: 1e7 + y.mean(), lambda y: 1e5 + 1e4 * y])
+def test_a_large_sibling_hides_no_scalars_error(sibling):
+    def fit(w, x):
+        residuals = (x + 300) @ w - X @ CENTRED
+        return {"score": 1 - jnp.square(residuals).mean(), "prices": sibling(x)}
+
+    is_right, said = Program(
+        fit, (CENTRED, X), lambda a, b: error(a["score"], b["score"])
+    ).outcome()
+    assert not is_right and "['score'] is" in said[0]
+
+
+@pytest.mark.parametrize("actions", [2, 4, 7])
+def test_the_values_of_a_few_actions_are_judged_by_their_differences(actions):
+    def values(features, w):
+        return (features @ w)[:, :actions]
+
+    args = X / 50 + 40 * X[:, :1], jnp.abs(W) / jnp.abs(W).sum(0)
+    is_right, said = Program(values, args, centred_error(1), 0.4).outcome()
+    assert not is_right and "differences between its columns" in said[0]
+
+
+def log_probabilities(w, x):
+    return jax.nn.log_softmax(jnp.tanh(x @ w) @ w)[:, 0]
+
+
+def test_importance_weights_near_one_are_not_judged_by_their_differences():
+    old = log_probabilities(W, X) + normal(64, seed=3) / 200
+    weights = Program(lambda w, x: jnp.exp(log_probabilities(w, x) - old), (W, X))
+    assert weights.outcome() == (True, [])
+
+
+def test_an_accuracy_over_ties_is_no_fault():
+    def wins(w, twin, x):
+        ours, theirs = (log_probabilities(each, x) for each in (w, twin))
+        return ours.mean(), (ours > theirs).mean()
+
+    lowered = precision_lower(wins, Policy(matmul="all", check="raise", check_every=1))
+    for seed in range(24):
+        lowered(W, W * (1 + 1e-6 * normal(64, 64, seed=seed)), normal(8, 64, seed=seed))
+    assert "of the allowed error" in lowered.report(W, W, X[:8]).check

@@ -15,11 +15,15 @@ from bf16lower_passes.policy import Policy
 
 # A result that is truly zero, as some gradients are, is measured against its siblings.
 _SIBLING_SHARE = 1e-3
+_MOST_FOR_A_SCALAR = 0.1  # A score is not zero beside a price.
 # A loss or a gradient that training has taken towards zero, against the most that it has been.
 _EARLIER_SHARE = 0.1
 # The share of a discrete result that may differ, as a multiple of the tolerance.
 _FLIPS_PER_TOLERANCE = 4
 _FEWEST_AT_STAKE = 64  # So that a handful of flips is never a fault in a large mask.
+_COINS = 2  # Two means of n coins seldom differ by more than this over the root of n.
+_NEARLY_ALL = 0.8
+_TIED = 0.25  # A tally that f32 itself moves by this much of its limit counts ties.
 # In chaos, errors of any origin grow to about the same size.
 _BEYOND_NOISE = 100
 
@@ -94,6 +98,7 @@ class Judge:
         measures = {kind.measure for verdict, kind in pairs if verdict.is_wrong}
         together = {"direction"} & measures  # Those are judged as one.
         self.ignored = {v.path for v, kind in pairs if v.is_wrong or kind.measure in together}
+        self.ignored |= {v.path for v, kind in pairs if kind.terms and v.excess > _TIED}
         self._ever_spoiled = {verdict.path for verdict in noise if verdict.is_spoiled}
         if self.worst(lowered) is None:  # What is nearly zero, like a residual, is not chaotic.
             errors = zip(self.verdicts(lowered), pairs, strict=True)
@@ -123,9 +128,10 @@ class Judge:
             # error. `ignore_chaos` tells if it is only noise.
             is_alone = self._tolerance > 0 and kind.measure == "distance" and each.size > 1
             sampled = math.sqrt(ratio(got.sample.size, each.size))
-            scale = max(
-                each.norm, 0 if is_alone else _SIBLING_SHARE * largest[expected.family] * sampled
-            )
+            least = 0 if is_alone else _SIBLING_SHARE * largest[expected.family] * sampled
+            if self._tolerance and kind.measure == "distance":
+                least = min(least, _MOST_FOR_A_SCALAR)
+            scale = max(each.norm, least)
             error = ratio(math.sqrt(squares(each.rounded_gap)), scale)
             findings = of_steps[number]
             if each.new_nans or each.new_infinities:
@@ -148,8 +154,11 @@ class Judge:
     ) -> Iterator[Finding]:
         kind, fault = gaps.expected.kind, f"is {percent(error)} away from f32's"
         if kind.measure == "tally":
-            allowed = _FLIPS_PER_TOLERANCE * self._tolerance * kind.scale
-            yield Finding(ratio(math.sqrt(squares(gaps.rounded_gap)), allowed), "tally", fault)
+            # Ties fall either way, and a few coins can differ by more than any share.
+            share = max(_FLIPS_PER_TOLERANCE * self._tolerance, _COINS / math.sqrt(kind.terms))
+            moved = math.sqrt(squares(gaps.rounded_gap)) / kind.scale
+            fault = f"is {percent(moved)} of its range away from f32's"
+            yield Finding(moved / min(share, _NEARLY_ALL), "tally", fault)
         elif kind.measure == "distance":
             if gaps.size == 1 or self._trains:
                 scale = max(scale, self._floor(number, gaps.norm))

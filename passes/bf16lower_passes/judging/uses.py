@@ -13,7 +13,8 @@ from bf16lower_passes.judging.verdicts import Finding, percent, ratio
 
 _VARIATION, _NEIGHBOURS, _CHANGE, _NATS = 2, 4, 2, 5
 _LARGE_LEVEL = 8  # As a multiple of the variation.
-_SHORTEST_AXIS = 8
+# Along a short axis, such as an agent's actions, a few entries may be alike by chance.
+_LONG_AXIS, _FEWEST_SHORT_ROWS, _SHORT_VARIATION = 8, 32, 8
 _NEARLY_CERTAIN = 0.9
 _F32_NOISE = 3e-5  # What varies or changes by a smaller share is constant, as far as f32 can tell.
 _LIKELY_NATS = 20  # What is further than this from the likeliest outcome does not happen.
@@ -31,7 +32,7 @@ def findings_by_use(gaps: Gaps, tolerance: float) -> Iterator[Finding]:
     # An untrained classifier's answers are all alike, and their differences mean nothing. Scores
     # that are all nearly certain are there to be ranked.
     is_guess = kind.holds == "probabilities" and gaps.exact.mean() < _NEARLY_CERTAIN
-    if not is_guess and nats > tolerance:
+    if not is_guess and kind.holds != "ratios" and nats > tolerance:
         yield from _variations(gaps, tolerance)
     if kind.is_added:
         yield from _changes(gaps, tolerance)
@@ -50,8 +51,9 @@ def _error_in_nats(gaps: Gaps) -> float:
 
 def _variations(gaps: Gaps, tolerance: float) -> Iterator[Finding]:
     shape, exact = gaps.expected.value.shape, gaps.exact
-    for axis, length in enumerate(shape):
-        if length < _SHORTEST_AXIS:
+    for axis, length in sorted(enumerate(shape), key=lambda each: each[1] < _LONG_AXIS):
+        is_short = length < _LONG_AXIS
+        if is_short and exact.size < _FEWEST_SHORT_ROWS * length:
             continue
         counted = gaps.counts.sum(axis, keepdims=True, dtype=exact.dtype).clip(1)
         variation = _norm(gaps.counts * (exact - exact.sum(axis, keepdims=True) / counted))
@@ -61,7 +63,8 @@ def _variations(gaps: Gaps, tolerance: float) -> Iterator[Finding]:
         lost = _norm(gaps.counts * (gap - gap.sum(axis, keepdims=True) / counted)) / variation
         level = f"beside a level that is {gaps.norm / variation:,.0f} times their size"
         fault = f"is close to f32's, but the differences between {parts} are {percent(lost)} off"
-        yield Finding(lost / (_VARIATION * tolerance), "variation", f"{fault}, {level}")
+        allowed = (_SHORT_VARIATION if is_short else _VARIATION) * tolerance
+        yield Finding(lost / allowed, "variation", f"{fault}, {level}")
         step = 1 if exact.shape[axis] == length else 2  # A sample holds pairs.
         firsts, seconds = (
             (*[slice(None)] * axis, slice(start, stop, step))
@@ -69,7 +72,7 @@ def _variations(gaps: Gaps, tolerance: float) -> Iterator[Finding]:
         )
         both = gaps.counts[firsts] & gaps.counts[seconds]
         true, wrong = (_norm(both * (each[seconds] - each[firsts])) for each in (exact, gap))
-        if true > _F32_NOISE * gaps.norm:
+        if true > _F32_NOISE * gaps.norm and not is_short:
             fault = f"the differences between neighbours among {parts} are {percent(wrong / true)}"
             excess = wrong / true / (_NEIGHBOURS * tolerance)
             yield Finding(excess, "neighbours", f"is close to f32's, but {fault} off")

@@ -53,6 +53,7 @@ class ResultKind:
         may_flip: a ranking or a threshold comes before it, so a few elements may be far off. For
             a gradient, a ReLU counts as one.
         scale: the largest value that a tally, such as an accuracy, can have.
+        terms: how many booleans a tally sums.
         handles_overflow: it comes from a gradient that the program tests for infinities, as it
             does to find a float16 loss scale.
     """
@@ -65,6 +66,7 @@ class ResultKind:
     is_linear: bool = False
     may_flip: bool = False
     scale: float = 0
+    terms: int = 0
     handles_overflow: bool = False
 
 
@@ -167,8 +169,7 @@ class _Flow:
         if value in self._generated or self._counts_trips(value):
             return ResultKind("none")
         if is_discrete and value in self._tallies and value.size == 1:
-            scale = self._largest(value)
-            return ResultKind("tally", scale=scale) if 0 < scale < math.inf else ResultKind("none")
+            return self._tally(value)
         if _is_inexact(value) or _is_quantized(value) or (is_discrete and _is_histogram(value)):
             return ResultKind(may_flip=is_discrete or value in self._flipping)
         return ResultKind("share")
@@ -220,22 +221,24 @@ class _Flow:
         loop = link.wire(0)[0]
         return loop.regions[0].terminator.inputs[0] in self._decided
 
-    def _largest(self, tally: Value) -> float:
-        """A bound on a sum of booleans that is then only scaled."""
-        known, bound = self._program.scalars.known, 1.0
+    def _tally(self, tally: Value) -> ResultKind:
+        """It is judged only if it is a sum of booleans that is then scaled."""
+        known, weight, terms = self._program.scalars.known, 1.0, 1
         while tally.dtype != "i1":
             node = tally.producer
             if node.name == "reduce" and node.role is Role.SUM:
-                bound *= node.inputs[0].size / max(node.output.size, 1)
+                terms *= node.inputs[0].size // max(node.output.size, 1)
             elif node.name == "divide" and known.get(node.inputs[1]):
-                bound /= abs(known[node.inputs[1]])
+                weight /= abs(known[node.inputs[1]])
             elif node.name == "multiply" and (factors := [v for v in node.inputs if v in known]):
-                bound, tally = bound * abs(known[factors[0]]), other_input(node, factors[0])
+                weight, tally = weight * abs(known[factors[0]]), other_input(node, factors[0])
                 continue
             elif node.role not in VIEWS:
-                return math.inf
+                return ResultKind("none")
             tally = node.inputs[0]
-        return bound
+        if not 0 < weight * terms < math.inf:
+            return ResultKind("none")
+        return ResultKind("tally", scale=weight * terms, terms=terms)
 
 
 def _rounds(node: Node) -> bool:

@@ -10,7 +10,8 @@ from bf16lower_passes.ir.op_table import ELEMENTWISE, MOVEMENT, SUMS_OF_TWO, VIE
 from bf16lower_passes.ir.walks import downstream, origin, repeats, walk, with_roles
 
 # "logits" go to a softmax. "copies" are arguments or constants, moved or cast.
-Holds = Literal["", "logits", "log-probabilities", "probabilities", "copies"]
+# "ratios" are of one probability to another, like importance weights.
+Holds = Literal["", "logits", "log-probabilities", "probabilities", "ratios", "copies"]
 
 _COPIES = MOVEMENT | {Role.CAST, Role.SELECT}
 _MAPS = ELEMENTWISE | VIEWS | {Role.LINK}
@@ -38,12 +39,17 @@ class Uses:
             or (node.name == "exponential" and node.inputs[0] in self._logs)
         ]
         self._probabilities = downstream(shares, with_roles(_COPIES))
+        changes = {n.output for n in nodes if n.name == "subtract" and n.inputs[0] in self._logs}
+        ratios = (value for value in powers if origin(value.producer.inputs[0], VIEWS) in changes)
+        self._ratios = downstream(ratios, with_roles(_COPIES))
         computed = (v for n in nodes if n.role not in _COPIES and n.inputs for v in n.outputs)
         self._computed = downstream(computed, lambda *_: True)
 
     def held_by(self, value: Value) -> Holds:
         if value not in self._computed:
             return "copies"
+        if value in self._ratios:
+            return "ratios"
         if value in self._probabilities:
             return "probabilities"
         if value in self._logs:

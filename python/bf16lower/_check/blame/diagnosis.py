@@ -78,7 +78,7 @@ def _search(trials: Trials, judge: Judge, verdict: Verdict, fault: str) -> Diagn
         kind = "after rounding in" if maker else "mostly from rounding in"
         fault += f", {kind} the {_describe(search.culprit)}"
         is_long = len(policy.keep) - len(start.keep) > _MOST_NAMED_OPS
-        if is_long and _is_right(trials.under(policy=unrounded), judge):
+        if is_long and start.check != "repair" and _is_right(trials.under(policy=unrounded), judge):
             advice = _shown(unrounded)
             remedy = f'use {advice}, or check="repair" to keep only the ops to blame in f32'
         else:
