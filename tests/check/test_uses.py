@@ -283,11 +283,11 @@ def test_a_policy_that_keeps_means_has_the_version_that_knows_them(tmp_path):
     assert '"version": 3' in (tmp_path / "policy.json").read_text()
 
 
-@pytest.mark.parametrize("sibling", [lambda y: 1e7 + y.mean(), lambda y: 1e5 + 1e4 * y])
+@pytest.mark.parametrize("sibling", [lambda y: 1e6 * jnp.abs(y).mean(), lambda y: 1e4 * y])
 def test_a_large_sibling_hides_no_scalars_error(sibling):
     def fit(w, x):
         residuals = (x + 300) @ w - X @ CENTRED
-        return {"score": 1 - jnp.square(residuals).mean(), "prices": sibling(x)}
+        return {"score": 1 - jnp.square(residuals).mean(), "prices": sibling(x @ W)}
 
     is_right, said = Program(
         fit, (CENTRED, X), lambda a, b: error(a["score"], b["score"])
