@@ -41,6 +41,8 @@ class FusedAttention:
     has_windows: bool
     head_sizes: range = range(8, 129, 8)
     shortest: int = 512  # The fewest queries, and keys, that repay it.
+    has_segments: bool = False  # Or else padding and packing take a mask of queries × keys.
+    repeats_bias: bool = True  # Or else it takes one for every head and sequence.
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Hardware:
     node_size: int | None = None  # Devices with fast links between them, and slow ones to others.
     smallest_message: int | None = None  # In bytes, if latency and not topology limits fan-out.
     largest_bucketed: int | None = None  # In bytes, if flattening an array into a bucket copies it.
+    branches_cheaply: bool = False  # Or else it waits for the host to read each predicate.
     runs_breadth_first: bool = False  # It starts each op as early as it can, whatever that holds.
     sums_by_library: bool = False  # Then what a sum shares with other ops is stored.
     vector_bits: int | None = None  # The width that XLA's loops should use, if not its default.
@@ -93,6 +96,7 @@ _CPU = Hardware(
     hoists_accumulated_sums=False,
     holds_gradients="never",
     smallest_message=4096,
+    branches_cheaply=True,
     runs_breadth_first=True,
     sums_by_library=True,
 )
@@ -119,7 +123,13 @@ _GPU = replace(
 )
 _CUDNN = FusedAttention("cudnn", "cuDNN's fused kernel", "cuda", length_step=2, has_windows=True)
 _PALLAS = FusedAttention(
-    "pallas", "JAX's flash attention kernel", "tpu", length_step=128, has_windows=False
+    "pallas",
+    "JAX's flash attention kernel",
+    "tpu",
+    length_step=128,
+    has_windows=False,
+    has_segments=True,
+    repeats_bias=False,
 )
 HARDWARE: dict[Target, Hardware] = {
     "cpu": _CPU,

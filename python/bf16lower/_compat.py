@@ -35,7 +35,7 @@ PRIVATE_NAMES = {
         MeshComputation._compiler_options_kvs MeshExecutable._unloaded_executable
         MeshExecutable.create_cpp_call MeshExecutable.call UnloadedMeshExecutable.load
         MeshExecutable.unsafe_call MeshComputation.const_args MutationData""",
-    "lib": "_jax.PjitFunction._cache_miss _jax.PjitFunction.__setstate__",
+    "lib": "_jax.PjitFunction._cache_miss _jax.PjitFunction.__setstate__ cuda_versions",
     "mesh": "get_concrete_mesh",
     "pjit": """jit_p make_jit _resolve_and_lower convert_to_metaty _cpp_pjit._fun
         _cpp_pjit._jit_info""",
@@ -343,6 +343,14 @@ def devices_in(context: Any) -> list[Any]:
     assigned = getattr(axes, "device_assignment", None) or (None,)
     meshes = [getattr(axes, name, None) for name in ("abstract_mesh", "mesh")]
     return [assigned[0], *(mesh.abstract_mesh.abstract_device for mesh in meshes if mesh)]
+
+
+def cudnn_version() -> int | None:
+    """Such as 91900, if JAX's CUDA plugin is installed."""
+    plugin = _private("lib").cuda_versions
+    with contextlib.suppress(RuntimeError):
+        return plugin and plugin.cudnn_get_version()  # type: ignore[no-any-return]
+    return None
 
 
 def unwrap_jit(fun: Any) -> tuple[Any, dict[str, Any]]:

@@ -21,6 +21,16 @@ _UNNUMBERED = frozenset({Role.CONTRACTION, Role.CONSTANT, Role.LINK})
 
 
 @dataclass(frozen=True)
+class Accelerator:
+    """What a vendor's kernel would run on."""
+
+    device: Any = None  # One of JAX's, for which it can be compiled.
+    is_real: bool = False  # It can run there too.
+    capability: str = ""
+    cudnn_version: int | None = None
+
+
+@dataclass(frozen=True)
 class Caller:
     """What the decorator knows about a function, and its IR does not say."""
 
@@ -38,6 +48,7 @@ class Caller:
     better_names: tuple[tuple[str, str], ...] = ()  # For weights that a library has flattened.
     hides_shardings: bool = False  # An enclosing trace will decide how some argument is sharded.
     runs_here: bool = False  # It is no export, so it may call kernels that are not portable.
+    accelerator: Accelerator | None = None  # Known only if it `runs_here`.
     is_saved: bool = False  # Its executable will be serialized, as for JAX's persistent cache.
     # The arrays that it closes over, where JAX passes them as arguments.
     constants: tuple[Any, ...] = field(default=(), compare=False)

@@ -28,21 +28,22 @@ class Offer:
 Kernel = Callable[[Region], Offer | Reason | None]
 
 
+def best_offer(region: Region, kernels: Iterable[Kernel[Region]]) -> tuple[Offer, list[Reason]]:
+    """With the refusals. Of offers that cost the same, the first wins. Only a winner is tried."""
+    answers = [kernel(region) for kernel in kernels]
+    refusals = [answer for answer in answers if isinstance(answer, Reason)]
+    for offer in sorted((a for a in answers if isinstance(a, Offer)), key=lambda a: a.cost):
+        if (fault := offer.trial()) is None:
+            return offer, refusals
+        refusals.append(fault)
+    return Offer(0), refusals
+
+
 def take_best_offer(
     program: Program, node: Node, region: Region, kernels: Iterable[Kernel[Region]]
 ) -> None:
-    """Emit the best kernel for `region`. The choice and each refusal are recorded at `node`.
-
-    Of offers that cost the same, the first wins. Only one that would win is tried.
-    """
-    answers = [kernel(region) for kernel in kernels]
-    refusals = [answer for answer in answers if isinstance(answer, Reason)]
-    best = Offer(0)
-    for offer in sorted((a for a in answers if isinstance(a, Offer)), key=lambda a: a.cost):
-        if (fault := offer.trial()) is None:
-            best = offer
-            break
-        refusals.append(fault)
+    """Emit the best kernel for `region`. The choice and each refusal are recorded at `node`."""
+    best, refusals = best_offer(region, kernels)
     for refusal in dict.fromkeys(refusals):
         program.record("kept", node, refusal)
     if best.reason is not None:

@@ -16,7 +16,12 @@ from bf16lower._lowering.nested import enclosing
 from bf16lower._lowering.overrides import lower_with_overrides
 from bf16lower._lowering.records import HOOK_WAS_BYPASSED, Record, is_quiet
 from bf16lower._lowering.rewriting import Rewritten, budget_of, rewrite
-from bf16lower._lowering.target import Surroundings, compiler_options, options_for_barriers
+from bf16lower._lowering.target import (
+    Surroundings,
+    compiler_options,
+    lowering,
+    options_for_barriers,
+)
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.decisions import ONEDNN
 from bf16lower_passes.report import Report
@@ -52,6 +57,11 @@ def _new_or_known(computation: Any, mark: Mark) -> Record:
 
 
 def lower_outermost(jax_function: Callable[..., Any], **params: Any) -> Any:
+    with lowering(params):
+        return _lower(jax_function, params)
+
+
+def _lower(jax_function: Callable[..., Any], params: dict[str, Any]) -> Any:
     mark, jaxpr, parameters = params["name"], params["jaxpr"], params["lowering_parameters"]
     if not isinstance(mark, Mark):
         for listen in () if is_quiet.get() else unmarked_listeners:

@@ -47,6 +47,8 @@ def rewrite(
     runs_here = where.runs_here and _kernels_of(target) == _kernels_of(where.target)
     is_cached = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
     surroundings = {"is_saved": bool(is_cached), "runs_here": runs_here} | surroundings
+    if runs_here and HARDWARE[target].fused_attention:
+        surroundings["accelerator"] = where.accelerator()
     state = _state_arguments(entry, settings)
     # Results have their types by now, so none can be widened.
     pipeline = Pipeline.of(settings.policy, target=target, state=state, widen_results=False)

@@ -1,7 +1,9 @@
 """Which kind of hardware a program is being lowered for, and what that allows."""
 
+import contextlib
+import contextvars
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,8 +12,21 @@ from jaxlib.mlir import ir
 from bf16lower import _compat
 from bf16lower._lowering.device_limit import device_limit
 from bf16lower._lowering.marks import Settings
+from bf16lower_passes.analysis.program import Accelerator
 from bf16lower_passes.ir.replica_groups import device_counts
 from bf16lower_passes.targets import HARDWARE, Target, detect_target, has_early_cpu_backend
+
+_outermost = contextvars.ContextVar[dict[str, Any] | None]("outermost", default=None)
+
+
+@contextlib.contextmanager
+def lowering(params: dict[str, Any]) -> Iterator[None]:
+    """While JAX lowers a whole program. Its arguments tell the jits inside their device."""
+    token = _outermost.set(params)
+    try:
+        yield
+    finally:
+        _outermost.reset(token)
 
 
 class Surroundings:
@@ -24,7 +39,9 @@ class Surroundings:
     def __init__(
         self, module: ir.Module, platform: str, devices: Sequence[Any], parameters: Any
     ) -> None:
-        self._platform, self._device = platform, next(filter(None, devices), None)
+        devices = devices if platform == "cpu" else [*devices, *_devices_of_arguments()]
+        self._platform, self._devices = platform, devices
+        self._device = next(filter(None, devices), None)
         with module.context:
             self._count = max(device_counts(module))
         # Processes must compile the same program, and each knows only its own CPU.
@@ -33,12 +50,35 @@ class Surroundings:
         self.runs_here = not (self.is_export or is_mixed or platform == "rocm")  # It has no cuDNN.
         self.target: Target = "cpu" if is_mixed else _target_of(platform, devices)
 
+    def accelerator(self) -> Accelerator:
+        kind = "gpu" if self._platform == "cuda" else self._platform
+        real = [device for device in jax.local_devices() if device.platform == kind]
+        named = (d for d in self._devices if isinstance(d, jax.Device) and d.platform == kind)
+        device = next(iter(real or named), None)
+        version = _compat.cudnn_version() if self._platform == "cuda" else None
+        return Accelerator(device, bool(real), getattr(device, "compute_capability", ""), version)
+
     def limit(self, settings: Settings) -> int | None:
         """The memory of each device. There is none for what is to run elsewhere."""
         is_preview = settings.target is not None and HARDWARE[settings.target].is_accelerator
         if self.is_export or (is_preview and self._platform == "cpu"):
             return None
         return device_limit(self._platform, self._device, self._count)
+
+
+def _devices_of_arguments() -> list[Any]:
+    """Real ones first, and then those that an abstract mesh names."""
+    if (params := _outermost.get()) is None:
+        return []
+    typed = (*params.get("args", ()), *params["jaxpr"].in_avals)
+    shardings = [*params["in_shardings"], *(getattr(each, "sharding", None) for each in typed)]
+    real, named = [], []
+    for sharding in dict.fromkeys(s for s in shardings if isinstance(s, jax.sharding.Sharding)):
+        if isinstance(mesh := getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+            named.append(mesh.abstract_device)
+        else:
+            real.append(next(iter(sharding.device_set)))
+    return [device for device in (*real, *named) if device and device.device_kind != "cpu"]
 
 
 def _target_of(platform: str, devices: Sequence[Any]) -> Target:

@@ -20,6 +20,7 @@ from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import downstream, with_roles
 from bf16lower_passes.rewrites.join_shard_maps import join_with_backward
+from bf16lower_passes.rewrites.offers import best_offer
 from bf16lower_passes.rewrites.stacks import Stack, stacks_of
 from bf16lower_passes.rewrites.tiling.loop import Grid, TileLoop
 from bf16lower_passes.rewrites.tiling.recipe import (
@@ -30,6 +31,10 @@ from bf16lower_passes.rewrites.tiling.region import Region, makes_scores
 from bf16lower_passes.rewrites.tiling.twice import Layout, remove_barriers, tile, unstack
 from bf16lower_passes.sensitivity import Sensitivity
 from bf16lower_passes.targets import HARDWARE, AttentionTiles
+from bf16lower_passes.transforms.attention.bias_gradients import (
+    sum_devices_last,
+    sum_each_layer_apart,
+)
 from bf16lower_passes.transforms.attention.closed_over import inline_masks
 from bf16lower_passes.transforms.attention.fused import Fuser
 from bf16lower_passes.transforms.attention.operand_order import order_operands
@@ -45,7 +50,8 @@ def run(program: Program, options: Attention) -> None:
     room = Room(program, options.target, options.memory_budget)
     regions = _regions(program, tiles, room)
     leaving = [head.block for head, region in regions.items() if region.escapes()]
-    if [body for body in dict.fromkeys(leaving) if join_with_backward(program, body)]:
+    is_joined = [body for body in dict.fromkeys(leaving) if join_with_backward(program, body)]
+    if is_joined or _part_layers(program, regions):
         room = Room(program, options.target, options.memory_budget)
         regions = _regions(program, tiles, room)
     pending = list(regions)
@@ -54,21 +60,21 @@ def run(program: Program, options: Attention) -> None:
     }
     if room.is_short:
         tiles = dataclasses.replace(tiles, most_elements=room.largest_array / 8)
-    fuser = _fuser(program, options, [regions[node] for node in pending])
+    fuser = _fuser(program, options, [regions[node] for node in pending], room)
     shortest = min(tiles.shortest, fuser.shortest) if fuser else tiles.shortest
     inline_masks(
         program,
         [regions[node] for node in pending if _length(node) >= shortest or node in crowding],
     )
     shardings = _shardings(program, pending)
-    seen: set[Node] = set()
+    seen, may_skip = set[Node](), HARDWARE[options.target].branches_cheaply
     for head in pending:  # It grows by the scores that a backward loop now computes.
         if head in seen or not head.outputs or keep.is_settled(head):
             continue
         region = Region.around(head.output)
         seen |= region.roots
         due = dataclasses.replace(tiles, shortest=0, fewest_scores=0) if head in crowding else tiles
-        copies = _rewrite(program, region, shardings[head], due, fuser)
+        copies = _rewrite(program, region, shardings[head], due, fuser, may_skip)
         crowding.update(copies if head in crowding else ())
         pending += copies
         shardings |= dict.fromkeys(copies, shardings[head])
@@ -86,7 +92,17 @@ def _regions(program: Program, tiles: AttentionTiles, room: Room) -> dict[Node, 
     return {node: region for node, region in regions.items() if region.is_attention()}
 
 
-def _fuser(program: Program, options: Attention, regions: list[Region]) -> Fuser | None:
+def _part_layers(program: Program, regions: dict[Node, Region]) -> bool:
+    """Layers that share a learned bias are one region. Returns whether any have been parted."""
+    seen, has_changed = set[Node](), False
+    for head, region in regions.items():
+        if head not in seen and len(region.roots & regions.keys()) > 2:
+            seen |= region.roots
+            has_changed |= sum_each_layer_apart(program, region)
+    return has_changed
+
+
+def _fuser(program: Program, options: Attention, regions: list[Region], room: Room) -> Fuser | None:
     fused = HARDWARE[options.target].fused_attention
     runs_here = program.caller is not None and program.caller.runs_here
     is_allowed = options.attention == "fused" or (options.attention == "auto" and runs_here)
@@ -100,7 +116,7 @@ def _fuser(program: Program, options: Attention, regions: list[Region]) -> Fuser
         if node.role is Role.CONTRACTION and not _is_rounded(node.output)
     )
     exact = {value for value in results if sensitivity.reason_to_keep(value, BF16)}
-    return Fuser(program, fused, exact, sensitivity.keep)
+    return Fuser(program, fused, exact, sensitivity.keep, room.largest_array)
 
 
 def _is_rounded(result: Value) -> bool:
@@ -118,6 +134,7 @@ def _rewrite(
     sharding: Sharding | None,
     tiles: AttentionTiles,
     fuser: Fuser | None,
+    may_skip: bool,
 ) -> list[Node]:
     """Returns the products that now make these scores again, in a backward loop."""
     scores, head = region.scores, region.scores.producer
@@ -129,18 +146,23 @@ def _rewrite(
     assert sharding is not None
     copies = unstack(program, region, layout, stacks) if stacks else []
     remove_barriers(program, region)
-    unfused = ""
-    if fuser and fuser.is_worthwhile(layout.grid):
-        if (why := fuser.fuse(Region.around(scores), layout.grid, sharding)) is None:
-            return copies
-        unfused = f"; no fused kernel is called, since {why}"
+    grid = layout.grid
+    kernels = (
+        [lambda r: fuser.offer(r, grid, sharding)] if fuser and fuser.is_worthwhile(grid) else []
+    )
+    offer, refusals = best_offer(Region.around(scores), kernels)
+    if offer.reason is not None:
+        program.record("rewritten", head, offer.reason)
+        offer.emit()
+        return copies
+    unfused = "".join(f"; no fused kernel is called, since {each.text}" for each in refusals)
     order_operands(program, Region.around(scores))
-    region = Region.around(scores)
+    region = sum_devices_last(program, Region.around(scores), sharding)
     layout = _lay_out(region, sharding, tiles, None)
     if isinstance(layout, Reason):
         program.record("kept", head, layout)
     else:
-        _tile(program, region, layout, unfused)
+        _tile(program, region, layout, unfused, may_skip)
     return copies
 
 
@@ -212,12 +234,14 @@ def _lay_out(
     return Layout(grid, cuts)
 
 
-def _tile(program: Program, region: Region, layout: Layout, note: str) -> None:
+def _tile(program: Program, region: Region, layout: Layout, note: str, may_skip: bool) -> None:
     grid, head, shares = layout.grid, region.scores.producer, []
     keys = grid.shape[grid.keys]
 
     def make_loop(program: Program, recipe: Recipe, parts: list[Part], grid: Grid) -> TileLoop:
-        skipping = find_skipping(recipe, parts, grid) if grid.keys in layout.cuts else None
+        skipping = None
+        if may_skip and grid.keys in layout.cuts:
+            skipping = find_skipping(recipe, parts, grid)
         if skipping is None:
             shares.append(0.0)
             return TileLoop(program, recipe, parts, grid)

@@ -1,23 +1,37 @@
 """Put calls of a fused kernel in place of a region that matches it."""
 
+import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.sharding_propagation import Sharding
+from bf16lower_passes.formats import numpy_name
 from bf16lower_passes.ir.nodes import Place, Value
 from bf16lower_passes.ir.shardings import Dims, on_each_device
-from bf16lower_passes.rewrites.kernel_calls import VendorKernel
+from bf16lower_passes.rewrites.kernel_calls import VendorKernel, call_kernel
 from bf16lower_passes.rewrites.tiling.loop import Grid
 from bf16lower_passes.rewrites.tiling.recipe import Part
 from bf16lower_passes.targets import FusedAttention
-from bf16lower_passes.transforms.attention.fused.matching import Match, Mismatch
+from bf16lower_passes.transforms.attention.fused.experiment import OFFSETS
+from bf16lower_passes.transforms.attention.fused.logits import Mismatch
+from bf16lower_passes.transforms.attention.fused.matching import Match
 from bf16lower_passes.transforms.attention.fused.operands import feature_axis, labels
+from bf16lower_passes.transforms.attention.fused.sides import Sides
+
+if TYPE_CHECKING:
+    from bf16lower_kernels.attention.call import Call
+
+Shape = tuple[int, ...]
 
 
 class KernelCalls:
     """A forward call, and a backward one if the region has gradients.
 
     Making this lowers both, and edits nothing. Raises `Mismatch` if the kernel does not fit.
+
+    Attributes:
+        mask_bytes: what the kernel's mask or bias takes on one device.
     """
 
     def __init__(
@@ -26,18 +40,23 @@ class KernelCalls:
         from bf16lower_kernels import attention
 
         self._program, self._match, self._sharding = program, match, sharding
-        operands = match.operands
+        operands, self._sides = match.operands, Sides(match, grid)
         self._qkv = operands.queries[0], operands.keys[0], operands.values[0]
         _check_fit(match, grid, sharding, fused)
-        orders = tuple(_order(part, operands.keys[0], grid) for part in self._qkv)
-        call = attention.Call(fused.kernel, match.scale, match.window, orders)
-        local = [self._local(part) for part in self._qkv]
-        has_gradients = any(match.results.values())
+        self._call = call = self._describe(grid, fused)
+        self.mask_bytes = _mask_bytes(call, [self._local(s) for s, _ in self._sides.types], fused)
+        self._given = [(self._local(part.value.shape, part), "bf16") for part in self._qkv]
+        self._given += [(self._local(shape), dtype) for shape, dtype in self._sides.types]
+        here = program.caller.accelerator if program.caller else None
+        if known_fault := attention.FAULTS.get(fused.kernel):
+            version, capability = (here.cudnn_version, here.capability) if here else (None, "")
+            if fault := known_fault(call, match.has_gradients, version, capability):
+                raise Mismatch(fault)
         try:
-            first = attention.forward_and_save if has_gradients else attention.forward
-            self._forward = VendorKernel(program, first, local, fused.platform, call=call)
-            if has_gradients:
-                given = [*local, *self._forward.results]  # The cotangent is like the output.
+            first = attention.forward_and_save if match.has_gradients else attention.forward
+            self._forward = VendorKernel(program, first, self._given, fused.platform, call=call)
+            if match.has_gradients:
+                given = [*self._given, *self._forward.results]  # The cotangent is like the output.
                 self._backward = VendorKernel(
                     program, attention.backward, given, fused.platform, call=call
                 )
@@ -45,53 +64,109 @@ class KernelCalls:
             why = str(error).partition("\n")[0].rstrip(".")
             raise Mismatch(f"JAX refuses the kernel here ({why})") from None
         self._made: list[tuple[Value, Dims]] = []
+        self._masks: list[tuple[Value, Dims]] = []
+
+    def failure(self) -> str:
+        """How the kernel fails on the device that the program is for, if that is known."""
+        from bf16lower_kernels.attention import trial
+
+        here = self._program.caller.accelerator if self._program.caller else None
+        if here is None or here.device is None:
+            return ""
+        given = tuple((shape, numpy_name(dtype)) for shape, dtype in self._given)
+        return trial.failure(
+            self._call, given, self._match.has_gradients, here.device, here.is_real
+        )
 
     def build(self, place: Place, results: Sequence[Part]) -> list[Value]:
         """The results of one phase."""
-        program, kinds = self._program, [self._match.results[part] for part in results]
-        q, k, v = self._qkv
+        program, (q, k, v) = self._program, self._qkv
         inputs = [
             (program.convert(place, part.value, "bf16"), self._dims(part)) for part in self._qkv
         ]
         if not self._made:
-            self._made = self._call(place, self._forward, inputs, [q])
+            self._masks = [(x, self._side_dims(x.shape)) for x in self._sides.build(program, place)]
+            self._made = self._insert(place, self._forward, [*inputs, *self._masks], [q])
         found = self._made[:1]
-        if any(kinds):
+        if any(self._match.results[part].kind for part in results):
             cotangent = self._like(place, self._match.operands.cotangent[0], q)
-            inputs += [(program.convert(place, cotangent, "bf16"), self._dims(q)), *self._made[1:]]
-            found += self._call(place, self._backward, inputs, [q, k, v])
-        made = [
-            Part(value, like.axes) for (value, _), like in zip(found, (q, q, k, v), strict=False)
-        ]
-        return [
-            program.convert(place, self._like(place, made[kind], part), part.value.dtype)
-            for kind, part in zip(kinds, results, strict=True)
-        ]
+            inputs += [*self._masks, (program.convert(place, cotangent, "bf16"), self._dims(q))]
+            found += self._insert(place, self._backward, [*inputs, *self._made[1:]], [q, k, v])
+        return [self._result(place, [value for value, _ in found], part) for part in results]
 
-    def _call(
+    def _result(self, place: Place, found: list[Value], part: Part) -> Value:
+        from bf16lower_kernels.attention.call import summed
+
+        program, (kind, factor), (q, k, v) = self._program, self._match.results[part], self._qkv
+        if kind < OFFSETS:
+            value = self._like(place, Part(found[kind], (q, q, k, v)[kind].axes), part)
+        else:
+            kept = tuple(axis for axis in part.axes if axis is not None)
+            (value,) = call_kernel(program, place, summed, [found[kind]], kept=kept, factor=factor)
+            value = program.reshape(place, value, part.value.shape)
+        return program.convert(place, value, part.value.dtype)
+
+    def _describe(self, grid: Grid, fused: FusedAttention) -> "Call":
+        from bf16lower_kernels.attention.call import Call
+
+        match, (q, k, _) = self._match, self._qkv
+        masking, shared = match.masking, sorted(labels(k) - {grid.keys})
+        # All heads have the same segments.
+        heads = [a for a in shared if masking.form != "segments" or a not in masking.axes][-1:]
+        batch = [axis for axis in shared if axis not in heads]
+        heads += sorted(labels(q) - labels(k) - {grid.queries})
+
+        def order(part: Part) -> tuple[tuple[int, ...], ...]:
+            groups = batch, (grid.queries, grid.keys), heads
+            named = (tuple(part.axes.index(a) for a in axes if a in part.axes) for axes in groups)
+            return (*named, tuple(at for at, axis in enumerate(part.axes) if axis is None))
+
+        return Call(
+            fused.kernel,
+            match.scale,
+            masking.window,
+            tuple(map(order, self._qkv)),
+            self._local(grid.shape),
+            (tuple(batch), tuple(heads), (grid.queries,), (grid.keys,)),
+            masking.form,
+            self._sides.names,
+            masking.blind,
+            bool(match.bias_gradients),
+        )
+
+    def _insert(
         self,
         place: Place,
         kernel: VendorKernel,
         inputs: list[tuple[Value, Dims]],
         likes: list[Part],
     ) -> list[tuple[Value, Dims]]:
-        """The first results are sharded as `likes` are. Each device keeps its own of the others."""
-        mesh = self._sharding.mesh
+        """The first results are sharded as `likes` are. Each device keeps its own of the others:
+        what is saved, and its share of a bias's gradient."""
+        mesh, dims = self._sharding.mesh, self._sharding.dims
         if mesh is None:
             return [(value, ()) for value in kernel.insert(place, [value for value, _ in inputs])]
-        used = tuple(name for names in self._sharding.dims for name in names)
+        used = tuple(name for names in dims for name in names)
         results = [(like.value.shape, "bf16", self._dims(like)) for like in likes]
-        for (rows, *rest), dtype in kernel.results[len(likes) :]:
-            results.append(((rows * mesh.count(used), *rest), dtype, (used, *[()] * len(rest))))
+        for shape, dtype in kernel.results[len(likes) :]:
+            own = (used, *[()] * (len(shape) - 1)) if kernel is self._forward else dims
+            whole = tuple(size * mesh.count(names) for size, names in zip(shape, own, strict=True))
+            results.append((whole, dtype, own))
         values = on_each_device(self._program, place, mesh, inputs, results, kernel.insert)
         return [(value, dims) for value, (_, _, dims) in zip(values, results, strict=True)]
 
     def _dims(self, part: Part) -> Dims:
         return tuple(() if axis is None else self._sharding.dims[axis] for axis in part.axes)
 
-    def _local(self, part: Part) -> tuple[tuple[int, ...], str]:
-        mesh, value = self._sharding.mesh, part.value
-        return mesh.local(value.shape, self._dims(part)) if mesh else value.shape, "bf16"
+    def _side_dims(self, shape: Shape) -> Dims:
+        return tuple(
+            d if size > 1 else () for d, size in zip(self._sharding.dims, shape, strict=True)
+        )
+
+    def _local(self, shape: Shape, part: Part | None = None) -> Shape:
+        """With no `part`, it has the axes of the scores."""
+        mesh, dims = self._sharding.mesh, self._dims(part) if part else self._side_dims(shape)
+        return mesh.local(shape, dims) if mesh else shape
 
     def _like(self, place: Place, part: Part, like: Part) -> Value:
         """`part`'s array, with its axes as `like` has them."""
@@ -106,7 +181,7 @@ class KernelCalls:
 
 
 def _check_fit(match: Match, grid: Grid, sharding: Sharding, fused: FusedAttention) -> None:
-    operands = match.operands
+    operands, window = match.operands, match.masking.window
     q, k, v = operands.queries[0], operands.keys[0], operands.values[0]
     sizes = {part.value.shape[feature_axis(part) or 0] for part in (q, v, *operands.cotangent)}
     lengths = grid.shape[grid.queries], grid.shape[grid.keys]
@@ -114,18 +189,17 @@ def _check_fit(match: Match, grid: Grid, sharding: Sharding, fused: FusedAttenti
         raise Mismatch("the kernel does not take heads of this size")
     if any(length % fused.length_step for length in lengths):
         raise Mismatch(f"the kernel takes only lengths that {fused.length_step} divides")
-    if match.window and match.window < lengths[1] and not fused.has_windows:
+    if window and window < lengths[1] and not fused.has_windows:
         raise Mismatch("the kernel has no sliding window")
     is_group_cut = any(sharding.dims[axis] for axis in labels(q) - labels(k))
     if is_group_cut or not sharding.divides(grid.shape):
         raise Mismatch("the devices do not each hold whole groups of heads")
 
 
-def _order(part: Part, keys: Part, grid: Grid) -> tuple[tuple[int, ...], ...]:
-    """The axes of `part` that make a kernel's batch, length, heads and size."""
-    shared = sorted(labels(keys) - {grid.keys})
-    lengths = {grid.queries, grid.keys}
-    group = sorted(labels(part) - lengths - set(shared))
-    groups = (shared[:-1], sorted(labels(part) & lengths), shared[-1:] + group)
-    order = [tuple(map(part.axes.index, axes)) for axes in groups]
-    return (*order, tuple(at for at, axis in enumerate(part.axes) if axis is None))
+def _mask_bytes(call: "Call", sides: list[Shape], fused: FusedAttention) -> int:
+    batch, heads, queries, keys = (math.prod(call.scores[a] for a in g) for g in call.score_order)
+    if call.form == "segments":
+        return 0 if fused.has_segments else 2 * batch * queries * keys
+    if not call.form:
+        return 0
+    return 2 * (math.prod(sides[0]) if fused.repeats_bias else batch * heads * queries * keys)

@@ -1,77 +1,175 @@
-"""Find which of a kernel's masks a region has, by computing every element of its own."""
+"""Find the cheapest form in which a kernel can be given a region's masks and bias.
 
-from collections.abc import Hashable
+The logits are a function of a few booleans, such as "the key is no padding". Their truth table
+tells the form, however the program spells it.
+"""
+
+import itertools
+import math
 from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from bf16lower_passes.rewrites.tiling.loop import Grid
-from bf16lower_passes.rewrites.tiling.recipe import Part, Recipe
-from bf16lower_passes.transforms.attention.fused.evaluation import Evaluation, needed_for
+from bf16lower_passes.rewrites.tiling.recipe import Part
+from bf16lower_passes.transforms.attention.fused.evaluation import (
+    Arrays,
+    Evaluation,
+    NotComputable,
+    needed_for,
+)
+from bf16lower_passes.transforms.attention.fused.logits import (
+    HIDDEN_BY,
+    Logits,
+    Mismatch,
+    has_only_score_axes,
+    known_early,
+    varying_axes,
+)
+from bf16lower_passes.transforms.attention.fused.patterns import Patterns
 
-_ELEMENTS_AT_A_TIME = 2**22
+_MOST_ATOMS = 6
 
 
 @dataclass(frozen=True)
-class Pattern:
-    """An array that has one value where a query sees a key, and one where it does not."""
+class Masking:
+    """The fields of a kernel's `Call` that have these names, and the part that each side is."""
 
-    window: int | None  # A query sees this many keys, the last being its own. None for all keys.
-    seen: np.generic
-    hidden: np.generic
-
-
-class Patterns:
-    """Each layer computes its mask anew, so this remembers those that it has seen."""
-
-    def __init__(self) -> None:
-        self._known: dict[Hashable, Pattern | None] = {}
-
-    def of(self, recipe: Recipe, part: Part, grid: Grid) -> Pattern | None:
-        """None if `part` has no kernel's pattern. Raises `NotComputable` if that is not known."""
-        steps = needed_for(recipe, [part], {})
-        key = (_fingerprint(steps), grid.shape, grid.queries, grid.keys)
-        if key not in self._known:
-            self._known[key] = _pattern(steps, part, grid)
-        return self._known[key]
+    form: Literal["", "segments", "mask", "bias"]
+    window: int | None = None
+    blind: Literal["zeros", "mean", "swallowed"] = "zeros"
+    sides: tuple[tuple[Any, Part], ...] = ()  # For segments.
+    axes: frozenset[int] = frozenset()  # Those of the scores along which any side varies.
 
 
-def _fingerprint(recipe: Recipe) -> Hashable:
-    numbers = {part: number for number, part in enumerate(recipe)}
-    described = []
-    for part, instruction in recipe.items():
-        node = instruction.node if instruction else part.value.producer
-        attributes = tuple(node.op.attributes[name] for name in node.op.attributes)
-        inputs = tuple(numbers[each] for each in instruction.inputs) if instruction else None
-        value = part.value
-        described.append((node.name, attributes, inputs, part.axes, value.shape, value.dtype))
-    return tuple(described)
+class _Atom(NamedTuple):
+    """One of the booleans. An "edge" varies along the queries or the keys, but not both."""
+
+    kind: Literal["window", "edge", "ids", "square"]
+    part: Part
+    values: tuple[Any, Any] = (False, True)  # For a window and for ids, the last means "seen".
+    window: int | None = None
+    ids: tuple[Part, ...] = ()  # Of the queries and of the keys.
 
 
-def _pattern(recipe: Recipe, part: Part, grid: Grid) -> Pattern | None:
-    queries, keys = grid.shape[grid.queries], grid.shape[grid.keys]
+class _Row(NamedTuple):
+    level: float  # The logit, for a score of zero.
+    is_scored: bool
 
-    def rows(start: int, count: int) -> np.ndarray:
-        """As [other axes, queries, keys]."""
-        evaluation = Evaluation({grid.queries: count}, {grid.queries: start}, is_ideal=False)
-        array = evaluation.run(recipe, {})[part][..., None, None]
-        spare = {grid.queries: -2, grid.keys: -1}
-        at = [part.axes.index(axis) if axis in part.axes else spare[axis] for axis in spare]
-        array = np.moveaxis(array, at, [-2, -1])
-        return array.reshape(-1, *array.shape[-2:])
 
-    first, last = rows(0, 1)[0, 0], rows(queries - 1, 1)[0, 0]
-    seen, hidden = first[0], first[-1]
-    window = None if seen == hidden else int(np.sum(last == seen))
-    if window is not None and (queries != keys or window < 2):
-        return None
-    step = max(1, _ELEMENTS_AT_A_TIME // keys)
-    for start in range(0, queries, step):
-        at, columns = np.arange(start, min(start + step, queries))[:, None], np.arange(keys)
-        array = rows(start, len(at))
-        if window is None:
-            if not np.all(array == seen):
-                return None
-        elif not np.all(array == np.where((columns <= at) & (columns > at - window), seen, hidden)):
+def masking_of(
+    logits: Logits,
+    grid: Grid,
+    patterns: Patterns,
+    highest_fill: float,
+    needs_bias: bool,
+    grouped: set[int],
+) -> Masking:
+    """`grouped` are the axes along which queries share their keys. Raises `Mismatch`."""
+    from bf16lower_kernels.attention.masking import NEAR, SWALLOWING
+
+    atoms = _Atoms(logits, grid, patterns)
+    table = None if needs_bias else atoms.truth_table()
+    axes = atoms.varying[logits.part]
+    rows = set(table.values()) if table else set()
+    levels = sorted({row.level for row in rows})
+    hidden = {row for row in rows if row.level < HIDDEN_BY}
+    is_binary = table and all(b - a > NEAR for a, b in itertools.pairwise(levels))
+    adds_masks = not is_binary or any(row.is_scored for row in hidden)
+    if (
+        adds_masks and highest_fill > SWALLOWING
+    ):  # A row could then have some scores and not others.
+        raise Mismatch("it adds to its scores, and masks them with a value that is not far lower")
+    if not table or not is_binary:
+        return Masking("bias", blind="swallowed", axes=axes)
+    dense = Masking("mask", blind="swallowed" if adds_masks else "mean", axes=axes)
+    seen = [bits for bits, row in table.items() if row not in hidden]
+    if len(seen) != 1:
+        return dense
+    pairs = list(zip(atoms.found, seen[0], strict=True))
+    if any(a.kind == "square" or (a.kind != "edge" and not bit) for a, bit in pairs):
+        return dense
+    window = min((atom.window for atom in atoms.found if atom.window), default=None)
+    sides = [("open" if bit else "shut", atom.part) for atom, bit in pairs if atom.kind == "edge"]
+    ids = {atom.ids for atom in atoms.found if atom.ids}
+    sides += [side for pair in ids for side in zip(("query ids", "key ids"), pair, strict=True)]
+    if not sides:
+        return Masking("", window)
+    (level, is_scored), *others = hidden
+    if others or len(ids) > 1 or (is_scored and level > SWALLOWING) or axes & grouped:
+        return dense
+    blind: Any = "zeros" if level == -math.inf else "swallowed" if is_scored else "mean"
+    return Masking("segments", window, blind, tuple(sides), axes)
+
+
+class _Atoms:
+    def __init__(self, logits: Logits, grid: Grid, patterns: Patterns) -> None:
+        self._logits, self._grid, self._patterns = logits, grid, patterns
+        self.varying = varying_axes(logits.recipe, logits.scores)
+        self._early = known_early(logits.recipe)
+        self._below: dict[Part, list[_Atom] | None] = {logits.scores: []}
+        self._constants: Arrays = {}
+        self.found: list[_Atom] = []
+
+    def truth_table(self) -> dict[tuple[int, ...], _Row] | None:
+        """None if the logits depend on more than a few booleans."""
+        logits = self._logits
+        if (found := self._of(logits.part)) is None:
             return None
-    return Pattern(window, seen, hidden)
+        self.found = list({atom.part: atom for atom in found}.values())
+        if len(self.found) > _MOST_ATOMS:
+            return None
+        evaluation = Evaluation(dict.fromkeys(range(len(self._grid.shape)), 1), {}, is_ideal=True)
+        table = {}
+        for bits in itertools.product((0, 1), repeat=len(self.found)):
+            numbers = {a.part: a.values[bit] for a, bit in zip(self.found, bits, strict=True)}
+            numbers |= {logits.scores: 0, **self._constants}
+            given = {
+                part: np.full([1] * len(part.axes), x, np.float64 if part.value.is_float else None)
+                for part, x in numbers.items()
+            }
+            try:
+                arrays = evaluation.run(needed_for(logits.recipe, [logits.part], given), given)
+            except NotComputable:
+                return None
+            is_scored = all(arrays[part].item() == opens for part, opens in logits.gates)
+            table[bits] = _Row(arrays[logits.part].item(), is_scored)
+        return None if any(math.isnan(row.level) for row in table.values()) else table
+
+    def _of(self, part: Part) -> list[_Atom] | None:
+        if part not in self._below:
+            self._below[part] = self._search(part) if has_only_score_axes(part) else None
+        return self._below[part]
+
+    def _search(self, part: Part) -> list[_Atom] | None:
+        how, is_boolean = self._logits.recipe[part], part.value.dtype == "i1"
+        if part in self._early and (pattern := self._patterns.of(self._logits.recipe, part)):
+            if pattern.window is None:
+                self._constants[part] = np.asarray(pattern.seen)
+                return []
+            return [_Atom("window", part, (pattern.hidden, pattern.seen), pattern.window)]
+        if is_boolean and len(self._lengths(part)) < 2:
+            return [_Atom("edge", part)]
+        if how is not None and (atom := self._ids(part)):
+            return [atom]
+        below = [self._of(each) for each in how.inputs] if how and how.inputs else [None]
+        if None not in below:
+            return [atom for atoms in below for atom in atoms or ()]
+        return [_Atom("square", part)] if is_boolean else None
+
+    def _ids(self, part: Part) -> _Atom | None:
+        """If `part` asks whether a query and a key have the same id."""
+        how = self._logits.recipe[part]
+        if how is None or how.node.name != "compare":
+            return None
+        way = str(how.node.attribute("comparison_direction"))
+        by_axis = {self._lengths(each): each for each in how.inputs}
+        wanted = [frozenset({axis}) for axis in (self._grid.queries, self._grid.keys)]
+        if by_axis.keys() != set(wanted) or not ("EQ" in way or "NE" in way):
+            return None
+        values = ("NE" in way, "EQ" in way)
+        return _Atom("ids", part, values, ids=tuple(by_axis[each] for each in wanted))
+
+    def _lengths(self, part: Part) -> frozenset[int]:
+        return self.varying[part] & {self._grid.queries, self._grid.keys}

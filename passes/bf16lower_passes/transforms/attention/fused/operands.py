@@ -7,9 +7,10 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.rewrites.tiling.loop import Grid
-from bf16lower_passes.rewrites.tiling.recipe import Part, source_instruction
+from bf16lower_passes.rewrites.tiling.recipe import Part, Recipe, source_instruction
 from bf16lower_passes.rewrites.tiling.steps import is_copyable
 
+_VIEWS = (Role.LAYOUT, Role.LINK)
 _DEEPEST_COMPARISON = 24  # Ops. A backward pass rebuilds an operand in far fewer.
 
 
@@ -47,6 +48,20 @@ def sort_operands(
     q, k, v = (labels(group[0]) for group in (operands.queries, operands.keys, operands.values))
     is_regular = k == v and k - q == {grid.keys} and all(labels(g[0]) == q for g in by_query)
     return operands if is_regular else None
+
+
+def group_sides(recipe: Recipe, parts: Sequence[Part]) -> list[list[Part]]:
+    """For each mask or bias, the parts that `parts` repeat, turn or round it from."""
+    groups: list[list[Part]] = []
+    for part in parts:
+        while (how := recipe[part]) and (how.node.role in _VIEWS or _is_copy(part.value)):
+            part = how.inputs[0]
+        group = next((group for group in groups if _is_same_part(group[0], part)), None)
+        if group is None:
+            groups.append([part])
+        elif part not in group:
+            group.append(part)
+    return groups
 
 
 def labels(part: Part) -> set[int]:

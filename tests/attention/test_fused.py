@@ -1,6 +1,5 @@
 """The match is run on a CPU, with the kernels' plain form in their place."""
 
-import dataclasses
 import functools
 import types
 
@@ -10,55 +9,18 @@ import numpy as np
 import pytest
 from jax import P
 from jax.experimental.pallas import tpu as pallas_tpu
+from stand_ins import ALL, arguments, assert_fused_and_close, give_the_cpu, lines
 
 import attention_variants as variants
 from attention_variants import causal, distance, masked, mix, scanned, scores_of, with_gradient
 from bf16lower import Policy, keep_f32, precision_lower, to_bf16
-from bf16lower_kernels import attention as kernels
-from bf16lower_passes.targets import HARDWARE, AttentionTiles, FusedAttention
-from support import error, normal
-
-ALL = Policy(matmul="all", check="off")
-
-
-def plain_form(q, k, v, scale, window):
-    apart = distance(q, k)
-    mask = (apart >= 0) & (apart < window) if window else None
-    wide = (x.astype(jnp.float32) for x in (q, k, v))
-    return jax.nn.dot_product_attention(*wide, mask=mask, scale=scale).astype(q.dtype)
-
-
-def give_the_cpu(monkeypatch, kernel, **limits):
-    fused = FusedAttention(kernel.__name__, "a kernel", "cpu", 1, True, shortest=32)
-    tiles = AttentionTiles(shortest=40, fewest_scores=1, rows=24, elements=3072)
-    changes = {"fused_attention": dataclasses.replace(fused, **limits), "attention_tiles": tiles}
-    monkeypatch.setitem(kernels.KERNELS, kernel.__name__, kernel)
-    for name in ("cpu", "cpu-bf16"):
-        monkeypatch.setitem(HARDWARE, name, dataclasses.replace(HARDWARE[name], **changes))
+from bf16lower_kernels.attention import pallas, plain
+from support import normal
 
 
 @pytest.fixture
 def plain_kernel(monkeypatch):
-    give_the_cpu(monkeypatch, plain_form)
-
-
-def arguments(batch=2, length=48, heads=4, size=8):
-    return [normal(batch, length, heads, size, seed=seed) for seed in range(3)]
-
-
-def lines(lowered, *args):
-    return [d for d in lowered.report(*args).decisions if d.stage == "bf16-attention"]
-
-
-def assert_fused_and_close(fun, *args, given=None):
-    lowered, given = precision_lower(fun, ALL, state=()), given or args
-    found = lines(lowered, *given)
-    assert {line.code for line in found} == {"attention-fused"}, [line.reason for line in found]
-    for got, want in zip(
-        *map(jax.tree.leaves, (lowered(*given), jax.jit(fun)(*args))), strict=True
-    ):
-        assert error(got, want) < 0.02
-    return lowered
+    give_the_cpu(monkeypatch, plain.attend)
 
 
 def heads_first(q, k, v):
@@ -74,12 +36,21 @@ def keys_first(q, k, v):
     return jnp.einsum("hbkq,bkhd->bqhd", jnp.exp(jax.nn.log_softmax(scores, -2)), v)
 
 
+def where(mask_of, fill=-jnp.inf):
+    return lambda q, k, v: masked(q, k, v, mask_of(distance(q, k)), fill)
+
+
 def named(names):
     return {name: getattr(variants, name) for name in names.split()}
 
 
+AT = np.arange(48)
 FUSED = {
-    **named("grouped windowed added_mask cross"),
+    **named("grouped windowed added_mask cross alibi padded learned_bias divided_last"),
+    "one key more than causal": where(lambda apart: apart >= -1),
+    "one key less": where(lambda apart: apart > 0, -1e9),
+    "the future": where(lambda apart: apart <= 0),
+    "one element differs": where(lambda d: (d >= 0) ^ ((AT == 30)[:, None] & (AT == 17))),
     "heads first": heads_first,
     "a mask from NumPy": lambda q, k, v: masked(q, k, v, np.tri(48, dtype=bool)),
     "keys first": keys_first,
@@ -129,10 +100,6 @@ def test_each_device_calls_the_kernel_on_its_share(spec, plain_kernel):
     assert "all-gather" not in lowered.lower(*args).compile().as_text()
 
 
-def where(mask_of, fill=-jnp.inf):
-    return lambda q, k, v: masked(q, k, v, mask_of(distance(q, k)), fill)
-
-
 def with_scores(change):
     return lambda q, k, v: mix(jax.nn.softmax(change(scores_of(q, k))), v)
 
@@ -148,13 +115,8 @@ def with_half_the_gradient(x):
 
 
 with_half_the_gradient.defjvp(lambda x, dx: (x[0], dx[0] / 2))
-AT = np.arange(48)
 LOOKALIKES = {
-    **named("over_the_queries alibi capped dropout padded with_a_sink divided_last"),
-    "one key too many": where(lambda apart: apart >= -1),
-    "one key too few": where(lambda apart: apart > 0, -1e9),
-    "the future": where(lambda apart: apart <= 0),
-    "one element differs": where(lambda d: (d >= 0) ^ ((AT == 30)[:, None] & (AT == 17))),
+    **named("over_the_queries capped dropout with_a_sink"),
     "a mask that only lowers": where(lambda apart: apart >= 0, -1e3),
     "a cap that is seldom reached": with_scores(lambda scores: jnp.minimum(scores, 1e3)),
     "a scale for each head": with_scores(lambda s: s * jnp.array([1, 1, 1, 2.0])[:, None, None]),
@@ -184,7 +146,7 @@ def with_a_kept_softmax(q, k, v):
 
 
 def test_what_the_policy_or_the_kernel_rules_out(monkeypatch):
-    give_the_cpu(monkeypatch, plain_form, has_windows=False, length_step=16)
+    give_the_cpu(monkeypatch, plain.attend, has_windows=False, length_step=16)
 
     def reason(attend, policy=ALL, **sizes):
         (line,) = lines(precision_lower(attend, policy), *arguments(**sizes))
@@ -197,12 +159,12 @@ def test_what_the_policy_or_the_kernel_rules_out(monkeypatch):
     assert "not all in bf16" in reason(causal, Policy(matmul="all", keep=["matmul#0"]))
     assert "as written" in reason(with_a_kept_softmax)
     assert "kernel" not in reason(causal, Policy(matmul="all", attention="tiled"))
-    assert "too few of them for tiles to pay, and" in reason(variants.alibi, length=32)
+    assert "too few of them for tiles to pay, and" in reason(variants.capped, length=32)
     assert_fused_and_close(with_gradient(scanned(causal)), *arguments(length=32))
 
 
 def test_the_kernel_of_the_tpu_in_the_interpreter(monkeypatch):
-    give_the_cpu(monkeypatch, kernels.pallas, length_step=128)
+    give_the_cpu(monkeypatch, pallas.attend, length_step=128)
     pallas_tpu.set_tpu_interpret_mode(True)  # For every thread, since kernels have their own.
     try:
         assert_fused_and_close(with_gradient(variants.grouped), *arguments(batch=1, length=384))

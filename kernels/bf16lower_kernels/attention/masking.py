@@ -1,0 +1,183 @@
+"""Turn a program's masks into a kernel's, and give a query that sees no key what it had.
+
+A kernel's results for such a *blind* query differ from vendor to vendor, so none is ever used.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bf16lower_kernels.attention.call import Call, Side, arrange, restore
+from bf16lower_kernels.attention.plain import visible
+
+SWALLOWING = -(2.0**27)  # In f32, a score that is added to this or less is lost.
+NEAR = 4000.0  # Offsets that differ by more than this hide one another.
+_LOWEST_BIAS = -(2.0**40)  # cuDNN subtracts lower numbers wrongly.
+
+
+@dataclass(frozen=True)
+class Masked:
+    """A kernel's arguments. Each flag is of [batch or 1, queries, heads or 1, 1].
+
+    Attributes:
+        options: those that are not differentiated.
+        is_replaced: the kernel's output is not used. It becomes the values' mean if `averages`.
+        is_unscored: the kernel is given a query of zeros.
+        is_swallowed: see `Blind`.
+    """
+
+    call: Call
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    options: dict[str, Any] = field(default_factory=dict)
+    bias: jax.Array | None = None
+    gate: jax.Array | None = None
+    offsets_shape: tuple[int, ...] = ()
+    is_replaced: jax.Array | None = None
+    averages: bool = False
+    is_unscored: jax.Array | None = None
+    is_swallowed: jax.Array | None = None
+
+    @functools.cached_property
+    def operands(self) -> list[jax.Array]:
+        bias = [] if self.bias is None else [self.bias]
+        return [_without(self.is_unscored, self.q), self.k, self.v, *bias]
+
+    def after(self, cotangent: jax.Array) -> "Masked":
+        """Or XLA would hold both forms of the queries from the forward pass."""
+        if self.is_unscored is None or self.is_swallowed is None:
+            return self
+        q, _ = jax.lax.optimization_barrier((self.q, cotangent))
+        return dataclasses.replace(self, q=q)
+
+    def output(self, raw: jax.Array) -> jax.Array:
+        if self.is_replaced is None or not self.averages:
+            return _without(self.is_replaced, raw)
+        mean = jnp.mean(self.v, 1, keepdims=True, dtype=jnp.float32).astype(raw.dtype)
+        return jnp.where(self.is_replaced, jnp.repeat(mean, self._group, 2), raw)
+
+    def cotangent(self, given: jax.Array) -> jax.Array:
+        return _without(self.is_replaced, given)
+
+    def gradients(self, cotangent: jax.Array, kernels: Sequence[jax.Array]) -> list[jax.Array]:
+        """After the first three may come that of the offsets, and that of what the gate lets by."""
+        dq, dk, dv = _without(self.is_unscored, kernels[0]), kernels[1], kernels[2]
+        if self.averages:
+            blind = self._grouped(jnp.where(self.is_replaced, cotangent, 0))  # type: ignore[arg-type]
+            total = blind.sum((1, 3), dtype=jnp.float32)[:, None] / dv.shape[1]
+            dv = (dv + total).astype(dv.dtype)
+        if self.is_swallowed is not None:
+            to_q, to_k = self._through_equal_weights(jnp.where(self.is_swallowed, cotangent, 0))
+            dq, dk = (dq + to_q).astype(dq.dtype), (dk + to_k).astype(dk.dtype)
+        if not self.call.has_bias_gradient:
+            return [dq, dk, dv]
+        both = kernels[3], kernels[3] if self.gate is None else jnp.where(self.gate, kernels[3], 0)
+        return [dq, dk, dv, *(restore(x, self.call.score_order, self.offsets_shape) for x in both)]
+
+    @property
+    def _group(self) -> int:
+        return self.q.shape[2] // self.k.shape[2]
+
+    def _grouped(self, x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[:2], -1, self._group, x.shape[3])
+
+    def _through_equal_weights(self, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """With equal weights, attention is linear in its scores, and needs no array of them."""
+        mean = jnp.mean(self.v, 1, keepdims=True, dtype=jnp.float32)
+        v, q, pulled = (self.v - mean).astype(self.v.dtype), self._grouped(self.q), cotangent
+        pulled, share = self._grouped(pulled), self.call.scale / v.shape[1]
+
+        def product(spec: str, x: jax.Array, y: jax.Array, factor: float = 1) -> jax.Array:
+            return (factor * jnp.einsum(spec, x, y, preferred_element_type="f")).astype(x.dtype)
+
+        to_q = product("bqhge,bhed->bqhgd", pulled, product("bkhe,bkhd->bhed", v, self.k, share))
+        to_k = product("bkhe,bhed->bkhd", v, product("bqhge,bqhgd->bhed", pulled, q, share))
+        return to_q.reshape(self.q.shape), to_k
+
+
+def masked(
+    q: jax.Array, k: jax.Array, v: jax.Array, sides: Sequence[jax.Array], call: Call
+) -> Masked:
+    plain = Masked(call, q, k, v)
+    named = list(zip(call.sides, sides, strict=True))
+    if call.form == "segments":
+        return _with_segments(plain, [(name, _arranged(x, call)) for name, x in named])
+    return _with_offsets(plain, dict(named)) if call.form else plain
+
+
+def _with_segments(plain: Masked, sides: list[tuple[Side, jax.Array]]) -> Masked:
+    call, (batch, queries), keys = plain.call, plain.q.shape[:2], plain.k.shape[1]
+    asks, answers = jnp.ones((batch, queries), bool), jnp.ones((batch, keys), bool)
+    ids = {"query ids": jnp.zeros_like(asks), "key ids": jnp.zeros_like(answers)}
+    for name, array in sides:
+        row = array.reshape(array.shape[0], -1)
+        if name in ids:
+            ids[name] = row
+        elif array.shape[2] > 1:
+            asks &= row == (name == "open")
+        else:
+            answers &= row == (name == "open")
+
+    def renamed(own: jax.Array, is_open: jax.Array, otherwise: int) -> jax.Array:
+        """A segment takes the place of its first key as its id, which leaves the negatives free."""
+        is_same = (own[:, :, None] == ids["key ids"][:, None]) & answers[:, None]
+        first = jnp.where(is_same, jnp.arange(keys, dtype=jnp.int32), keys).min(-1)
+        return jnp.where(is_open, first, otherwise)
+
+    segments = renamed(ids["query ids"], asks, -1), renamed(ids["key ids"], answers, -2)
+    is_blind = _by_row(~visible(queries, keys, call.window, segments).any(-1, keepdims=True))
+    return dataclasses.replace(
+        plain,
+        options={"segments": segments},
+        is_replaced=is_blind,
+        averages=call.blind != "zeros",
+        is_swallowed=is_blind if call.blind == "swallowed" else None,
+    )
+
+
+def _with_offsets(plain: Masked, sides: dict[Side, jax.Array]) -> Masked:
+    """Only a row's offsets from its highest matter, and those are never all far below zero."""
+    call, given = plain.call, sides["offsets"]
+    offsets = _arranged(given, call).astype(jnp.float32)
+    gate = _arranged(jnp.broadcast_to(sides["gate"], given.shape), call) if len(sides) > 1 else None
+    level = offsets.max(-1, keepdims=True)
+    is_empty = level == -jnp.inf
+    is_near = offsets >= level - NEAR
+    is_scored = is_near if gate is None else is_near & gate
+    is_blind = (level < SWALLOWING) | ~is_scored.any(-1, keepdims=True)
+    is_swallowed = is_blind & ~is_empty & is_scored.all(-1, keepdims=True)
+    bias = jnp.where(is_empty, 0, jnp.maximum(offsets - level, _LOWEST_BIAS))
+    return dataclasses.replace(
+        plain,
+        options={"mask": is_near} if call.form == "mask" else {},
+        bias=bias.astype(plain.q.dtype) if call.form == "bias" else None,
+        gate=gate,
+        offsets_shape=_whole_groups(given.shape, call),
+        is_replaced=_by_row(is_empty),
+        is_unscored=_by_row(is_blind),
+        is_swallowed=_by_row(is_swallowed) if call.blind == "swallowed" else None,
+    )
+
+
+def _whole_groups(shape: tuple[int, ...], call: Call) -> tuple[int, ...]:
+    """The axes that make one of a kernel's must all vary, or none."""
+    varying = {a for axes in call.score_order if any(shape[a] > 1 for a in axes) for a in axes}
+    return tuple(size if axis in varying else 1 for axis, size in enumerate(call.scores))
+
+
+def _arranged(side: jax.Array, call: Call) -> jax.Array:
+    return arrange(jnp.broadcast_to(side, _whole_groups(side.shape, call)), call.score_order)
+
+
+def _by_row(flags: jax.Array) -> jax.Array:
+    return flags.swapaxes(1, 2)
+
+
+def _without(flags: jax.Array | None, x: jax.Array) -> jax.Array:
+    return x if flags is None else jnp.where(flags, 0, x)
