@@ -78,9 +78,11 @@ check-gpu: .venv-gpu/installed
 	$(OFFLINE) .venv-gpu/bin/python -m benchmarks.accelerators.fusions --gpu-spec '$(GPU_SPEC)'
 	$(OFFLINE) .venv-gpu/bin/python -m benchmarks.accelerators.collectives --gpu-spec '$(GPU_SPEC)'
 	$(WITH_CUDNN) .venv-gpu/bin/python -m benchmarks.accelerators.gpt2 gpu --gpu-spec '$(GPU_SPEC)'
+	$(WITH_CUDNN) .venv-gpu/bin/python -m benchmarks.accelerators.attention gpu --gpu-spec '$(GPU_SPEC)'
 
 check-tpu: .venv-tpu/installed
 	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.accelerators.gpt2 tpu
+	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.accelerators.attention tpu
 	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.accelerators.steps tpu
 
 # Each workload of `make bench` against f32's temporary memory, on every target.

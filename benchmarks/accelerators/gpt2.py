@@ -24,7 +24,7 @@ from benchmarks.models import long_models, transformer
 from bf16lower import Policy, precision_lower
 
 # The most of the expert's temporary memory, and of the bytes that the expert accesses.
-LIMITS = {"gpu": (0.8, 1.1), "tpu": (1.0, None)}
+LIMITS = {"gpu": (0.8, 1.1), "tpu": (1.0, 1.1)}
 WAYS = ("f32", "by-hand", "expert", "tiled", "lowered", "checkpoint", "min")
 POLICIES = {"tiled": Policy(attention="tiled"), "lowered": None, "min": Policy(memory_budget="min")}
 
@@ -86,9 +86,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     claim = f'"min" needs no more than jax.checkpoint, for at most {MOST_FLOPS}× the FLOPs'
     is_smaller = figures["min"].temporary_bytes <= figures["checkpoint"].temporary_bytes
     checks[claim] = is_smaller and cost <= MOST_FLOPS
-    if accessed:
-        claim = f"bytes accessed are at most {accessed}× the expert's"
-        checks[claim] = ours.accessed_bytes <= accessed * expert.accessed_bytes
+    claim = f"bytes accessed are at most {accessed}× the expert's"
+    checks[claim] = ours.accessed_bytes <= accessed * expert.accessed_bytes
     return tables.exit_status([claim for claim, holds in checks.items() if not holds])
 
 

@@ -23,6 +23,8 @@ from bf16lower_passes.declarations import LegalizeCpu
 POLICY = Policy(matmul="all")
 LARGE_OPERAND = 4096  # Elements. A matmul is large if both operands are.
 MOST_OF_BY_HAND = 1.1
+LIMITED = {"temporary memory": "temporary_bytes", "the count of bytes accessed": "accessed_bytes"}
+LEAST_THAT_MATTERS = 2**23  # Bytes. Any device holds this many, and moves them in microseconds.
 
 
 @dataclass(frozen=True)
@@ -94,12 +96,9 @@ def checks(
 
     if by_hand:
         limit = f"at most {MOST_OF_BY_HAND}× bf16 by hand"
-        if target == "gpu":
-            most = MOST_OF_BY_HAND * by_hand.temporary_bytes
-            yield f"temporary memory is {limit}", ours.temporary_bytes <= most
-        if workload.limits_bytes:
-            most = MOST_OF_BY_HAND * by_hand.accessed_bytes
-            yield f"bytes accessed are {limit}", ours.accessed_bytes <= most
+        for what, field in LIMITED.items():
+            mine, theirs = getattr(ours, field), getattr(by_hand, field)
+            yield f"{what} is {limit}", mine <= max(MOST_OF_BY_HAND * theirs, LEAST_THAT_MATTERS)
 
 
 def row(name: str, ours: Figures, by_hand: Figures | None, f32: Figures) -> list[str]:

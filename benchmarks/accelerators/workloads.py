@@ -29,7 +29,6 @@ class Workload:
     state: Any
     batch: Any
     guarded: int = 0  # How many matmuls must keep f32's precision.
-    limits_bytes: bool = False  # Whether its bytes accessed have a target.
 
 
 def in_bf16(loss: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,7 +58,7 @@ def transformer_step(*, bf16: bool) -> Workload:
         gradient_step(loss, transformer.OPTIMIZER)
         for loss in (transformer.loss, in_bf16(transformer.loss))
     )
-    return Workload(step, by_hand, *jax.eval_shape(arguments), limits_bytes=not bf16)
+    return Workload(step, by_hand, *jax.eval_shape(arguments))
 
 
 def guarded() -> Workload:

@@ -148,6 +148,14 @@ class CompiledModule:
             for one in self.computations[callee].values():
                 yield from self.inside(one)
 
+    def loops_and_stalls(self) -> tuple[int, int]:
+        """How many loops it has, and how many things make one wait: collectives and branches in
+        them, and conditions that the compiler cannot count."""
+        loops, (_, *bodies) = [one for one in self if one.opcode == "while"], self.schedules()
+        inner = (op for schedule, _ in bodies for one in schedule for op in self.inside(one))
+        stalls = sum(op.is_collective or op.opcode == "conditional" for op in inner)
+        return len(loops), stalls + sum("known_trip_count" not in one.attributes for one in loops)
+
     def launches(self) -> Iterator[Launch]:
         """Each kernel that holds a collective."""
         for schedule, trips in self.schedules():

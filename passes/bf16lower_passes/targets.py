@@ -41,7 +41,7 @@ class FusedAttention:
     has_windows: bool
     head_sizes: range = range(8, 129, 8)
     shortest: int = 512  # The fewest queries, and keys, that repay it.
-    has_segments: bool = False  # Or else padding and packing take a mask of queries × keys.
+    has_segments: bool = False  # Or else it has the keys' lengths, and packing takes a mask.
     repeats_bias: bool = True  # Or else it takes one for every head and sequence.
 
 

@@ -1,5 +1,6 @@
 """The match is run on a CPU, with the kernels' plain form in their place."""
 
+import dataclasses
 import functools
 import types
 
@@ -9,12 +10,15 @@ import numpy as np
 import pytest
 from jax import P
 from jax.experimental.pallas import tpu as pallas_tpu
-from stand_ins import ALL, arguments, assert_fused_and_close, give_the_cpu, lines
+from stand_ins import ALL, arguments, assert_close, assert_fused_and_close, give_the_cpu, lines
 
 import attention_variants as variants
 from attention_variants import causal, distance, masked, mix, scanned, scores_of, with_gradient
-from bf16lower import Policy, keep_f32, precision_lower, to_bf16
-from bf16lower_kernels.attention import pallas, plain
+from benchmarks.harness.compiled_hlo import CompiledModule
+from bf16lower import Policy, PrecisionWarning, keep_f32, precision_lower, to_bf16
+from bf16lower_kernels.attention import cudnn, pallas, plain
+from bf16lower_kernels.attention.call import Call
+from bf16lower_passes.targets import HARDWARE
 from support import normal
 
 
@@ -199,3 +203,98 @@ def test_without_cudnn_the_report_says_so(monkeypatch):
     (line,) = lines(precision_lower(causal, Policy(attention="fused"), target="gpu"), *shapes)
     assert line.code == "attention-tiled"
     assert "cuDNN is not detected" in line.reason
+
+
+def unknown_to_the_compiler(q, k, v, **options):
+    call = jax.ffi.ffi_call("no_such_kernel", jax.ShapeDtypeStruct(q.shape, q.dtype))
+    return plain.attend(q + call(jax.lax.stop_gradient(q)), k, v, **options)
+
+
+def with_a_wrong_result(q, k, v, **options):
+    return plain.attend(q, k, jnp.roll(v, 1, 1), **options)
+
+
+def with_a_wrong_gradient(q, k, v, **options):
+    return plain.attend(q, with_half_the_gradient(k), v, **options)
+
+
+@pytest.mark.parametrize("around", [lambda fun: fun, jax.jit], ids=["directly", "under a jit"])
+@pytest.mark.parametrize(
+    ("kernel", "cause"),
+    [
+        (unknown_to_the_compiler, "the compiler refuses it"),
+        (with_a_wrong_result, "its results differ"),
+        (with_a_wrong_gradient, "its results differ"),
+    ],
+)
+def test_a_kernel_that_fails_costs_only_itself(kernel, cause, around, monkeypatch):
+    give_the_cpu(monkeypatch, kernel)
+    fun, args = with_gradient(variants.unrolled(variants.packed)), arguments()
+    step = around(precision_lower(fun, Policy(matmul="all")))
+    with pytest.warns(PrecisionWarning, match=cause) as said:
+        got = [step(*args), step(*args), step(*arguments(length=64))][0]
+    assert len(said) == 1
+    assert_close(got, jax.jit(fun)(*args))
+    text = step.lower(*args).as_text()
+    assert "bf16" in text and "stablehlo.while" in text and "2x4x48x48" not in text
+
+
+def with_no_gradient_for_a_bias(q, k, v, bias, **options):
+    return plain.attend(q, k, v, bias=jax.lax.stop_gradient(bias), **options)
+
+
+def test_a_kernel_that_gives_a_bias_no_gradient_is_not_called_for_one(monkeypatch):
+    give_the_cpu(monkeypatch, with_no_gradient_for_a_bias)
+    (line,) = lines(precision_lower(with_gradient(variants.learned_bias), ALL), *arguments())
+    assert line.code == "attention-tiled" and "no gradient for a bias" in line.reason
+    assert_fused_and_close(with_gradient(variants.alibi), *arguments())
+
+
+@pytest.mark.parametrize(
+    ("attend", "length", "version", "is_declined"),
+    [
+        (variants.packed, 576, 91900, True),
+        (variants.packed, 640, 91900, False),
+        (causal, 576, 91900, False),
+        (causal, 512, 91001, True),
+        (causal, 512, 91400, False),
+        (FUSED["a causal window"], 512, 91400, True),
+    ],
+)
+def test_cudnn_is_not_called_where_it_is_known_to_be_wrong(
+    attend, length, version, is_declined, monkeypatch
+):
+    installed = types.SimpleNamespace(cudnn_get_version=lambda: version)
+    for module in ("cudnn.fused_attention_stablehlo", "lib"):
+        monkeypatch.setattr(f"jax._src.{module}.cuda_versions", installed)
+    shapes = [jax.ShapeDtypeStruct((2, length, 4, 64), "float32")] * 3
+    traced = precision_lower(with_gradient(attend), ALL).trace(*shapes)
+    assert ("fmha" in traced.lower(lowering_platforms=("cuda",)).as_text()) != is_declined
+
+
+def test_an_old_cudnn_is_not_called_on_the_newest_gpus():
+    call = Call("cudnn", 1, None, (), (512, 512), ((), (), (0,), (1,)))
+    cases = [(91800, "12.0"), (91801, "12.0"), (91800, "9.0")]
+    assert [bool(cudnn.known_fault(call, True, *case)) for case in cases] == [True, False, False]
+
+
+def test_a_mask_that_would_outweigh_tiles_is_not_built():
+    shapes = [jax.ShapeDtypeStruct((8, 8192, 4, 64), "float32")] * 3
+    for attend, code in ((variants.packed, "attention-fused"), (variants.alibi, "attention-tiled")):
+        (line,) = lines(precision_lower(attend, Policy(attention="fused"), target="tpu"), *shapes)
+        assert line.code == code
+    assert "mask would take 4,096 MiB" in line.reason
+
+
+@pytest.mark.parametrize("attend", [variants.padded, variants.learned_bias, variants.dropout])
+def test_an_accelerators_tiles_are_counted_loops_with_no_collective(attend, monkeypatch):
+    give_the_cpu(monkeypatch, plain.attend)
+    for target in ("cpu", "cpu-bf16"):
+        hardware = dataclasses.replace(HARDWARE[target], branches_cheaply=False)
+        monkeypatch.setitem(HARDWARE, target, hardware)
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    args = jax.device_put(arguments(batch=4), jax.NamedSharding(mesh, P("x")))
+    lowered = precision_lower(with_gradient(attend), dataclasses.replace(ALL, attention="tiled"))
+    loops, stalls = CompiledModule(lowered.lower(*args).compile().as_text()).loops_and_stalls()
+    assert loops >= 2 and stalls == 0
+    assert_close(lowered(*args), jax.jit(with_gradient(attend))(*args))

@@ -56,6 +56,17 @@ def divided_last(q, k, v, x):
     return jnp.einsum("bhqk,bkhd->bhqd", terms, v) * (1 / terms.sum(-1, keepdims=True))
 
 
+def after_the_softmax(change):
+    def attend(q, k, v, x):
+        return mix(change(jax.nn.softmax(jnp.where(keys(x), scores_of(q, k), -1e9)), x), v)
+
+    return attend
+
+
+def for_each_head(factors):
+    return after_the_softmax(lambda w, _: jnp.einsum("bhqk,h->bhqk", w, factors))
+
+
 def two_layers(attend):
     return lambda q, k, v, x: attend(q + attend(q, k, v, x), k, v, x)
 
@@ -82,10 +93,18 @@ packed = softmax_of(lambda s, d, x: jnp.where(~same(x) | (d < 0) | ~keys(x), LOW
 biased = softmax_of(lambda s, d, x: jnp.where(keys(x) & (d >= 0), s + x["bias"], LOWEST))
 # With the form that the kernel is to get.
 SPELLINGS = {
-    "padded": (padded, "segments"),
+    "padded": (padded, "lengths"),
+    "padded queries too": (
+        softmax_of(lambda s, _, x: jnp.where(keys(x) & keys(x).mT, s, -1e9)),
+        "lengths",
+    ),
+    "causal and padded, by adding": (
+        softmax_of(lambda s, d, x: s + jnp.where(keys(x) & (d >= 0), 0, -1e9)),
+        "segments",
+    ),
     "padded, by adding": (
         softmax_of(lambda s, _, x: s + jnp.where(keys(x), 0, LOWEST)),
-        "segments",
+        "lengths",
     ),
     "padded and causal, in turn": (
         softmax_of(lambda s, d, x: jnp.where(d >= 0, jnp.where(keys(x), s, -1e30), -1e30)),
@@ -93,12 +112,13 @@ SPELLINGS = {
     ),
     "padded, with zeros for no key": (
         lambda q, k, v, x: mix(jax.nn.softmax(scores_of(q, k), where=keys(x)), v),
-        "segments",
+        "lengths",
     ),
+    "every head is kept": (for_each_head(np.ones(4, "int32")), "lengths"),
     "lengths and groups": (with_lengths, "segments"),
     "packed": (packed, "segments"),
     "packed by Flax": (as_in_flax, "segments"),
-    "divided last": (divided_last, "segments"),
+    "divided last": (divided_last, "lengths"),
     "remat": (two_layers(jax.checkpoint(packed)), "segments"),
     "scan": (under_scan(packed), "segments"),
     "two fills": (
@@ -187,7 +207,7 @@ def test_results_and_gradients_follow_f32(number, name, forms, monkeypatch):
     ],
 )
 def test_the_same_in_the_interpreter_of_pallas(name, length, monkeypatch):
-    give_the_cpu(monkeypatch, pallas.attend, length_step=128)
+    give_the_cpu(monkeypatch, pallas.attend, length_step=128, has_segments=True)
     pallas_tpu.set_tpu_interpret_mode(True)  # For every thread, since kernels have their own.
     try:
         assert_follows_f32(name, length, (1, 2), batch=2, heads=4 if "groups" in name else 2)
@@ -195,7 +215,7 @@ def test_the_same_in_the_interpreter_of_pallas(name, length, monkeypatch):
         pallas_tpu.set_tpu_interpret_mode(None)
 
 
-@pytest.mark.parametrize("name", ["packed", "a bias", "any mask"])
+@pytest.mark.parametrize("name", ["padded", "packed", "a bias", "any mask"])
 @pytest.mark.parametrize("spec", [P("x"), P(None, None, "x")])
 def test_each_device_masks_its_own_share(name, spec, monkeypatch):
     give_the_cpu(monkeypatch, like_cudnn)
@@ -222,13 +242,6 @@ with_an_unmasked_gradient.defvjp(
 )
 
 
-def after_the_softmax(change):
-    def attend(q, k, v, x):
-        return mix(change(jax.nn.softmax(jnp.where(keys(x), scores_of(q, k), -1e9)), x), v)
-
-    return attend
-
-
 def divided_by(total):
     def attend(q, k, v, x):
         terms = jnp.exp(jnp.where(keys(x), scores_of(q, k), -1e9))
@@ -248,6 +261,7 @@ NEAR_MISSES = {
         lambda s, d, x: jnp.where(d >= 0, s - 1e4 * ~keys(x), -1e4)
     ),
     "another gradient": softmax_of(lambda s, _, x: with_an_unmasked_gradient(s, keys(x))),
+    "the last head is dropped": for_each_head(np.array([1, 1, 1, 0], "int32")),
     "masked again": after_the_softmax(lambda w, x: jnp.where(x["mask"], w, 0)),
     "masked again, alike": after_the_softmax(lambda w, x: w * keys(x)),
     "an epsilon in a late division": divided_by(lambda total: total + 1e-6),

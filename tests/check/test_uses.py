@@ -155,7 +155,7 @@ def inverse_temperature():
 
 
 def compounded_rate():
-    return scaled_by(lambda probe: ((probe @ probe).max() / 16) ** 100)
+    return scaled_by(lambda probe: jnp.power((probe @ probe).max() / 16, 100.5))
 
 
 def importance_weight():

@@ -1,5 +1,6 @@
 """What the passes decide for devices that are not here, read from the IR lowered for them."""
 
+import contextlib
 import re
 from types import SimpleNamespace
 
@@ -44,13 +45,14 @@ def lines(text, pattern):
         ("NVIDIA H100 80GB HBM3", True),
     ],
 )
-def test_a_gpu_is_narrowed_for_only_if_it_gains(kind, gains, is_nested):
+@pytest.mark.parametrize("is_in_force", [False, True])
+def test_a_gpu_is_narrowed_for_only_if_it_gains(kind, gains, is_nested, is_in_force):
     step = precision_lower(lambda x: x @ x)
     device = AbstractDevice(kind, None, *["cuda"] * ("platform" in AbstractDevice.__annotations__))
-    with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("x",), abstract_device=device)):
-        text = text_for(
-            "cuda", jax.jit(lambda x: step(x) + 1) if is_nested else step, spec(256, 256)
-        )
+    mesh = AbstractMesh((1,), ("x",), abstract_device=device)
+    x = spec(256, 256).update(sharding=None if is_in_force else jax.NamedSharding(mesh, jax.P()))
+    with jax.sharding.use_abstract_mesh(mesh) if is_in_force else contextlib.nullcontext():
+        text = text_for("cuda", jax.jit(lambda x: step(x) + 1) if is_nested else step, x)
     assert ("bf16" in text) == gains
 
 

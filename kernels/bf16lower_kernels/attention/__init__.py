@@ -2,7 +2,7 @@
 
 A kernel takes queries, keys and values of [batch, length, heads, size], a scale and a window. Keys
 and values may have fewer heads, each of which then serves a group of neighbouring query heads. It
-may also take one of `segments`, `mask` and `bias`, which `plain.attend` defines.
+may also take one of `lengths`, `segments`, `mask` and `bias`: see `plain.attend`.
 """
 
 import functools
@@ -44,7 +44,7 @@ def backward(*arrays: jax.Array, call: Call) -> list[jax.Array]:
     count = 3 + len(call.sides)
     given, (cotangent, *saved) = arrays[:count], arrays[count:]
     cotangent = arrange(cotangent, call.orders[0])
-    ready = prepare(given, call).after(cotangent)
+    ready = prepare(given, call)
     # This forward pass only lends its structure, and is never run.
     leaves, structure = jax.tree.flatten(jax.vjp(kernel_of(ready, call), *ready.operands)[1])
     held = iter(saved)

@@ -22,7 +22,7 @@ Blind = Literal["zeros", "mean", "swallowed"]
 
 
 class Call(NamedTuple):
-    """Segments are made of booleans and ids. A mask or a bias is made of offsets and a gate."""
+    """Lengths are made of booleans, and segments of ids too. The rest, of offsets and a gate."""
 
     kernel: str
     scale: float
@@ -30,9 +30,9 @@ class Call(NamedTuple):
     orders: tuple[Order, ...]  # Of the queries, keys and values: [batch, length, heads, size].
     scores: tuple[int, ...]  # Their shape,
     score_order: Order  # and their [batch, heads, queries, keys].
-    form: Literal["", "segments", "mask", "bias"] = ""  # What the kernel gets of the sides.
+    form: Literal["", "lengths", "segments", "mask", "bias"] = ""  # What the kernel gets.
     sides: tuple[Side, ...] = ()
-    blind: Blind = "zeros"  # For segments. Offsets tell it row by row.
+    blind: Blind = "zeros"  # Offsets tell it row by row.
     has_bias_gradient: bool = False
 
 

@@ -12,11 +12,11 @@ def attend(
     v: jax.Array,
     scale: float,
     window: int | None,
+    lengths: jax.Array | None = None,
     segments: Segments | None = None,
     mask: jax.Array | None = None,
     bias: jax.Array | None = None,
 ) -> jax.Array:
-    """Its own lengths would serve only padding on the right, which shows only at run time."""
     if segments is not None:
         seen = visible(q.shape[1], k.shape[1], window, segments)
         mask = seen | ~seen.any(-1, keepdims=True)  # A row with no key would give NaN gradients.
@@ -27,6 +27,7 @@ def attend(
         bias,
         mask,
         scale=scale,
+        key_value_seq_lengths=lengths,
         is_causal=window is not None,
         local_window_size=(window - 1, 0) if window and window < k.shape[1] else None,
         implementation="cudnn",
@@ -36,7 +37,7 @@ def attend(
 def known_fault(call: Call, has_gradients: bool, version: int | None, capability: str) -> str:
     """From the makers' own list in cudnn-frontend, and its issues 628 and 1072."""
     keys = call.scores[call.score_order[3][0]]
-    if call.form and has_gradients and keys % 128 == 64:
+    if call.form not in ("", "lengths") and has_gradients and keys % 128 == 64:
         return "cuDNN's gradient can be NaN with a mask and 64 keys more than a multiple of 128"
     if version in (91000, 91001):
         return "cuDNN 9.10.0 and 9.10.1 have known faults"

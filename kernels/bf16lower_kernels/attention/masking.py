@@ -17,6 +17,8 @@ from bf16lower_kernels.attention.plain import visible
 
 SWALLOWING = -(2.0**27)  # In f32, a score that is added to this or less is lost.
 NEAR = 4000.0  # Offsets that differ by more than this hide one another.
+# A query that is so much smaller has scores of nothing, and can still be read. A copy takes memory.
+_SHRUNK = 2.0**-60
 _LOWEST_BIAS = -(2.0**40)  # cuDNN subtracts lower numbers wrongly.
 
 
@@ -27,8 +29,9 @@ class Masked:
     Attributes:
         options: those that are not differentiated.
         is_replaced: the kernel's output is not used. It becomes the values' mean if `averages`.
-        is_unscored: the kernel is given a query of zeros.
+        is_unscored: its query is zero, or is shrunk if it `is_swallowed`.
         is_swallowed: see `Blind`.
+        places: where each key has been moved to, so that the padding comes last.
     """
 
     call: Call
@@ -43,18 +46,12 @@ class Masked:
     averages: bool = False
     is_unscored: jax.Array | None = None
     is_swallowed: jax.Array | None = None
+    places: jax.Array | None = None
+    is_padding: jax.Array | None = None  # For the keys as they are moved, and in place of queries.
 
-    @functools.cached_property
+    @property
     def operands(self) -> list[jax.Array]:
-        bias = [] if self.bias is None else [self.bias]
-        return [_without(self.is_unscored, self.q), self.k, self.v, *bias]
-
-    def after(self, cotangent: jax.Array) -> "Masked":
-        """Or XLA would hold both forms of the queries from the forward pass."""
-        if self.is_unscored is None or self.is_swallowed is None:
-            return self
-        q, _ = jax.lax.optimization_barrier((self.q, cotangent))
-        return dataclasses.replace(self, q=q)
+        return [self.q, self.k, self.v, *([] if self.bias is None else [self.bias])]
 
     def output(self, raw: jax.Array) -> jax.Array:
         if self.is_replaced is None or not self.averages:
@@ -67,14 +64,20 @@ class Masked:
 
     def gradients(self, cotangent: jax.Array, kernels: Sequence[jax.Array]) -> list[jax.Array]:
         """After the first three may come that of the offsets, and that of what the gate lets by."""
-        dq, dk, dv = _without(self.is_unscored, kernels[0]), kernels[1], kernels[2]
+        dq = _without(self.is_unscored, kernels[0])
+        dk, dv = (_without(self.is_padding, x) for x in kernels[1:3])
         if self.averages:
             blind = self._grouped(jnp.where(self.is_replaced, cotangent, 0))  # type: ignore[arg-type]
             total = blind.sum((1, 3), dtype=jnp.float32)[:, None] / dv.shape[1]
             dv = (dv + total).astype(dv.dtype)
         if self.is_swallowed is not None:
+            # Or XLA would make these beside the kernel's own arrays, which are the peak.
+            kept = cotangent if self.averages else self.cotangent(cotangent)
+            cotangent, dq = jax.lax.optimization_barrier((kept, dq))
             to_q, to_k = self._through_equal_weights(jnp.where(self.is_swallowed, cotangent, 0))
             dq, dk = (dq + to_q).astype(dq.dtype), (dk + to_k).astype(dk.dtype)
+        if self.places is not None:
+            dk, dv = _rows(dk, self.places), _rows(dv, self.places)
         if not self.call.has_bias_gradient:
             return [dq, dk, dv]
         both = kernels[3], kernels[3] if self.gate is None else jnp.where(self.gate, kernels[3], 0)
@@ -89,16 +92,17 @@ class Masked:
 
     def _through_equal_weights(self, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
         """With equal weights, attention is linear in its scores, and needs no array of them."""
-        mean = jnp.mean(self.v, 1, keepdims=True, dtype=jnp.float32)
-        v, q, pulled = (self.v - mean).astype(self.v.dtype), self._grouped(self.q), cotangent
-        pulled, share = self._grouped(pulled), self.call.scale / v.shape[1]
-
-        def product(spec: str, x: jax.Array, y: jax.Array, factor: float = 1) -> jax.Array:
-            return (factor * jnp.einsum(spec, x, y, preferred_element_type="f")).astype(x.dtype)
-
-        to_q = product("bqhge,bhed->bqhgd", pulled, product("bkhe,bkhd->bhed", v, self.k, share))
-        to_k = product("bkhe,bhed->bkhd", v, product("bqhge,bqhgd->bhed", pulled, q, share))
-        return to_q.reshape(self.q.shape), to_k
+        q, k, v, pulled = self._grouped(self.q), self.k, self.v, self._grouped(cotangent)
+        product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+        # Taking the mean out of the values themselves would copy them.
+        mean, scale = jnp.mean(v, 1, dtype=jnp.float32), self.call.scale / v.shape[1]
+        of_keys = product("bkhe,bkhd->bhed", v, k)
+        of_keys -= mean[..., None] * k.sum(1, dtype=jnp.float32)[:, :, None]
+        growth = 1 if self.is_unscored is None else 1 / _SHRUNK
+        of_queries = (growth * scale * product("bqhge,bqhgd->bhed", pulled, q)).astype(v.dtype)
+        to_q = jnp.einsum("bqhge,bhed->bqhgd", pulled, (scale * of_keys).astype(v.dtype))
+        shift = (mean[..., None] * of_queries).sum(2)[:, None]
+        return to_q.reshape(self.q.shape), product("bkhe,bhed->bkhd", v, of_queries) - shift
 
 
 def masked(
@@ -106,7 +110,7 @@ def masked(
 ) -> Masked:
     plain = Masked(call, q, k, v)
     named = list(zip(call.sides, sides, strict=True))
-    if call.form == "segments":
+    if call.form in ("lengths", "segments"):
         return _with_segments(plain, [(name, _arranged(x, call)) for name, x in named])
     return _with_offsets(plain, dict(named)) if call.form else plain
 
@@ -124,6 +128,10 @@ def _with_segments(plain: Masked, sides: list[tuple[Side, jax.Array]]) -> Masked
         else:
             answers &= row == (name == "open")
 
+    plain = dataclasses.replace(plain, averages=call.blind != "zeros")
+    if call.form == "lengths":
+        return _with_lengths(plain, asks, answers)
+
     def renamed(own: jax.Array, is_open: jax.Array, otherwise: int) -> jax.Array:
         """A segment takes the place of its first key as its id, which leaves the negatives free."""
         is_same = (own[:, :, None] == ids["key ids"][:, None]) & answers[:, None]
@@ -132,12 +140,32 @@ def _with_segments(plain: Masked, sides: list[tuple[Side, jax.Array]]) -> Masked
 
     segments = renamed(ids["query ids"], asks, -1), renamed(ids["key ids"], answers, -2)
     is_blind = _by_row(~visible(queries, keys, call.window, segments).any(-1, keepdims=True))
-    return dataclasses.replace(
+    return _replacing(is_blind, plain, options={"segments": segments})
+
+
+def _with_lengths(plain: Masked, asks: jax.Array, answers: jax.Array) -> Masked:
+    """With no window, the order of the keys does not matter. So any padding can be on the right."""
+    order, count = jnp.argsort(~answers, stable=True), answers.sum(1, dtype=jnp.int32)
+    is_padding = jnp.arange(order.shape[1], dtype=jnp.int32) >= count[:, None]
+    return _replacing(
+        (~asks | (count == 0)[:, None])[..., None, None],
         plain,
-        options={"segments": segments},
-        is_replaced=is_blind,
-        averages=call.blind != "zeros",
-        is_swallowed=is_blind if call.blind == "swallowed" else None,
+        k=_rows(plain.k, order),
+        v=_rows(plain.v, order),
+        options={"lengths": jnp.maximum(count, 1)},
+        places=jnp.argsort(order),
+        is_padding=is_padding[..., None, None],
+    )
+
+
+def _replacing(is_blind: jax.Array, plain: Masked, **fields: Any) -> Masked:
+    is_swallowed = is_blind if plain.call.blind == "swallowed" else None
+    return dataclasses.replace(plain, is_replaced=is_blind, is_swallowed=is_swallowed, **fields)
+
+
+def _rows(x: jax.Array, order: jax.Array) -> jax.Array:
+    return jax.vmap(lambda rows, at: rows.at[at].get(mode="promise_in_bounds"))(
+        x, order.astype(jnp.uint32)
     )
 
 
@@ -148,14 +176,17 @@ def _with_offsets(plain: Masked, sides: dict[Side, jax.Array]) -> Masked:
     gate = _arranged(jnp.broadcast_to(sides["gate"], given.shape), call) if len(sides) > 1 else None
     level = offsets.max(-1, keepdims=True)
     is_empty = level == -jnp.inf
-    is_near = offsets >= level - NEAR
-    is_scored = is_near if gate is None else is_near & gate
-    is_blind = (level < SWALLOWING) | ~is_scored.any(-1, keepdims=True)
-    is_swallowed = is_blind & ~is_empty & is_scored.all(-1, keepdims=True)
+    scored = offsets if gate is None else jnp.where(gate, offsets, -jnp.inf)
+    is_blind = (level < SWALLOWING) | (scored.max(-1, keepdims=True) < level - NEAR)
+    is_swallowed = is_blind & ~is_empty & (scored.min(-1, keepdims=True) >= level - NEAR)
     bias = jnp.where(is_empty, 0, jnp.maximum(offsets - level, _LOWEST_BIAS))
+    q = _without(_by_row(is_blind), plain.q)
+    if call.blind == "swallowed":
+        q = jnp.where(_by_row(is_swallowed), plain.q * _SHRUNK, q)
     return dataclasses.replace(
         plain,
-        options={"mask": is_near} if call.form == "mask" else {},
+        q=q,
+        options={"mask": offsets >= level - NEAR} if call.form == "mask" else {},
         bias=bias.astype(plain.q.dtype) if call.form == "bias" else None,
         gate=gate,
         offsets_shape=_whole_groups(given.shape, call),

@@ -12,15 +12,19 @@ def attend(
     v: jax.Array,
     scale: float,
     window: int | None,
+    lengths: jax.Array | None = None,
     segments: Segments | None = None,
     mask: jax.Array | None = None,
     bias: jax.Array | None = None,
 ) -> jax.Array:
     """`mask` and `bias` are of [batch or 1, heads or 1, queries, keys], and leave each query a key.
-    One that `segments` leaves none may give any finite values."""
+    One that `segments` leaves none may give any finite values. `lengths` counts each sequence's
+    keys, and the gradient of those after them may be anything."""
     seen = visible(q.shape[1], k.shape[1], window, segments) & (True if mask is None else mask)
     wide_q, wide_k, wide_v = (x.astype(jnp.float32) for x in (q, k, v))
-    out = jax.nn.dot_product_attention(wide_q, wide_k, wide_v, bias, seen, scale=scale)
+    out = jax.nn.dot_product_attention(
+        wide_q, wide_k, wide_v, bias, seen, scale=scale, key_value_seq_lengths=lengths
+    )
     return out.astype(q.dtype)
 
 

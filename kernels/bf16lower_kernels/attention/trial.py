@@ -48,10 +48,7 @@ def _try(call: Call, given: Signature, has_gradients: bool, device: Any, can_run
         return ""
 
     def reference(operands: list[jax.Array], options: dict[str, Any]) -> list[jax.Array]:
-        options = {
-            name: x[:1, :group] if name == "mask" else (x[0][:1], x[1][:1])
-            for name, x in options.items()
-        }
+        options = jax.tree.map(lambda x: x[:1, :group] if x.ndim == 4 else x[:1], options)
         with jax.default_matmul_precision("highest"):
             return run(plain.attend, _first_group(operands, group), options)
 
@@ -79,14 +76,16 @@ def _results(
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, *bias: jax.Array) -> jax.Array:
         further = {"bias": bias[0]} if bias else options
-        return kernel(q, k, v, call.scale, call.window, **further)
+        return kernel(q, k, v, scale=call.scale, window=call.window, **further)
 
     if not has_gradients:
         return [attend(*operands)[:1, :, :group]]
     out, pull_back = jax.vjp(attend, *operands)
     first = jnp.cos(operands[0][:1, :, :group].astype(jnp.float32) * 9).astype(out.dtype)
     gradients = pull_back(jnp.zeros_like(out).at[:1, :, :group].set(first))
-    return [out[:1, :, :group], *_first_group(gradients[: 3 + call.has_bias_gradient], group)]
+    dq, dk, dv, *bias = _first_group(gradients[: 3 + call.has_bias_gradient], group)
+    keys = dk.shape[1] // 2 if "lengths" in options else None  # None of these is padding.
+    return [out[:1, :, :group], dq, dk[:, :keys], dv[:, :keys], *bias]
 
 
 def _first_group(operands: list[jax.Array], group: int) -> list[jax.Array]:
@@ -96,6 +95,8 @@ def _first_group(operands: list[jax.Array], group: int) -> list[jax.Array]:
 
 def _random_like(shapes: Any, scale: float) -> Any:
     def draw(number: int, like: Any) -> jax.Array:
+        if like.ndim == 1:  # Lengths.
+            return jnp.full(like.shape, shapes[0][1].shape[1] * 2 // 3, like.dtype)
         if like.dtype == jnp.int32:  # Three segments.
             return jnp.broadcast_to(jnp.arange(like.shape[1]) * 3 // like.shape[1], like.shape)
         normal = jax.random.normal(jax.random.key(number), like.shape)

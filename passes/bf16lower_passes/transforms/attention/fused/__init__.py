@@ -20,6 +20,7 @@ from bf16lower_passes.transforms.attention.fused.calls import KernelCalls
 from bf16lower_passes.transforms.attention.fused.division import with_late_division
 from bf16lower_passes.transforms.attention.fused.logits import Mismatch, has_only_score_axes
 from bf16lower_passes.transforms.attention.fused.matching import Match, match
+from bf16lower_passes.transforms.attention.fused.operands import is_product
 from bf16lower_passes.transforms.attention.fused.patterns import Known, Patterns
 
 _MOST_MASK_BYTES = 2**29  # A mask grows with the square of the length, and tiles do not.
@@ -44,7 +45,7 @@ class Fuser:
         """Why the region's products cannot be a kernel's, if they cannot. This edits nothing."""
         region, quotients = with_late_division(region)
         members = (n for n in region.in_order(self._program) if n not in region.roots)
-        products = results_of(node for node in members if node.role is Role.CONTRACTION)
+        products = results_of(filter(is_product, members))
         ends = [value for value in products if value not in region.inner] + quotients
         try:
             _, calls = self._prepare(region, grid, sharding, ends)
@@ -90,8 +91,7 @@ class Fuser:
         self, region: Region, grid: Grid, sharding: Sharding, results: list[Value]
     ) -> tuple[Match, KernelCalls]:
         program = self._program
-        products = [node for node in region.members if node.role is Role.CONTRACTION]
-        if not all(map(_multiplies_in_bf16, products)):
+        if not all(map(_multiplies_in_bf16, filter(is_product, region.members))):
             raise Mismatch("its products are not all in bf16")
         if any(map(self._keep.covers, region.members)):
             raise Mismatch("the policy keeps a part of it as written")

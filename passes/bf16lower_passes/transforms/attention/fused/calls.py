@@ -121,6 +121,8 @@ class KernelCalls:
             named = (tuple(part.axes.index(a) for a in axes if a in part.axes) for axes in groups)
             return (*named, tuple(at for at, axis in enumerate(part.axes) if axis is None))
 
+        is_padding = masking.form == "segments" and not masking.window
+        has_lengths = is_padding and "key ids" not in self._sides.names and not fused.has_segments
         return Call(
             fused.kernel,
             match.scale,
@@ -128,7 +130,7 @@ class KernelCalls:
             tuple(map(order, self._qkv)),
             self._local(grid.shape),
             (tuple(batch), tuple(heads), (grid.queries,), (grid.keys,)),
-            masking.form,
+            "lengths" if has_lengths else masking.form,
             self._sides.names,
             masking.blind,
             bool(match.bias_gradients),
@@ -200,6 +202,6 @@ def _mask_bytes(call: "Call", sides: list[Shape], fused: FusedAttention) -> int:
     batch, heads, queries, keys = (math.prod(call.scores[a] for a in g) for g in call.score_order)
     if call.form == "segments":
         return 0 if fused.has_segments else 2 * batch * queries * keys
-    if not call.form:
+    if call.form in ("", "lengths"):
         return 0
     return 2 * (math.prod(sides[0]) if fused.repeats_bias else batch * heads * queries * keys)

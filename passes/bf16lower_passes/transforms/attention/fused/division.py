@@ -4,11 +4,11 @@ import dataclasses
 
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.ir.walks import other_input, results_of, walk
+from bf16lower_passes.ir.walks import origin, other_input, results_of, walk
 from bf16lower_passes.rewrites.tiling.region import Region
 from bf16lower_passes.rewrites.tiling.steps import is_copyable
 
-_MOST_OPS = 64  # With its gradient, it takes about twenty.
+_FARTHEST = 16  # In ops, from the product or the sum to the end of the division's gradient.
 _VIEWS = (Role.LAYOUT, Role.CAST)
 
 
@@ -16,34 +16,42 @@ def with_late_division(region: Region) -> tuple[Region, list[Value]]:
     """The region, and the quotients that are now its results. Evaluation will confirm them."""
     products = (n.output for n in region.members - region.roots if n.role is Role.CONTRACTION)
 
-    def small_users(value: Value) -> list[Node]:
-        users = (u for u in value.users if u.block is value.block and is_copyable(u))
+    def light_users(value: Value) -> list[Node]:
         return [
-            u for u in users if u.role is not Role.CONTRACTION and not region.is_large(u.output)
+            user
+            for user in value.users
+            if user.block is value.block and is_copyable(user) and user.role is not Role.CONTRACTION
+            if not (user in region.members and region.is_large(user.output))
         ]
 
     def views(value: Value) -> list[Value]:
-        return results_of(user for user in small_users(value) if user.role in _VIEWS)
+        return results_of(user for user in light_users(value) if user.role in _VIEWS)
 
     found = [
         (product, total, user.output)
         for product in products
         for view in walk([product], views)
-        for user in small_users(view)
+        for user in light_users(view)
         if user.name in ("divide", "multiply")
         and (total := _sum_behind(region, other_input(user, view)))
     ]
     if len(found) != 1:
         return region, []
     *ends, quotient = found[0]
-    added: set[Node] = set()
-
-    def following(value: Value) -> list[Value]:
-        users = [] if value is quotient or len(added) > _MOST_OPS else small_users(value)
-        added.update(users)
-        return results_of(users)
-
-    derived = region.derived.union(walk(ends, following))
+    # The output's cotangent is divided alike on its way to a product, and stays outside.
+    divided = (origin(value, _VIEWS).producer for root in region.roots for value in root.inputs)
+    outside = {
+        origin(other_input(node, value), _VIEWS)
+        for node in divided
+        for value in node.inputs
+        if node.name in ("divide", "multiply") and _sum_behind(region, value)
+    }
+    after = set(ends)
+    for _ in range(_FARTHEST):
+        after.update(set(results_of(u for v in after for u in light_users(v))) - outside)
+    read = after.intersection(value for node in region.members for value in node.inputs)
+    between = walk([quotient, *read], lambda value: after.intersection(value.producer.inputs))
+    added, derived = {value.producer for value in between}, region.derived.union(between)
     members = region.members | added
     inner = derived.intersection(value for node in members for value in node.inputs)
     return dataclasses.replace(region, derived=derived, members=members, inner=inner), [quotient]

@@ -21,6 +21,7 @@ from bf16lower_passes.transforms.attention.fused.operands import (
     Operands,
     feature_axis,
     group_sides,
+    is_product,
     labels,
     sort_operands,
 )
@@ -68,7 +69,7 @@ def match(
     arrays = [
         part
         for node, part in read
-        if node.role is Role.CONTRACTION or not (part in early or has_only_score_axes(part))
+        if is_product(node) or not (part in early or has_only_score_axes(part))
     ]
     operands = sort_operands(program, arrays, of_scores, grid)
     if operands is None or not all(map(_is_like_a_kernels, results)):

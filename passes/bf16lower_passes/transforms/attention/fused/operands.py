@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.ir.nodes import Value
+from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.rewrites.tiling.loop import Grid
 from bf16lower_passes.rewrites.tiling.recipe import Part, Recipe, source_instruction
@@ -62,6 +63,11 @@ def group_sides(recipe: Recipe, parts: Sequence[Part]) -> list[list[Part]]:
         elif part not in group:
             group.append(part)
     return groups
+
+
+def is_product(node: Node) -> bool:
+    """An `einsum` that sums over nothing, such as a factor for each head, is only a `multiply`."""
+    return node.role is Role.CONTRACTION and contraction.extent(node).k > 1
 
 
 def labels(part: Part) -> set[int]:
