@@ -30,6 +30,8 @@ SECTIONS = {
     "attention": (on_device_cases.attention, 6),
     "ResNet": (on_device_steps.resnet, 3),
     "GPT-2": (on_device_steps.gpt2, 6),
+    "masks": (on_device_steps.masks, 4),
+    "check": (on_device_steps.check, 2),
 }
 
 
@@ -87,7 +89,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--small", action="store_true", help="use sizes that suit a CPU")
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the cases' names")
-    parser.add_argument("--seconds", type=float, default=460, help="the time that it may take")
+    parser.add_argument("--seconds", type=float, default=520, help="the time that it may take")
     parser.add_argument("--output", type=Path, default=Path("on_device.md"))
     options = parser.parse_args(arguments)
     if not options.output.parent.is_dir():

@@ -1,8 +1,9 @@
-"""What on_device.py times: whole AdamW steps, written in each way."""
+"""What on_device.py does with whole AdamW steps: it times each way to write one, and checks one."""
 
 import dataclasses
 import functools
 import time
+import warnings
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any
@@ -14,8 +15,9 @@ import numpy as np
 from benchmarks.accelerators.on_device_cases import FORCED, Case, Outcome, Run, normal
 from benchmarks.harness.timing import race, total_bytes, with_state
 from benchmarks.models import convnets, long_models, transformer
+from benchmarks.models.masked_attention import EXPERTS, SPELLINGS, Size, arguments, loss_with
 from benchmarks.models.transformer import OPTIMIZER, Config, Loss, by_hand
-from bf16lower import precision_lower
+from bf16lower import Policy, PrecisionWarning, precision_lower
 
 Way = tuple[Callable[..., Any], Loss]  # A jit, and the loss that it gets.
 
@@ -66,15 +68,16 @@ class Contest:
         gradients = jax.tree.map(jnp.copy, call()[1][0].mu)
         timing = race({name: call}, rounds=5, calls=3)[name]
         figure = f"{timing}, {total_bytes(step.memory_analysis()) / 2**20:,.0f} MiB"
-        if name == "f32":
+        way = name.rpartition(": ")[2]
+        if way == "f32":
             self._f32 = timing.median, gradients
-        if name == "f32" or self._f32 is None:
+        if way == "f32" or self._f32 is None:
             return figure, None
         error = float(_distance(gradients, self._f32[1]))
         figure += f", {self._f32[0] / timing.median:.2f}× f32's speed, gradient {error:.1%} off"
         if name == "bf16 by hand":  # Batch norm and ReLUs magnify any rounding.
             self._most_error = max(self._most_error, 1.5 * error)
-        return figure, error <= self._most_error if name.startswith("bf16lower") else None
+        return figure, error <= self._most_error if way.startswith("bf16lower") else None
 
 
 def _lowering(run: Run, **fields: Any) -> Callable[..., Any]:
@@ -92,6 +95,11 @@ def gpt2(run: Run) -> dict[str, Case]:
     }
     for mode in ("auto", "tiled", "off"):
         ways[f'bf16lower, attention="{mode}"'] = _lowering(run, attention=mode), loss
+    ways["the expert, with jax.checkpoint"] = (
+        jax.jit,
+        long_models.expert_loss(jax.default_backend(), jax.checkpoint),
+    )
+    ways['bf16lower, memory_budget="min"'] = _lowering(run, memory_budget="min"), loss
     return Contest(
         run, ways, lambda: (long_models.init(config), transformer.tokens(config))
     ).cases()
@@ -112,3 +120,41 @@ def resnet(run: Run) -> dict[str, Case]:
         "bf16lower": (_lowering(run), loss),
     }
     return Contest(run, ways, make).cases()
+
+
+def masks(run: Run) -> dict[str, Case]:
+    """Padded, packed and biased attention, beside the expert's call of the device's kernel."""
+    size = Size(1, 2, 32, 2, 8) if run.is_small else Size(layers=2)
+    cases = {}
+    for name, spellings in SPELLINGS.items():
+        loss = loss_with(spellings["by hand"])
+        ways: dict[str, Way] = {f"{name}: f32": (jax.jit, loss)}
+        if expert := EXPERTS.get(jax.default_backend(), {}).get(name):
+            ways[f"{name}: the expert"] = jax.jit, by_hand(loss_with(expert))
+        ways[f"{name}: bf16lower"] = _lowering(run), loss
+        cases |= Contest(run, ways, functools.partial(arguments, size, name == "biased")).cases()
+    return cases
+
+
+def check(run: Run) -> dict[str, Case]:
+    """It must pass a right step at little cost in memory, and catch a wrong result."""
+
+    def right_step() -> Outcome:
+        config = Config(1, 64, 128, 2, 32) if run.is_small else Config(4, 512, 8192, 8, 512)
+        params, batch = transformer.init(config), transformer.tokens(config)
+        step = _lowering(run, check="warn")(transformer.train_step(), donate_argnums=(0, 1))
+        *state, _ = jax.block_until_ready(step(params, OPTIMIZER.init(params), batch))
+        line, stats = step.report(*state, batch).check, jax.devices()[0].memory_stats() or {}
+        peak = f"; the peak is {stats['peak_bytes_in_use'] >> 20:,} MiB" if stats else ""
+        return line + peak, "of the allowed error" in line
+
+    def wrong_result() -> Outcome:
+        w, x = normal(256, 256), normal(256, 256, seed=1)
+        step = precision_lower(lambda w, x: (x + 300) @ w, Policy(matmul="all", check="repair"))
+        with warnings.catch_warnings(action="ignore", category=PrecisionWarning):
+            got = np.asarray(step(w - w.mean(0), x), np.float64)
+        want = (np.float64(x) + 300) @ np.float64(w - w.mean(0))
+        error = np.linalg.norm(got - want) / np.linalg.norm(want)
+        return f"{error:.2%} off, with keep={step.policy.keep}", bool(error < 0.05)
+
+    return {"a right step": right_step, "a wrong result is repaired": wrong_result}

@@ -139,7 +139,7 @@ class TileLogits(Pass):
 class Attention(Pass):
     """Compute long attention and its gradient a tile at a time, and never store the scores.
 
-    Tiles that a mask empties are skipped, where that changes no result. With `attention=fused`,
+    A CPU skips the tiles that a mask empties, where that changes no result. With `attention=fused`,
     a region in bf16 that is what cuDNN's or the TPU's kernel computes becomes a call of that
     kernel. Such a module runs only on that kind of device.
     """

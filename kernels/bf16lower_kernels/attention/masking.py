@@ -102,7 +102,7 @@ class Masked:
         of_queries = (growth * scale * product("bqhge,bqhgd->bhed", pulled, q)).astype(v.dtype)
         to_q = jnp.einsum("bqhge,bhed->bqhgd", pulled, (scale * of_keys).astype(v.dtype))
         shift = (mean[..., None] * of_queries).sum(2)[:, None]
-        return to_q.reshape(self.q.shape), product("bkhe,bhed->bkhd", v, of_queries) - shift
+        return to_q.reshape(self.q.shape), jnp.einsum("bkhe,bhed->bkhd", v, of_queries) - shift
 
 
 def masked(
@@ -130,7 +130,8 @@ def _with_segments(plain: Masked, sides: list[tuple[Side, jax.Array]]) -> Masked
 
     plain = dataclasses.replace(plain, averages=call.blind != "zeros")
     if call.form == "lengths":
-        return _with_lengths(plain, asks, answers)
+        has_blind_queries = any(array.shape[2] > 1 for _, array in sides)
+        return _with_lengths(plain, asks if has_blind_queries else None, answers)
 
     def renamed(own: jax.Array, is_open: jax.Array, otherwise: int) -> jax.Array:
         """A segment takes the place of its first key as its id, which leaves the negatives free."""
@@ -143,19 +144,31 @@ def _with_segments(plain: Masked, sides: list[tuple[Side, jax.Array]]) -> Masked
     return _replacing(is_blind, plain, options={"segments": segments})
 
 
-def _with_lengths(plain: Masked, asks: jax.Array, answers: jax.Array) -> Masked:
+def _with_lengths(plain: Masked, asks: jax.Array | None, answers: jax.Array) -> Masked:
     """With no window, the order of the keys does not matter. So any padding can be on the right."""
     order, count = jnp.argsort(~answers, stable=True), answers.sum(1, dtype=jnp.int32)
-    is_padding = jnp.arange(order.shape[1], dtype=jnp.int32) >= count[:, None]
-    return _replacing(
-        (~asks | (count == 0)[:, None])[..., None, None],
+    is_blind = (count == 0)[:, None, None, None]
+    lengths = jnp.where(count == 0, order.shape[1], count)
+    is_padding = jnp.arange(order.shape[1], dtype=jnp.int32) >= lengths[:, None]
+    moved = dataclasses.replace(
         plain,
         k=_rows(plain.k, order),
         v=_rows(plain.v, order),
-        options={"lengths": jnp.maximum(count, 1)},
+        options={"lengths": lengths},
         places=jnp.argsort(order),
         is_padding=is_padding[..., None, None],
     )
+    if asks is None and plain.averages:  # The kernel can average, which saves a copy.
+        return _unscoring(is_blind, is_blind, dataclasses.replace(moved, averages=False))
+    return _replacing(is_blind if asks is None else is_blind | ~asks[..., None, None], moved)
+
+
+def _unscoring(is_blind: jax.Array, is_swallowed: jax.Array, plain: Masked) -> Masked:
+    q = _without(is_blind, plain.q)
+    if plain.call.blind != "swallowed":
+        return dataclasses.replace(plain, q=q, is_unscored=is_blind)
+    q = jnp.where(is_swallowed, plain.q * _SHRUNK, q)
+    return dataclasses.replace(plain, q=q, is_unscored=is_blind, is_swallowed=is_swallowed)
 
 
 def _replacing(is_blind: jax.Array, plain: Masked, **fields: Any) -> Masked:
@@ -180,20 +193,15 @@ def _with_offsets(plain: Masked, sides: dict[Side, jax.Array]) -> Masked:
     is_blind = (level < SWALLOWING) | (scored.max(-1, keepdims=True) < level - NEAR)
     is_swallowed = is_blind & ~is_empty & (scored.min(-1, keepdims=True) >= level - NEAR)
     bias = jnp.where(is_empty, 0, jnp.maximum(offsets - level, _LOWEST_BIAS))
-    q = _without(_by_row(is_blind), plain.q)
-    if call.blind == "swallowed":
-        q = jnp.where(_by_row(is_swallowed), plain.q * _SHRUNK, q)
-    return dataclasses.replace(
+    given_to_kernel = dataclasses.replace(
         plain,
-        q=q,
         options={"mask": offsets >= level - NEAR} if call.form == "mask" else {},
         bias=bias.astype(plain.q.dtype) if call.form == "bias" else None,
         gate=gate,
         offsets_shape=_whole_groups(given.shape, call),
         is_replaced=_by_row(is_empty),
-        is_unscored=_by_row(is_blind),
-        is_swallowed=_by_row(is_swallowed) if call.blind == "swallowed" else None,
     )
+    return _unscoring(_by_row(is_blind), _by_row(is_swallowed), given_to_kernel)
 
 
 def _whole_groups(shape: tuple[int, ...], call: Call) -> tuple[int, ...]:
