@@ -1,4 +1,4 @@
-"""Train one small language model three ways: in f32, in plain bf16, and under the decorator."""
+"""Train one small language model in f32, in plain bf16, and under the decorator, twice."""
 
 import argparse
 import statistics
@@ -16,7 +16,7 @@ import optax
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-from bf16lower import precision_lower, to_bf16
+from bf16lower import precision_lower, to_bf16, with_8bit_state
 
 LAYERS, WIDTH, HEADS, CONTEXT, VOCABULARY = 2, 64, 4, 64, 256
 BATCH = 16
@@ -113,8 +113,8 @@ def train(name: str, step: Step, state: Tree, batches: np.ndarray, held_out: np.
 def plot(runs: Mapping[str, Run], path: Path) -> None:
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
-    # The last curve lies on the first, so the first is the widest.
-    styles = [("0.7", 5.0), ("tab:red", 1.5), ("tab:blue", 1.5)]
+    # The last curves lie on the first, so the first is the widest.
+    styles = [("0.7", 5.0), ("tab:red", 1.5), ("tab:blue", 2.5), ("tab:orange", 1.0)]
     for (name, run), (color, width) in zip(runs.items(), styles, strict=True):
         smooth = [np.mean(run.losses[max(n - 9, 0) : n + 1]) for n in range(len(run.losses))]
         axes.plot(smooth, color=color, linewidth=width, label=name)
@@ -148,10 +148,15 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, Run]:
     step = make_step(optimizer)
     plain = jax.jit(step, donate_argnums=(0, 1))
     lowered = precision_lower(step, donate_argnums=(0, 1))
+    coded = with_8bit_state(optimizer)
     ways: dict[str, tuple[Step, Tree]] = {
         "f32": (plain, state),
         "plain bf16": (plain, to_bf16(state)),
         "bf16, @precision_lower": (lowered, to_bf16(state)),
+        "and with_8bit_state": (
+            precision_lower(make_step(coded), donate_argnums=(0, 1)),
+            (to_bf16(params), coded.init(params)),
+        ),
     }
     runs = {name: train(name, *way, batches, held_out) for name, way in ways.items()}
 
@@ -165,7 +170,7 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, Run]:
     print("The final loss is on held-out text. State is the weights and Adam's two moments.")
     print(f"\n{lowered.report(*to_bf16(state), batches[0])}")
     plot(runs, options.plot)
-    print(f"\nThe three curves are in {options.plot}.")
+    print(f"\nThe curves are in {options.plot}.")
     return runs
 
 

@@ -1,4 +1,4 @@
-"""Stochastic rounding from f32 to bf16, with noise from a hash of each element's index."""
+"""Stochastic rounding from f32, with noise from a hash of each element's index."""
 
 import hashlib
 from collections.abc import Sequence
@@ -59,8 +59,8 @@ def at_site(first: jax.Array, second: jax.Array, site: Sequence[jax.Array]) -> S
     return lax.add(first, site[0]), lax.bitwise_xor(second, site[1])
 
 
-def _noise(like: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
-    """16 random bits for each element, from its index in the whole, unsharded array."""
+def noise(like: jax.Array, first: jax.Array, second: jax.Array, bits: int) -> jax.Array:
+    """So many random bits for each element, from its index in the whole, unsharded array."""
     sharding = jax.typeof(like).sharding
     placed = {"out_sharding": sharding} if any(sharding.spec) else {}
     words = [first, second]
@@ -85,7 +85,7 @@ def _noise(like: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
             step = lax.mul(jax.numpy.asarray(stride).astype(_u32), _u32(_GOLDEN))
         words[word] = lax.add(words[word], lax.mul(index, step))
         stride *= size
-    return lax.shift_right_logical(_scramble(*words), _u32(16))
+    return lax.shift_right_logical(_scramble(*words), _u32(32 - bits))
 
 
 def round_stochastically(x: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
@@ -100,7 +100,7 @@ def _upper_half(x: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
     # Past bf16's largest value, truncate. A NaN needs a payload bit that survives that.
     is_nan = lax.gt(magnitude, _INFINITY_BITS)
     truncated = lax.select(is_nan, lax.bitwise_or(bits, _QUIET_NAN_BIT), bits)
-    noisy = lax.add(bits, _noise(x, first, second))
+    noisy = lax.add(bits, noise(x, first, second, 16))
     chosen = lax.select(lax.lt(magnitude, _BF16_MAX_BITS), noisy, truncated)
     return lax.convert_element_type(lax.shift_right_logical(chosen, _u32(16)), np.uint16)
 
@@ -112,6 +112,33 @@ def round_at_site(x: jax.Array, first: jax.Array, second: jax.Array, *site: jax.
 def rounded_bits(x: jax.Array, first: jax.Array, second: jax.Array, *site: jax.Array) -> jax.Array:
     """The bits of `round_at_site`'s result, as uint16."""
     return _upper_half(x, *at_site(first, second, site))
+
+
+def round_within_f32(
+    x: jax.Array,
+    first: jax.Array,
+    second: jax.Array,
+    *site: jax.Array,
+    mantissa: int,
+    largest: float,
+    smallest_normal: float,
+    has_subnormals: bool,
+) -> jax.Array:
+    """One of each element's two neighbours in any format, as f32. A finite one stays finite."""
+    size = lax.min(lax.abs(x), np.float32(largest))
+    is_small = lax.lt(size, np.float32(smallest_normal))
+    # The values below the normal ones are spaced as those just above are.
+    lift = lax.select(is_small, lax.full_like(x, smallest_normal), lax.full_like(x, 0))
+    bits = lax.bitcast_convert_type(lax.add(size, lift), _u32)
+    dropped = lax.full_like(bits, 2 ** (23 - mantissa) - 1)
+    if not has_subnormals:
+        dropped = lax.select(is_small, lax.full_like(bits, 2**23 - 1), dropped)
+    # Only the hash's upper bits are good, so the noise is scaled down, and not masked.
+    random = lax.shift_right_logical(noise(x, *at_site(first, second, site), 32), lax.clz(dropped))
+    random = lax.bitwise_and(random, dropped)  # For a shift by 32.
+    kept = lax.bitwise_and(lax.add(bits, random), lax.bitwise_not(dropped))
+    rounded = lax.sub(lax.bitcast_convert_type(kept, np.float32), lift)
+    return lax.select(lax.is_finite(x), jax.numpy.copysign(rounded, x), x)
 
 
 def saturate(x: jax.Array, limit: float) -> jax.Array:

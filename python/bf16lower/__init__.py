@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from bf16lower._driver.measuring import compare, tune
     from bf16lower._jitting.policies import get_policy, policy_scope, set_policy
     from bf16lower._numerics.casts import keep_f32, stochastic_round, to_bf16
+    from bf16lower._numerics.eight_bit_state import with_8bit_state
     from bf16lower._numerics.loss_scale import DynamicLossScale, all_finite
     from bf16lower._numerics.losses import linear_cross_entropy, sparse_softmax_cross_entropy
     from bf16lower._warnings import PrecisionWarning
@@ -31,6 +32,7 @@ __all__ = [
     "stochastic_round",
     "to_bf16",
     "tune",
+    "with_8bit_state",
 ]
 
 # Names load on first use: under `python -m bf16lower`, JAX must not be imported before the script
@@ -42,6 +44,7 @@ _MODULES = {
     "bf16lower._driver.measuring": ("compare", "tune"),
     "bf16lower._warnings": ("PrecisionWarning",),
     "bf16lower._numerics.casts": ("keep_f32", "stochastic_round", "to_bf16"),
+    "bf16lower._numerics.eight_bit_state": ("with_8bit_state",),
     "bf16lower._numerics.loss_scale": ("DynamicLossScale", "all_finite"),
     "bf16lower._numerics.losses": ("linear_cross_entropy", "sparse_softmax_cross_entropy"),
     "bf16lower_passes.policy": ("Policy",),

@@ -1,6 +1,7 @@
 """Train with bf16 state under each optimizer of optax that can be built with its defaults.
 
-Each must end within 2% of f32's loss, or warn. Run it to see the table: it takes a few minutes.
+With --8-bit, the weights are bf16 and the optimizer is under `with_8bit_state`. Each must end
+within 2% of f32's loss, or warn. Run it to see the table: it takes a few minutes.
 """
 
 import inspect
@@ -13,13 +14,13 @@ import numpy as np
 import optax
 import optax.contrib
 
-from bf16lower import PrecisionWarning, precision_lower, to_bf16
+from bf16lower import PrecisionWarning, precision_lower, to_bf16, with_8bit_state
 
 RATE, STEPS = 3e-4, 200
 _random = np.random.default_rng(0)
-X = jnp.asarray(_random.standard_normal((256, 32)), jnp.float32)
-START = [jnp.asarray(_random.standard_normal((32, 32)) / 4, jnp.float32) for _ in range(2)]
-Y = X @ START[1] + _random.standard_normal((256, 32), np.float32)
+X = jnp.asarray(_random.standard_normal((256, 64)), jnp.float32)
+START = [jnp.asarray(_random.standard_normal((64, 64)) / 6, jnp.float32) for _ in range(2)]
+Y = X @ START[1] + _random.standard_normal((256, 64), np.float32)
 
 
 def loss(params):
@@ -58,22 +59,25 @@ def final_loss(optimizer, jit, cast):
     return float(loss(state[0]))
 
 
-def outcome(optimizer):
+def outcome(optimizer, in_8_bits=False):
     """How far its loss is from f32's, and its warnings."""
     right = final_loss(optimizer, jax.jit, lambda tree: tree)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        got = final_loss(optimizer, precision_lower, to_bf16)
+        coded = with_8bit_state(optimizer) if in_8_bits else optimizer
+        got = final_loss(
+            coded, precision_lower, (lambda s: (to_bf16(s[0]), s[1])) if in_8_bits else to_bf16
+        )
     said = [str(each.message) for each in caught if each.category is PrecisionWarning]
     return got / right - 1, said
 
 
 def main():
-    silent = []
+    silent, names = [], [name for name in sys.argv[1:] if name != "--8-bit"]
     for name, optimizer in optimizers():
-        if sys.argv[1:] and name not in sys.argv:
+        if names and name not in names:
             continue
         try:
-            gap, said = outcome(optimizer)
+            gap, said = outcome(optimizer, "--8-bit" in sys.argv)
         except (TypeError, ValueError) as error:
             print(f"{name:24} does not run: {' '.join(str(error).split())[:160]}", flush=True)
             continue

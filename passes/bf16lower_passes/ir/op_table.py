@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import ClassVar
 
+from bf16lower_passes.formats import FORMATS
+
 
 class Role:
     """A family of ops that treat rounding errors alike.
@@ -129,5 +131,5 @@ POOLING = frozenset({"reduce_window", "select_and_scatter"})
 # These mean the same at any float width.
 RETYPABLE = MOVEMENT | ELEMENTWISE | REDUCTIONS | SCATTERS | {Role.COMPARE}
 
-HALF = frozenset({"bf16", "f16"})
-FLOAT_BYTES = {"bf16": 2, "f16": 2, "f32": 4, "f64": 8}
+HALF = frozenset({"bf16", "f16"})  # What matmuls and wires are narrowed to.
+FLOAT_BYTES = {dtype: format.bytes for dtype, format in FORMATS.items()} | {"f32": 4, "f64": 8}

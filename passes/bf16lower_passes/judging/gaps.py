@@ -62,6 +62,8 @@ class Gaps:
         new, exact = _real(got.sample), _real(want.sample)
         is_rounded = want.sample.dtype != self._dtype and is_inexact(self._dtype)
         true = _real(want.sample.astype(self._dtype)) if is_rounded else exact
+        if is_rounded and expected.is_stochastic:  # That rounding holds an overflow in range.
+            true = np.where(np.isfinite(true) | ~np.isfinite(new), true, exact)
         gap = new - true
         self.counts = np.isfinite(gap)
         nans, infinities = np.subtract(got.non_finite, want.non_finite).clip(0).tolist()
@@ -104,7 +106,9 @@ class Gaps:
         return self._counted(np.nan_to_num(self.exact - _real(old), copy=False))
 
     def _beyond_a_spacing(self, gap: np.ndarray) -> np.ndarray:
-        spacings = float(ml_dtypes.finfo(self._dtype).eps) * np.abs(self.exact)
+        info, cut = ml_dtypes.finfo(self._dtype), self.expected.kind.cut
+        share, least = (cut.spacing, cut.smallest) if cut else (info.eps, info.smallest_subnormal)
+        spacings = np.maximum(float(share) * np.abs(self.exact), float(least))
         return gap - np.clip(gap, -spacings, spacings)  # type: ignore[no-any-return]
 
     def _counted(self, array: np.ndarray) -> np.ndarray:

@@ -28,13 +28,17 @@ def call_kernel(
 
 
 def call_shared_kernel(
-    program: Program, place: Place, kernel: Callable[..., Any], inputs: Sequence[Value]
+    program: Program,
+    place: Place,
+    kernel: Callable[..., Any],
+    inputs: Sequence[Value],
+    **static: Any,
 ) -> list[Value]:
     """Insert a call to one private function for each signature, which keeps the module small."""
     if not all(value.is_static for value in inputs):
         # Shape refinement cannot give one function several shapes.
-        return call_kernel(program, place, kernel, inputs)
-    key = _key(kernel, inputs, {})
+        return call_kernel(program, place, kernel, inputs, **static)
+    key = _key(kernel, inputs, static)
     if key not in program.shared_kernels:
         function = _function(program, key)
         symbol = program.add_private_function(function, f"bf16lower_{kernel.__name__}")

@@ -6,7 +6,9 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.program import Entry, Program
+from bf16lower_passes.analysis.state.cuts import format_of_cut
 from bf16lower_passes.analysis.state.step_counters import step_counters
+from bf16lower_passes.formats import BF16, FORMATS
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value, tensor
 from bf16lower_passes.ir.op_table import BRANCHES, ISOLATED
@@ -36,7 +38,7 @@ def has_noise(program: Program) -> bool:
 
 
 class Noise:
-    """Turns casts to bf16 into stochastic ones.
+    """Turns casts to a narrow format, and cuts to one, into stochastic ones.
 
     `seed` makes the noise constant. Without one, the entry point takes a key. If the decorator has
     none to give, the program's step counters stand in.
@@ -56,7 +58,7 @@ class Noise:
         self._positions: dict[tuple[Node | None, str], Value] = {}
 
     def replace(self, cast: Node, site: tuple[object, ...], axes: Iterable[str]) -> None:
-        """Make a cast to bf16 stochastic. Devices that differ along `axes` draw different bits."""
+        """Make a rounding stochastic. Devices that differ along `axes` draw different bits."""
         program, block = self._program, cast.block
         stream = [self._reach.within(block, word) for word in self._stream(block)]
         # With no key, nothing says where this device is in an enclosing shard_map.
@@ -71,8 +73,23 @@ class Noise:
         words = self._kernels.site_words(caller.seed if caller else self._seed, name, *site)
         constants = [program.constant(place, np.uint32(word)) for word in words]
         inputs = [*cast.inputs, *stream, *self._opaque(constants)]
-        (bits,) = call_shared_kernel(program, place, self._kernels.rounded_bits, inputs)
-        program.replace(cast.output, program.bitcast(place, bits, "bf16"))
+        format = format_of_cut(cast) or FORMATS[cast.output.dtype]
+        if format is BF16:  # It is the upper half of f32, which takes fewer ops.
+            (bits,) = call_shared_kernel(program, place, self._kernels.rounded_bits, inputs)
+            rounded = program.bitcast(place, bits, "bf16")
+        else:
+            (wide,) = call_shared_kernel(
+                program,
+                place,
+                self._kernels.round_within_f32,
+                inputs,
+                mantissa=format.mantissa_bits,
+                largest=format.largest,
+                smallest_normal=format.smallest_normal,
+                has_subnormals=format.has_subnormals,
+            )
+            rounded = program.convert(place, wide, format.dtype)
+        program.replace(cast.output, rounded)
         program.erase(cast)
 
     def _opaque(self, words: list[Value]) -> list[Value]:

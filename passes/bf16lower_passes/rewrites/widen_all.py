@@ -1,8 +1,10 @@
-"""Compute every 16-bit value of a program in f32. Its signature stays as it is."""
+"""Compute a program's narrow arithmetic in f32. Its signature stays as it is."""
 
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
 from bf16lower_passes.ir.op_table import HALF, Role
+from bf16lower_passes.ir.walks import walk
 
 # What these do depends on their types, or is decided elsewhere.
 _FIXED_OPS = """bitcast_convert composite custom_call func.call func.return tuple get_tuple_element
@@ -21,7 +23,11 @@ def widen_all(program: Program) -> dict[Value, str]:
             is_ours[block] = block.enclosing()[-1] in bodies
         return is_ours[block]
 
-    halves = {v: v.dtype for v in program.values.values() if v.dtype in HALF and in_entry(v.block)}
+    narrow = [v for v in program.values.values() if v.dtype in FORMATS and in_entry(v.block)]
+    # A cast to 8 bits that no arithmetic follows is quantization, which the program means.
+    computed = (value for value in narrow if value.producer.role is Role.ARITHMETIC)
+    wanted = set(walk(computed, _of_one_type))
+    halves = {value: value.dtype for value in narrow if value.dtype in HALF or value in wanted}
     widened = {}
     for value, dtype in halves.items():
         users = list(dict.fromkeys(value.users))
@@ -34,6 +40,14 @@ def widen_all(program: Program) -> dict[Value, str]:
         if fixed := list(filter(_is_fixed, users)):
             program.replace(value, program.convert(Place.after(value), value, dtype), fixed)
     return widened
+
+
+def _of_one_type(value: Value) -> list[Value]:
+    """The values that must change their type with an 8-bit one."""
+    if value.dtype in HALF:
+        return []
+    nodes = (value.producer, *value.users)
+    return [v for node in nodes for v in (*node.inputs, *node.outputs) if v.dtype == value.dtype]
 
 
 def _is_fixed(node: Node) -> bool:

@@ -18,12 +18,11 @@ from bf16lower._check.sampling import Sampling
 from bf16lower._check.subject import Subject
 from bf16lower._check.trials import Trials
 from bf16lower._jitting.jit_options import signature_of
-from bf16lower._jitting.tagging import is_bf16
+from bf16lower._jitting.tagging import is_bf16, is_narrow
 from bf16lower._warnings import STAGE
 from bf16lower_passes.analysis.state.updates import updated_arguments
 from bf16lower_passes.decisions import Decision, Source
 from bf16lower_passes.judging import Digest, Expected, Judge
-from bf16lower_passes.judging.gaps import is_inexact
 
 STREAK = 32
 LARGEST_CHANGE = 1 / 16
@@ -43,7 +42,7 @@ class Suspect(NamedTuple):
 
 def updated_leaves(trials: Trials) -> dict[int, Suspect]:
     """The narrow arguments that a result of their type is computed from, by their places."""
-    updated = trials.analyse(updated_arguments) if any(map(_is_narrow, trials.leaves)) else {}
+    updated = trials.analyse(updated_arguments) if any(map(_is_narrow_array, trials.leaves)) else {}
     return {n: Suspect(p, updated[p]) for n, p in enumerate(trials.paths) if p in updated}
 
 
@@ -106,10 +105,9 @@ def state_fault(trials: Trials, found: dict[int, Suspect]) -> tuple[Decision, tu
         f"{trials.settings.name}'s {dtype} argument {first.path}{more} keeps coming back with a "
         "small change, so it is state, and rounding to nearest loses its updates"
     )
-    can_round = all(is_bf16(trials.leaves[number]) for number in found)
-    numbers = state_numbers(trials, list(found)) if can_round else ()
-    remedy = f"pass state={numbers} to precision_lower" if can_round else "keep it in f32 or bf16"
-    if trials.settings.is_unedited and can_round:
+    numbers = state_numbers(trials, list(found))
+    remedy = f"pass state={numbers} to precision_lower"
+    if trials.settings.is_unedited:
         remedy = 'keep it in f32, or use Policy(check="repair")'
     place: dict[str, Any] = {"source": first.source, "path": first.path}
     return Decision(STAGE, "warning", "", fault, remedy, code="watched-state", **place), numbers
@@ -132,7 +130,9 @@ class Stall:
 
     def __init__(self, subject: Subject) -> None:
         leaves = subject.leaves
-        narrow = [n for n, x in enumerate(leaves) if _is_narrow(x) and x.size >= _FEWEST_ELEMENTS]
+        narrow = [
+            n for n, x in enumerate(leaves) if _is_narrow_array(x) and x.size >= _FEWEST_ELEMENTS
+        ]
         if narrow and not subject.is_differentiated:
             pairs = zip(subject.kinds(), _compat.result_avals(subject.computation), strict=True)
             shapes = {
@@ -188,9 +188,8 @@ def _is_near(new: Digest, old: Digest) -> bool:
     return Judge([Expected.plain("", old)]).largest_error([new]) < LARGEST_CHANGE
 
 
-def _is_narrow(leaf: Any) -> bool:
-    dtype = None if isinstance(leaf, jax.Ref) else getattr(leaf, "dtype", None)
-    return isinstance(dtype, np.dtype) and is_inexact(dtype) and dtype.itemsize <= 2
+def _is_narrow_array(leaf: Any) -> bool:
+    return is_narrow(leaf) and not isinstance(leaf, jax.Ref)
 
 
 def _dtype_name(leaf: Any) -> str:

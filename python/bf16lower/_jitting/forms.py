@@ -12,7 +12,7 @@ from bf16lower._jitting import frameworks
 from bf16lower._jitting.bodies import Body, shared_by_function
 from bf16lower._jitting.counter import Placement, placement_beside
 from bf16lower._jitting.jit_options import ArgumentOptions, behind_key
-from bf16lower._jitting.tagging import is_bf16, may_round
+from bf16lower._jitting.tagging import is_narrow, may_round
 from bf16lower._lowering.marks import Form, Mark, Settings
 from bf16lower._lowering.records import Record
 
@@ -83,7 +83,7 @@ class Forms:
             policy.rounding == "stochastic"
             or (policy.widen_results and policy.upcast)
             or (settings.state or settings.finds_kept_ops or settings.has_switches)
-            or any(map(is_bf16, leaves))
+            or any(map(is_narrow, leaves))
         )
         return Form.KEYLESS if needs_tags else Form.BARE
 

@@ -16,6 +16,7 @@ from jax.extend.core import jaxprs_in_params
 from bf16lower import _compat
 from bf16lower._jitting import kept_ops, result_types
 from bf16lower._jitting.jit_options import ArgumentOptions, replacing
+from bf16lower._lowering.hooks import NARROW_DTYPES
 from bf16lower._lowering.marks import Mark, Settings
 from bf16lower._lowering.tags import Tag, register_experimental_rules, tagged
 
@@ -25,6 +26,12 @@ _Flat = Callable[..., list[Any]]  # From the leaves of the arguments to those of
 def is_bf16(value: Any) -> bool:
     dtype = getattr(value, "dtype", None)
     return isinstance(dtype, np.dtype) and bool(dtype == jnp.bfloat16)
+
+
+def is_narrow(value: Any) -> bool:
+    """Whether it has a dtype in which state is rounded stochastically."""
+    dtype = getattr(value, "dtype", None)
+    return isinstance(dtype, np.dtype) and dtype in NARROW_DTYPES
 
 
 def _is_float_array(aval: Any) -> bool:
@@ -38,32 +45,42 @@ def may_round(jaxpr: Any, settings: Settings) -> bool:
         return settings.policy.rounding == "stochastic" or settings.has_switches
     if settings.state == ():
         return False
-    held = [aval for aval in jaxpr.in_avals if is_bf16(aval)]
-    shapes = {aval.shape for aval in jaxpr.out_avals if is_bf16(aval)}
+    held = [aval for aval in jaxpr.in_avals if is_narrow(aval)]
+    shapes = {aval.shape for aval in jaxpr.out_avals if is_narrow(aval)}
     return (
-        any(isinstance(const, jax.Ref) and is_bf16(const) for const in jaxpr.consts)
+        any(isinstance(const, jax.Ref) and is_narrow(const) for const in jaxpr.consts)
         or any(aval.shape in shapes or isinstance(aval, jax.ref.AbstractRef) for aval in held)
-        or _loops_over_bf16(jaxpr.jaxpr)
+        or _rounds_inside(jaxpr.jaxpr)
     )
 
 
 _loops: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
-def _loops_over_bf16(jaxpr: Any) -> bool:
-    """Whether a loop in it, at any depth, takes and gives bf16 arrays of one shape."""
+def _rounds_inside(jaxpr: Any) -> bool:
+    """Whether, at any depth, a loop in it takes and gives narrow arrays of one shape, or it cuts
+    bits from f32 values."""
 
-    def carries_bf16(equation: Any) -> bool:
+    def cuts(equation: Any) -> bool:
+        is_cut = equation.primitive.name == "reduce_precision"
+        return (
+            is_cut
+            and equation.outvars[0].aval.dtype == np.float32
+            and equation.params["mantissa_bits"] < 23
+        )
+
+    def carries_narrow(equation: Any) -> bool:
         taken, given = (
-            {each.aval.shape for each in side if is_bf16(each.aval)}
+            {each.aval.shape for each in side if is_narrow(each.aval)}
             for side in (equation.invars, equation.outvars)
         )
         return bool(taken & given - {()})
 
     if jaxpr not in _loops:
         _loops[jaxpr] = any(
-            (equation.primitive.name in ("scan", "while") and carries_bf16(equation))
-            or any(map(_loops_over_bf16, jaxprs_in_params(equation.params)))
+            (equation.primitive.name in ("scan", "while") and carries_narrow(equation))
+            or cuts(equation)
+            or any(map(_rounds_inside, jaxprs_in_params(equation.params)))
             for equation in jaxpr.eqns
         )
     return _loops[jaxpr]
@@ -128,7 +145,7 @@ class TaggedCall:
         results = run(*map(attach, leaves, self._argument_tags))
         inputs = [*_compat.captured_tracers(self._traced), *leaves]
         names = {id(leaf): tag.path for leaf, tag in zip(leaves, self._argument_tags, strict=True)}
-        refs = filter(is_bf16, _compat.written_refs(self._traced.jaxpr, inputs))
+        refs = filter(is_narrow, _compat.written_refs(self._traced.jaxpr, inputs))
         for number, ref in enumerate(refs):
             name = names.get(id(ref), f"<closed-over ref {number}>")
             ref[...] = attach(ref[...], Tag("ref", name))
@@ -143,7 +160,7 @@ class TaggedCall:
         paths = _compat.argument_names(self._traced.jaxpr, len(self._leaves))
         owners = [name for name, tree in self._dynamic.items() for _ in jax.tree.leaves(tree)]
         infos = jax.tree.leaves(self._traced.args_info)
-        has_bf16 = any(map(is_bf16, self._leaves))
+        has_narrow = any(map(is_narrow, self._leaves))
         return [
             Tag(
                 "argument",
@@ -151,7 +168,7 @@ class TaggedCall:
                 is_donated=info.donated,
                 is_state=owner in holders,
                 is_scalar=getattr(leaf, "shape", ()) == (),
-                follows_key=is_bf16(leaf) or not has_bf16,
+                follows_key=is_narrow(leaf) or not has_narrow,
             )
             for path, info, owner, leaf in zip(paths, infos, owners, self._leaves, strict=True)
         ]

@@ -10,6 +10,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func
 
 from bf16lower._lowering.tags import Tag, read_tag
+from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir.inlining import copy_module
 
 _LISTS = ("arg_attrs", "res_attrs")
@@ -42,7 +43,8 @@ class Entry:
             # Returning the real key lets `finish` find it again in the passes' own copy.
             main.entry_block.add_argument(key.type, ir.Location.name("rounding_key"))
             _set_results(main, [*_returned(main), key])
-        self.has_bf16_argument = any("bf16>" in str(kind) for kind in set(main.type.inputs))
+        dtypes = {str(getattr(kind, "element_type", "")) for kind in set(main.type.inputs)}
+        self.has_narrow_argument = not dtypes.isdisjoint(FORMATS)
         donated = {n: {"jax.buffer_donor": ir.BoolAttr.get(True)} for n in self._donated(main)}
         paths = {n: {"jax.result_info": ir.StringAttr.get(t.path)} for n, t in self.results.items()}
         self.annotate(donated, paths)

@@ -13,7 +13,10 @@ import jax.numpy as jnp
 from bf16lower import _compat
 from bf16lower._lowering.marks import Mark, Settings
 from bf16lower._lowering.records import HOOK_WAS_BYPASSED
+from bf16lower_passes.formats import FORMATS, numpy_name
 from bf16lower_passes.policy import NAMED_POLICIES
+
+NARROW_DTYPES = frozenset(jnp.dtype(numpy_name(dtype)) for dtype in FORMATS)
 
 # While a decorated body is traced: the policy that was in force outside. It is part of the key of
 # JAX's trace caches, which keeps our traces apart from everyone else's.
@@ -84,7 +87,7 @@ class _ExactConstants:
         self._most = 1024
 
     def holds(self, constant: Any, dtype: Any) -> bool:
-        if dtype != jnp.bfloat16:
+        if dtype not in NARROW_DTYPES:
             return False
         if enclosing_policy.value is not None and not getattr(constant, "shape", ()):
             self.by_id[id(constant)] = constant

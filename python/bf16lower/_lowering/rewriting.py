@@ -127,7 +127,7 @@ def _state_arguments(entry: Entry, settings: Settings) -> tuple[int, ...] | None
     if settings.state is not None:
         named = tuple(number for number, tag in entry.arguments.items() if tag.is_state)
         return () if _is_only_a_derivative(entry) else named
-    return () if entry.has_bf16_argument and _is_only_a_derivative(entry) else None
+    return () if entry.has_narrow_argument and _is_only_a_derivative(entry) else None
 
 
 def _caller(entry: Entry, settings: Settings, surroundings: dict[str, Any]) -> Caller:

@@ -2,7 +2,7 @@
 
 JAX's transforms add, drop and reorder a jit's operands, and forget their names. A tag is an
 identity op that stays with its value, so the passes can still tell which is which. Only a
-function with bf16 arguments, or with a key, has tags.
+function with narrow arguments, or with a key, has tags.
 """
 
 import dataclasses

@@ -13,10 +13,12 @@ from bf16lower_passes.analysis.arithmetic import factors
 from bf16lower_passes.analysis.gradients import Gradients, named_backward_results
 from bf16lower_passes.analysis.program import Entry, Program
 from bf16lower_passes.analysis.results.uses import Holds, Uses
-from bf16lower_passes.analysis.state import State
-from bf16lower_passes.ir.locations import name_of
+from bf16lower_passes.analysis.state import State, narrow_dtypes
+from bf16lower_passes.analysis.state.cuts import format_of_cut, last_cuts
+from bf16lower_passes.formats import FORMATS, Format
+from bf16lower_passes.ir.locations import CODING_SCOPE, name_of
 from bf16lower_passes.ir.nodes import Node, Value
-from bf16lower_passes.ir.op_table import HALF, MOVEMENT, VIEWS, Role
+from bf16lower_passes.ir.op_table import MOVEMENT, VIEWS, Role
 from bf16lower_passes.ir.walks import (
     all_after,
     carries_errors,
@@ -48,7 +50,8 @@ class ResultKind:
             `scale`; and "none" looks only for new NaNs and infinities.
         holds: what a forward float is, where that says more about its use.
         arguments: the one that it updates; or if it `is_added`, those that it may be a change to.
-        is_state: it is bf16 state, which may be rounded stochastically.
+        is_state: it is narrow state, which may be rounded stochastically.
+        cut: the format that `reduce_precision` leaves it in, if that is its last step.
         is_linear: each element of it is linear in a gradient, unlike Adam's step.
         may_flip: a ranking or a threshold comes before it, so a few elements may be far off. For
             a gradient, a ReLU counts as one.
@@ -63,6 +66,7 @@ class ResultKind:
     arguments: tuple[Argument, ...] = ()
     is_added: bool = False
     is_state: bool = False
+    cut: Format | None = None
     is_linear: bool = False
     may_flip: bool = False
     scale: float = 0
@@ -75,12 +79,12 @@ def result_kinds(program: Program, entry: Entry) -> list[ResultKind]:
     flow, uses, arguments = _Flow(program), Uses(program), entry.body.arguments
     updated = {
         piece.result: piece.argument
-        for dtype in ("f32", "bf16", "f16")
+        for dtype in ("f32", *narrow_dtypes(program))
         for state in [program.analysis(State, dtype, None)]
         for piece in (*state.near_misses, *state.widened, *state.pieces)
         if piece.entry is entry and arguments[piece.argument].shape == piece.value.shape
     }
-    state = {piece.value for piece in program.analysis(State, "bf16", None).pieces}
+    state = {piece.value for each in _narrow_states(program) for piece in each.pieces}
     numbers = {value: number for number, value in enumerate(arguments)}
     kinds = []
     for index, value in enumerate(entry.results):
@@ -90,7 +94,8 @@ def result_kinds(program: Program, entry: Entry) -> list[ResultKind]:
             kind = replace(kind, holds=uses.held_by(value), is_added=bool(bases))
         given = bases or ([updated[index]] if index in updated else [])
         named = tuple(Argument(number, entry.argument_path(number)) for number in given)
-        kinds.append(replace(kind, arguments=named, is_state=value in state))
+        cut = next(map(format_of_cut, last_cuts(value)), None)
+        kinds.append(replace(kind, arguments=named, is_state=value in state, cut=cut))
     # Beside other gradients, one of a single number is a leaf like them. Alone, it is a figure.
     steps = [n for n, kind in enumerate(kinds) if kind.measure == "direction"]
     if all(entry.results[n].size == 1 and flow.is_measured(entry.results[n]) for n in steps):
@@ -100,8 +105,12 @@ def result_kinds(program: Program, entry: Entry) -> list[ResultKind]:
 
 
 def rounds_anything(program: Program) -> bool:
-    """Whether any value is rounded to 16 bits, and not just held in them."""
-    return any(v.dtype in HALF and _rounds(v.producer) for v in program.values.values())
+    """Whether any value is rounded to a narrow format, and not just held in one."""
+    return any(v.dtype in FORMATS and _rounds(v.producer) for v in program.values.values())
+
+
+def _narrow_states(program: Program) -> list[State]:
+    return [program.analysis(State, dtype, None) for dtype in narrow_dtypes(program)]
 
 
 def _is_inexact(value: Value) -> bool:
@@ -116,7 +125,7 @@ class _Flow:
             value
             for node in nodes
             for value in node.outputs
-            if node.role is Role.CONTRACTION or (value.dtype in HALF and _rounds(node))
+            if node.role is Role.CONTRACTION or (value.dtype in FORMATS and _rounds(node))
         ]
         self._smooth = downstream(rounded, lambda *_: True)
         affected = all_after(rounded)
@@ -136,8 +145,8 @@ class _Flow:
         kinks = (node for node in self._decisions if not activations.isdisjoint(node.data))
         self._kinked = all_after(_choices(kinks))
         # The noise of stochastic rounding adds up over a loop's trips, and has no direction.
-        state = program.analysis(State, "bf16", None)
-        self._wandering = all_after(value for value in state.path if value.producer.is_carry)
+        paths = (value for state in _narrow_states(program) for value in state.path)
+        self._wandering = all_after(value for value in paths if value.producer.is_carry)
         tests = (node for node in program.with_role(Role.COMPARE) if node.name == "is_finite")
         self._tests_gradients = any(node.inputs[0] in self._gradients for node in tests)
         self._generated = all_after(self._fed_back())
@@ -156,7 +165,8 @@ class _Flow:
         return value not in self._trained and value not in self._wandering
 
     def _kind(self, value: Value, is_update: bool) -> ResultKind:
-        if not value.dtype:
+        # Coded moments are judged by the weights that they move.
+        if not value.dtype or _is_coded(value):
             return ResultKind("none")
         is_discrete = value in self._decided and value not in self._smooth
         is_step = value in self._gradients or value in self._wandering
@@ -267,6 +277,19 @@ def _cotangents(program: Program) -> list[Value]:
     is_named = any(name_of(n.op.location) for n in program.with_role(Role.CONTRACTION))
     is_forward = is_named and not named_backward_results(program)
     return [] if is_forward else program.analysis(Gradients).cotangents
+
+
+def _is_coded(value: Value) -> bool:
+    """Whether `with_8bit_state` has made it, or chosen between that and what it was."""
+    copies = (Role.LINK, Role.SELECT, Role.LAYOUT)
+
+    def sources(each: Value) -> list[Value]:
+        inputs = each.producer.inputs if each.producer.role in copies else []
+        return [source for source in inputs if source.dtype == value.dtype]
+
+    return value.dtype in ("i8", "bf16") and any(
+        CODING_SCOPE in name_of(each.producer.op.location) for each in walk([value], sources)
+    )
 
 
 def _is_quantized(value: Value) -> bool:

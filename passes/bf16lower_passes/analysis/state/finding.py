@@ -1,4 +1,4 @@
-"""Find state: results that are arguments, updated, and bf16 loop carries that take steps.
+"""Find state: results that are arguments, updated, and narrow loop carries that take steps.
 
 Sets of arguments and carries are held as the bits of an integer, so that one walk serves them all.
 """
@@ -9,15 +9,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from bf16lower_passes.analysis.program import Entry, Program
+from bf16lower_passes.analysis.state.cuts import format_of_cut, last_cuts
 from bf16lower_passes.analysis.state.descents import Descents
 from bf16lower_passes.analysis.state.pieces import DESCENDS, STEPS, Carried, Piece
 from bf16lower_passes.analysis.state.small_steps import SmallSteps
 from bf16lower_passes.decisions import PassError
+from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir import locations
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import (
     COLLECTIVES,
     ELEMENTWISE,
+    HALF,
     MOVEMENT,
     PLAIN,
     SCATTERS,
@@ -51,7 +54,7 @@ class State:
         pieces: the state that is passed in and returned.
         carried: the state that lives only in a loop.
         near_misses: arguments that arithmetic takes to a result of their type, and no more.
-        widened: bf16 arguments that would be state if they did not come back as f32.
+        widened: narrow arguments that would be state if they did not come back as f32.
         path: each value between a piece's argument and its result, with a bit for each of
             `pieces` and then `carried`.
     """
@@ -69,7 +72,7 @@ class State:
         self.near_misses: list[Piece] = []
         self.widened: list[Piece] = []
         self.path: dict[Value, int] = {}
-        self._program, self._dtype, self._is_named = program, dtype, named is not None
+        self._program, self.dtype, self._is_named = program, dtype, named is not None
         self._lanes = program.caller.lanes if program.caller else 0
         self._roles = PLAIN | COLLECTIVES | SCATTERS | (ELEMENTWISE if named else set())
         self._roles |= through
@@ -78,7 +81,7 @@ class State:
         carries: dict[Node, int] = {}
         for entry in program.entries:
             numbers = _candidates(entry, dtype, named)
-            own = self._carries(entry) if dtype == "bf16" and named != () and not through else {}
+            own = self._carries(entry) if named != () and not through else {}
             carries |= own
             if numbers or own:
                 self._propagate(entry, numbers, own)
@@ -121,7 +124,8 @@ class State:
         return node.inputs[:1] if node.role in SCATTERS else node.data
 
     def _crosses(self, node: Node) -> bool:
-        return node.role in self._roles or node.name == "abs"  # That is a select in effect.
+        is_select = node.name == "abs"  # In effect.
+        return node.role in self._roles or is_select or format_of_cut(node) is not None
 
     def _adds_lanes(self, broadcast: Node) -> bool:
         return self._is_lanes_of(broadcast.output, broadcast.inputs[0])
@@ -138,11 +142,12 @@ class State:
         return (0 <= added <= self._lanes and same) or is_reordered
 
     def _carries(self, entry: Entry) -> dict[Node, int]:
-        """The bf16 arrays that `entry`'s loops carry, each with its bit."""
+        """The narrow arrays that `entry`'s loops carry, each with its bit."""
         links = [
             link
             for link in self._program.with_role(Role.LINK)
-            if link.is_carry and link.output.dtype == "bf16" and link.output.size > 1
+            if link.is_carry and link.output.dtype == self.dtype and link.output.size > 1
+            if self.dtype in FORMATS or last_cuts(link.inputs[1])
             if link.block.enclosing()[-1] is entry.body
         ]
         return {link: bit for bit, link in enumerate(links, len(entry.body.arguments))}
@@ -151,19 +156,18 @@ class State:
         steps, sources = self._program.analysis(SmallSteps), self._sources
         seeds = {entry.body.arguments[number]: 1 << number for number in numbers}
         seeds |= {value: 1 << bit for link, bit in carries.items() for value in link.outputs}
-        descents = Descents(self._program, seeds if self._dtype == "bf16" else {})
+        descents = Descents(self._program, seeds if self.dtype in FORMATS else {})
 
         def update(node: Node) -> list[Value]:
             joined = _Sources(1 << carries[node] if node in carries else 0)
+            is_move = node.role in _MOVES or node.name == "reduce_precision"
             for value in self._carried(node):
                 if (given := sources.get(value)) is not None:
                     joined.any |= given.any
-                    joined.changed |= given.changed if node.role in _MOVES else given.any
+                    joined.changed |= given.changed if is_move else given.any
                     if steps.is_step(node, value):
                         joined.stepped |= given.any
-                    elif given.stepped and (
-                        self._dtype == "f32" or not steps.rescales(node, value)
-                    ):
+                    elif given.stepped and (self.dtype == "f32" or not steps.rescales(node, value)):
                         joined.stepped |= given.stepped
                     joined.descended |= given.descended
                     if steps.may_descend(node, value):
@@ -196,9 +200,9 @@ class State:
             evidence = {n: self._evidence(entry, n, index, taken) for n in options[index]}
             number = max(evidence, key=lambda n: evidence[n][0])
             piece = Piece(entry, number, index, evidence[number][1])
-            if piece.value.dtype != self._dtype:
+            if piece.value.dtype != self.dtype:
                 self.widened += [piece] if piece.reason else []
-            elif self._dtype == "bf16" and _is_disowned(self._way_of(piece)):
+            elif self.dtype in FORMATS and _is_disowned(self._way_of(piece)):
                 continue
             elif piece.reason:
                 self.pieces.append(piece)
@@ -218,7 +222,7 @@ class State:
         alias = entry.attribute("arg_attrs", number, "tf.aliasing_output")
         is_alias = alias is not None and alias.value == index
         is_donor = entry.attribute("arg_attrs", number, "jax.buffer_donor") is not None
-        is_donated = is_alias or (is_donor and entry.results[index].dtype == self._dtype)
+        is_donated = is_alias or (is_donor and entry.results[index].dtype == self.dtype)
         has_path = _have_one_path(entry, number, index)
         sources = self._sources[entry.results[index]]
         is_stepped, descends = (bool(b >> number & 1) for b in (sources.stepped, sources.descended))
@@ -280,8 +284,16 @@ class State:
         return walk([piece.value], lambda v: v.producer.data if v.producer.role in _MOVES else ())
 
 
+def narrow_dtypes(program: Program) -> list[str]:
+    """Those that it has, in which state would lose its small updates."""
+    present = {value.dtype for value in program.values.values()}
+    return [dtype for dtype in FORMATS if dtype in present]
+
+
 def _only_accumulates(way: list[Value], link: Node) -> bool:
     """Whether a loop adds to a carry and never reads it. The upcast pass holds that in f32."""
+    if link.output.dtype not in HALF or any(value.dtype != link.output.dtype for value in way):
+        return False  # The program rounds it on purpose.
     inside = [value for value in way if value is not link.outputs[2]]
     own = {value.producer for value in way}
     adds = all(n.role in _MOVES or n.role is Role.SCATTER_ADD or n.name in SUMS_OF_TWO for n in own)

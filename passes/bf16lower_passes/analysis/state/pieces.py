@@ -29,7 +29,7 @@ class Piece:
     @property
     def demands_key(self) -> bool:
         """Whether having no noise for it is an error. Release 0.1.0 ran the others without."""
-        return self.reason != DESCENDS
+        return self.reason != DESCENDS and self.value.dtype == "bf16"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import Pass
+from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir.nodes import Node, Place
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
@@ -50,7 +51,7 @@ def _may_make_one(node: Node) -> bool:
     if node.role is Role.FACTORIZATION and node.name == "custom_call":
         return True
     # JAX turns a factorization's failure into NaN by a select, from a constant.
-    may_overflow = node.output.dtype == "f16" and node.role not in (Role.LINK, Role.LAYOUT)
+    may_overflow = _has_short_range(node.output.dtype) and node.role not in (Role.LINK, Role.LAYOUT)
     has_domain = node.role in _HAS_A_DOMAIN and node.name not in _BOUNDED
     return (
         has_domain or may_overflow or node.name in ("divide", "remainder") or _flags_failure(node)
@@ -59,3 +60,7 @@ def _may_make_one(node: Node) -> bool:
 
 def _flags_failure(node: Node) -> bool:
     return node.role is Role.SELECT and node.inputs[1].producer.role is Role.FACTORIZATION
+
+
+def _has_short_range(dtype: str) -> bool:
+    return dtype in FORMATS and FORMATS[dtype].exponent_bits < 8

@@ -48,7 +48,7 @@ def run(program: Program, options: Reference) -> None:
     if options.perturb:
         given = [value for entry in program.entries for value in entry.body.arguments]
         widened = [
-            user.output for v in given if v.dtype in HALF for user in v.users if _casts(user)
+            user.output for v in given if v.dtype in FORMATS for user in v.users if _casts(user)
         ]
         inputs = [value for value in given + widened if value.dtype == "f32" and value.shape]
         # A program that makes all its data from a seed has only its matmuls to perturb.

@@ -1,10 +1,11 @@
-"""--bf16-stochastic-round: compute updates of bf16 state in f32, and round them once."""
+"""--bf16-stochastic-round: compute updates of narrow state in f32, and round them once."""
 
 from collections import Counter
 
 from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.state import Carried, Piece, State
+from bf16lower_passes.analysis.state import Carried, Piece, State, narrow_dtypes
+from bf16lower_passes.analysis.state.cuts import format_of_cut, last_cuts
 from bf16lower_passes.analysis.varying_axes import VaryingAxes
 from bf16lower_passes.decisions import MissingKeyError, Reason
 from bf16lower_passes.declarations import StochasticRound
@@ -24,18 +25,12 @@ Site = tuple[object, ...]
 
 def run(program: Program, options: StochasticRound) -> None:
     is_deferred = program.caller is not None and program.caller.key == "outer"
-    if is_deferred or not program.has_dtype({"bf16"}):
+    has_cuts = any(map(format_of_cut, program.with_role(Role.OTHER)))
+    if is_deferred or not (dtypes := narrow_dtypes(program) + ["f32"] * has_cuts):
         return
-    state = program.analysis(State, "bf16", options.state)
-    record_doubts(program, state, is_named=options.state is not None)
-    if options.rounding == "nearest":
-        for piece in state.all_pieces:
-            warn_of_nearest(program, piece, 'the policy has rounding="nearest"')
-        return
-    keep = Keep(program, options.keep)
-    if not has_noise(program):
-        state = _without_noise(program, state, options)
-    sites = _widen_updates(program, state, options, keep) if state.all_pieces else {}
+    keep, sites = Keep(program, options.keep), dict[Node, Site]()
+    for dtype in dtypes:
+        sites |= _round_state(program, dtype, options, keep)
     if options.rounding == "stochastic":
         sites |= _other_casts(program, sites, keep)
     if sites:
@@ -44,6 +39,36 @@ def run(program: Program, options: StochasticRound) -> None:
         noise = Noise(program, options.seed, sites)
         for cast, site in sites.items():
             noise.replace(cast, site, axes[cast])
+
+
+def _round_state(
+    program: Program, dtype: str, options: StochasticRound, keep: Keep
+) -> dict[Node, Site]:
+    """Returns the ops that are to round stochastically."""
+    state = program.analysis(State, dtype, options.state)
+    if dtype == "f32":
+        state = State(
+            program, dtype, options.state, (p for p in state.pieces if last_cuts(p.value))
+        )
+    else:
+        record_doubts(program, state, is_named=options.state is not None)
+    if options.rounding == "nearest":
+        for piece in state.all_pieces:
+            warn_of_nearest(program, piece, 'the policy has rounding="nearest"')
+        return {}
+    if not has_noise(program):
+        state = _without_noise(program, state, options)
+    sites: dict[Node, Site] = {}
+    for piece in state.all_pieces:
+        for number, cut in enumerate(c for c in last_cuts(piece.value) if c.output in state.path):
+            if keep.reason(cut) or entry_of(program, cut.block) is None:
+                warn_of_nearest(program, piece, "its last step is kept")
+            else:
+                program.record("rounded", cut, Reason("state", piece.reason), path=piece.name)
+                sites[cut] = ("cut", piece.name, number)
+    if dtype == "f32" or not state.all_pieces:
+        return sites
+    return sites | _widen_updates(program, state, options, keep)
 
 
 def _without_noise(program: Program, state: State, options: StochasticRound) -> State:
@@ -62,7 +87,7 @@ def _without_noise(program: Program, state: State, options: StochasticRound) -> 
     for piece in filter(_is_unrounded, state.pieces):
         remedy = "keep this state in f32, or give the step a counter that it returns increased"
         warn_of_nearest(program, piece, "it has no rounding_key and no step counter", remedy)
-    return State(program, "bf16", options.state, []) if state.pieces else state
+    return State(program, state.dtype, options.state, []) if state.pieces else state
 
 
 def _is_unrounded(piece: Piece | Carried) -> bool:
@@ -79,22 +104,22 @@ def _widen_updates(
 
     scatters = [v.producer for v in state.path if v.producer.role is Role.SCATTER_ADD]
     if sum(expand_if_sparse(program, node) for node in scatters if is_free(node)):
-        state = State(program, "bf16", options.state, state.pieces)
+        state = State(program, state.dtype, options.state, state.pieces)
     warn_of_rounded_rates(program, state)
     region = update_region(program, state, is_free)
     stored = {
         node.output: pieces
         for node in sorted(region, key=lambda node: node.order)
-        if node.output.dtype == "bf16" and (pieces := _pieces_leaving(node, region, state))
+        if node.output.dtype == state.dtype and (pieces := _pieces_leaving(node, region, state))
     }
     where = {piece: value.producer for value, pieces in stored.items() for piece in pieces}
     for piece in state.all_pieces:
         if piece in where:
             program.record("rounded", where[piece], Reason("state", piece.reason), path=piece.name)
-        elif _is_unrounded(piece):
+        elif _is_unrounded(piece) and not last_cuts(piece.value):
             warn_of_nearest(program, piece, "its last step is kept, or is not elementwise")
 
-    exits = widen(program, region, "bf16")
+    exits = widen(program, region, state.dtype)
     counts: Counter[str] = Counter()
     sites: dict[Node, Site] = {}
     for value, pieces in stored.items():

@@ -28,7 +28,7 @@ def expand_if_sparse(program: Program, scatter: Node) -> bool:
         and not numbers.input_batching_dims
     )
     is_sparse = 0 < updates.size * _SPARSENESS <= table.size
-    if not (takes_whole_rows and is_sparse and indexed and table.dtype == updates.dtype == "bf16"):
+    if not (takes_whole_rows and is_sparse and indexed and table.dtype == updates.dtype):
         return False
     (result,) = call_kernel(
         program,

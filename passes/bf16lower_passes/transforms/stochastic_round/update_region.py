@@ -57,4 +57,6 @@ def update_region(program: Program, state: State, is_free: Callable[[Node], bool
 
     walk(region, join_private_inputs)
     trim_movement(region)
-    return {node for node in region if any(v.dtype == "bf16" for v in node.inputs + node.outputs)}
+    return {
+        node for node in region if any(v.dtype == state.dtype for v in node.inputs + node.outputs)
+    }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.state import State
+from bf16lower_passes.analysis.state import State, narrow_dtypes
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import UpcastSoftmaxXent
 from bf16lower_passes.formats import FORMATS, Format
@@ -44,7 +44,8 @@ def _upcast(program: Program, format: Format, options: UpcastSoftmaxXent) -> Non
     if not sensitive and not accumulating and not products:
         return
     # The rounding pass widens an update, and keeps its carries and tables in bf16.
-    barred = {value.producer for value in program.analysis(State, "bf16", options.state).path}
+    states = (program.analysis(State, each, options.state) for each in narrow_dtypes(program))
+    barred = {value.producer for state in states for value in state.path}
     pinned = (value.producer for value in sensitivity.pinned_values(format) if value.dtype == dtype)
     barred.update(node for node in pinned if node.role in _COPIES)
 

@@ -12,7 +12,6 @@ from bf16lower._check.checking import Judgment
 from bf16lower._check.subject import Subject
 from bf16lower._check.trials import Trials
 from bf16lower._check.watching import state_numbers, updated_leaves
-from bf16lower._jitting.tagging import is_bf16
 from bf16lower._lowering.marks import without_rounding
 from bf16lower_passes.decisions import Decision, Source, whereabouts
 from bf16lower_passes.judging import Judge, Verdict
@@ -85,7 +84,7 @@ def _search(trials: Trials, judge: Judge, verdict: Verdict, fault: str) -> Diagn
             remedy = f"keep that in f32 with {_shown(policy)}"
         return Diagnosis(fault, remedy, search.culprit.source, policy)
     remedy = "cast that line's operands to f32, or pass f32 arguments"
-    updated = [number for number in updated_leaves(trials) if is_bf16(trials.leaves[number])]
+    updated = list(updated_leaves(trials))
     settings = trials.settings
     has_loop = trials.analyse(lambda program: any(node.is_carry for node in program.in_order()))
     if updated and has_loop and settings.state is None and not settings.is_unedited:

@@ -1,0 +1,1 @@
+"""What state in few bits costs and gives."""

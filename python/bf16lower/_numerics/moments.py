@@ -1,0 +1,77 @@
+"""Which leaves of an optimizer's state can do with few bits, as its dataflow tells."""
+
+import contextlib
+import functools
+import math
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
+
+FEWEST_ELEMENTS = 4096  # Smaller leaves are a small share of any model.
+# What a value is computed from. Each leaf of the state has a further bit.
+_WEIGHTS, _GRADIENTS, _PRODUCT, _FIRST_LEAF = 1, 2, 4, 8
+
+
+def find_moments(optimizer: Any, params: Any) -> list[bool]:
+    """For each leaf of the state: whether it is large, and only statistics of the gradients.
+
+    A copy or an average of the weights is not. Nor is a preconditioner, which must stay definite.
+    """
+    start, state = jax.make_jaxpr(optimizer.init, return_shape=True)(params)
+    count, leaves = len(jax.tree.leaves(params)), jax.tree.leaves(state)
+    at_start = _sources(start.jaxpr, [_WEIGHTS] * count)
+    found = [
+        jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.size >= FEWEST_ELEMENTS and not sources
+        for leaf, sources in zip(leaves, at_start, strict=True)
+    ]
+    if not any(found) or (step := _traced_update(optimizer, params, state)) is None:
+        return found
+    own = [_FIRST_LEAF << number for number in range(len(leaves))]
+    reached = _sources(step, [*[_GRADIENTS] * count, *own, *[_WEIGHTS] * count])
+    split = len(reached) - len(leaves)
+    used = functools.reduce(operator.or_, reached[:split], 0)
+
+    def is_moment(bit: int, sources: int) -> bool:
+        # Weight decay puts the weights into moments, beside the gradients, and those steer.
+        steers = sources & _GRADIENTS and used & bit
+        return not sources & _PRODUCT and bool(steers or not sources & _WEIGHTS)
+
+    return [a and is_moment(*b) for a, *b in zip(found, own, reached[split:], strict=True)]
+
+
+def _traced_update(optimizer: Any, params: Any, state: Any) -> Any:
+    """None if it needs further arguments that are not optax's usual ones."""
+
+    def loss(params: Any, *_: Any) -> jax.Array:
+        return sum((jnp.square(leaf).sum() for leaf in jax.tree.leaves(params)), jnp.zeros(()))
+
+    def update(names: Sequence[str], grads: Any, state: Any, params: Any) -> Any:
+        usual = {"value": jnp.ones(()), "grad": grads, "value_fn": loss, "obj_fn": loss}
+        return optimizer.update(grads, state, params, **{name: usual[name] for name in names})
+
+    for names in ((), ("value",), ("value", "grad", "value_fn"), ("obj_fn",)):
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            return jax.make_jaxpr(functools.partial(update, names))(params, state, params).jaxpr
+    return None
+
+
+def _sources(jaxpr: Any, given: Sequence[int]) -> list[int]:
+    """Those of each result. A single number, such as a norm, passes nothing on."""
+    known = dict(zip(map(id, reversed(jaxpr.invars)), reversed(given), strict=False))
+    for equation in jaxpr.eqns:
+        inputs = [known.get(id(each), 0) for each in equation.invars]
+        name = equation.primitive.name
+        if name not in ("scan", "while") and (bodies := list(jaxprs_in_params(equation.params))):
+            ends = [_sources(body, inputs) for body in bodies]
+            outputs = [functools.reduce(operator.or_, each) for each in zip(*ends, strict=False)]
+        else:
+            joined = functools.reduce(operator.or_, inputs, _PRODUCT * (name == "dot_general"))
+            outputs = [joined] * len(equation.outvars)
+        for each, sources in zip(equation.outvars, outputs, strict=False):
+            known[id(each)] = sources if math.prod(getattr(each.aval, "shape", ())) > 1 else 0
+    return [known.get(id(each), 0) for each in jaxpr.outvars]

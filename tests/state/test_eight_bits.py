@@ -1,0 +1,252 @@
+"""`with_8bit_state`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import optax.contrib
+import pytest
+from jax import P
+
+from bf16lower import Policy, precision_lower, to_bf16, with_8bit_state
+from bf16lower_kernels import eight_bits
+from support import error, f64, normal
+
+X = normal(128, 64)
+PARAMS = {
+    "in": normal(64, 128, seed=1) / 8,
+    "bias": jnp.zeros(128),
+    "out": normal(128, 64, seed=2) / 11,
+}
+STORED = Path(__file__).parents[1] / "data" / "state-8bit-v1.npz"
+
+
+def loss(params, x):
+    return jnp.square(jax.nn.relu(x @ params["in"] + params["bias"]) @ params["out"] - x).mean()
+
+
+def step_with(optimizer):
+    def step(params, state, x):
+        value, grads = jax.value_and_grad(loss)(params, x)
+        updates, state = optax.with_extra_args_support(optimizer).update(
+            grads, state, params, value=value
+        )
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def train(optimizer, jit=jax.jit, params=PARAMS, steps=60):
+    step, state = jit(step_with(optimizer)), (params, optimizer.init(params))
+    for _ in range(steps):
+        state = step(*state, X)
+    return state
+
+
+def coded(state):
+    return sum(leaf.dtype == jnp.int8 for leaf in jax.tree.leaves(state))
+
+
+def round_trip(x, number=0):
+    codes, scales = eight_bits.encode(jnp.asarray(x, "float32"), np.uint32(number), np.uint32(7))
+    return eight_bits.decode(codes, scales)
+
+
+@pytest.mark.parametrize("shape", [(4, 64), (100,), (64, 3), (33, 5, 7)])
+def test_the_code_is_unbiased_and_near(shape):
+    x = normal(*shape) * 10 ** normal(*shape, seed=1).clip(-2, 1)
+    draws = f64(
+        jax.vmap(lambda n: eight_bits.decode(*eight_bits.encode(x, n, n)))(
+            np.arange(4096, dtype="uint32")
+        )
+    )
+    assert error(draws[0], x) < 0.03
+    assert np.all(np.abs(draws.mean(0) - x) <= 5 * np.ptp(draws, axis=0) / 128 + 1e-4 * np.abs(x))
+
+
+def test_only_zero_becomes_zero():
+    x = np.array([3e38, 1e-30, -1e-30, 0] * 8 + [0] * 32)
+    assert np.array_equal(np.sign(round_trip(x)), np.sign(x))
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf])
+def test_a_nan_shows_and_stays_in_its_block(bad):
+    got = round_trip(normal(4, 96).at[2, 40].set(bad))
+    assert not np.isfinite(got[2, 40]) and np.isfinite(got.at[2, 32:64].set(0)).all()
+
+
+OPTIMIZERS = {
+    "a schedule": (optax.adamw(optax.cosine_decay_schedule(3e-3, 60)), 4),
+    "decay before the moments": (optax.chain(optax.add_decayed_weights(0.01), optax.adam(1e-3)), 4),
+    "clipped": (optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.3, 0.9)), 2),
+    "Muon": (optax.contrib.muon(3e-3), 2),
+    "MultiSteps": (optax.MultiSteps(optax.adam(3e-3), 3), 6),
+    "an extra argument": (optax.chain(optax.lion(3e-4), optax.contrib.reduce_on_plateau()), 2),
+    "injected": (optax.inject_hyperparams(optax.adam)(1e-3), 4),
+    "schedule-free": (optax.contrib.schedule_free_adamw(3e-3), 2),
+    "no state": (optax.sgd(0.3), 0),
+}
+
+
+@pytest.mark.checked
+@pytest.mark.slow
+@pytest.mark.parametrize("in_bf16", [False, True])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_it_follows_f32(name, in_bf16):
+    optimizer, count = OPTIMIZERS[name]
+    jit = (lambda step: precision_lower(step, Policy(matmul="all"))) if in_bf16 else jax.jit
+    params, state = train(with_8bit_state(optimizer), jit, to_bf16(PARAMS) if in_bf16 else PARAMS)
+    assert coded(state) == count
+    assert float(loss(params, X)) == pytest.approx(float(loss(train(optimizer)[0], X)), rel=0.02)
+
+
+@pytest.mark.checked
+@pytest.mark.parametrize(
+    "wrap", [lambda o: optax.MultiSteps(o, 2), lambda o: optax.apply_if_finite(o, 3)]
+)
+def test_it_goes_inside_other_wrappers(wrap):
+    adam = optax.adam(3e-3)
+    params, state = train(
+        wrap(with_8bit_state(adam)), lambda f: precision_lower(f, Policy(matmul="all"))
+    )
+    assert coded(state) == 4
+    assert float(loss(params, X)) == pytest.approx(float(loss(train(wrap(adam))[0], X)), rel=0.02)
+
+
+def keeping(new_state):
+    def update(updates, state, params):
+        return updates, jax.tree.map(new_state, state, params, updates)
+
+    return optax.GradientTransformation(optax.tree.zeros_like, update)
+
+
+@pytest.mark.parametrize(
+    "new_state",
+    [
+        lambda old, w, step: 0.99 * old + 0.01 * (w + step),
+        lambda old, w, step: jnp.where(old.any(), old, w),
+        lambda old, w, step: old + step @ (step.T @ step) if step.ndim > 1 else old,
+    ],
+    ids=["an average", "a late copy", "a product"],
+)
+def test_what_needs_its_bits_is_not_coded(new_state):
+    optimizer = with_8bit_state(optax.chain(optax.adam(1e-3), keeping(new_state)))
+    state = optimizer.init(PARAMS)
+    assert coded(state.inner[0]) == 4 and coded(state.inner[1]) == 0
+
+
+def test_it_takes_a_little_over_four_bytes_a_parameter():
+    params = to_bf16({"table": jnp.ones((1001, 96)), "kernel": jnp.ones((3, 3, 64, 20))})
+    held = jax.tree.leaves((params, with_8bit_state(optax.adamw(1e-3)).init(params)))
+    assert sum(x.nbytes for x in held) / sum(x.size for x in params.values()) < 4.13
+
+
+def test_the_matmuls_stay_narrow_and_the_report_has_nothing_to_say():
+    optimizer, params = with_8bit_state(optax.adamw(1e-3)), to_bf16(PARAMS)
+    step = precision_lower(step_with(optimizer), Policy(matmul="all"))
+    report = step.report(params, optimizer.init(params), X)
+    assert report.narrowed_share == 1 and len(report.state) == 3
+    assert not [d for d in report.decisions if d.action == "warning" or "state" in d.path]
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("spec", [P(), P("x"), P(None, "x")])
+def test_it_is_sharded_like_its_weights_and_replicas_stay_equal(spec, kind):
+    mesh = jax.make_mesh((2, 2), ("x", "copies"), (getattr(jax.sharding.AxisType, kind),) * 2)
+    optimizer, g = with_8bit_state(optax.adam(1e-3)), PARAMS["in"]
+    alone = jax.jit(optimizer.update)(g, optimizer.init(g))[1]
+    with jax.set_mesh(mesh):
+        g = jax.device_put(g, spec)
+        state = optimizer.init(g)
+        update = jax.jit(optimizer.update).lower(g, state).compile()
+        new = update(g, state)[1]
+    assert "all-gather" not in update.as_text()
+    for before, leaf, want in zip(*map(jax.tree.leaves, (state, new, alone)), strict=True):
+        assert not leaf.ndim or leaf.sharding.is_equivalent_to(g.sharding, 2)
+        assert not leaf.ndim or before.sharding.is_equivalent_to(g.sharding, 2)
+        assert all(
+            np.array_equal(s.data, np.asarray(want)[s.index]) for s in leaf.addressable_shards
+        )
+
+
+def test_optaxs_own_helpers_work_on_its_state():
+    optimizer = with_8bit_state(optax.adam(1e-3))
+    state = train(optimizer, steps=2)[1]
+    assert optax.tree.get(state, "count") == 2
+    specs = optax.tree.map_params(
+        optimizer, lambda _, spec: spec, state, dict.fromkeys(PARAMS, "x")
+    )
+    assert specs.inner[0].mu == dict.fromkeys(PARAMS, "x")
+
+
+def test_a_run_resumes_from_orbax_with_the_same_bits(tmp_path):
+    checkpoint = pytest.importorskip("orbax.checkpoint")
+    optimizer = with_8bit_state(optax.adamw(1e-3))
+    with checkpoint.StandardCheckpointer() as saver:
+        saver.save(tmp_path / "state", train(optimizer, steps=5))
+        saver.wait_until_finished()
+        state = saver.restore(tmp_path / "state", (PARAMS, optimizer.init(PARAMS)))
+    step = jax.jit(step_with(optimizer))
+    for _ in range(5):
+        state = step(*state, X)
+    assert jax.tree.all(jax.tree.map(np.array_equal, state, train(optimizer, steps=10)))
+
+
+def test_state_of_version_1_is_read():
+    """The file has momentum after one step, by its paths, and the gradients that it came from."""
+    optimizer, stored = with_8bit_state(optax.trace(0.5)), np.load(STORED)
+    grads = {name: stored[name] for name in ("rows", "columns", "ragged", "small")}
+    state = jax.tree.map_with_path(
+        lambda path, like: jnp.asarray(stored[jax.tree_util.keystr(path)], like.dtype),
+        optimizer.init(grads),
+    )
+    halves, _ = optimizer.update(optax.tree.zeros_like(grads), state)
+    assert coded(state) == 3 and all(error(2 * halves[n], grads[n]) < 0.02 for n in grads)
+
+
+def test_flax_and_equinox():
+    nnx, eqx = map(pytest.importorskip, ("flax.nnx", "equinox"))
+    optimizer = with_8bit_state(optax.adam(1e-2))
+    model = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
+    held = nnx.Optimizer(model, optimizer, wrt=nnx.Param)
+
+    @nnx.jit
+    def by_nnx(model, held):
+        value, grads = nnx.value_and_grad(lambda m: jnp.square(m(X) - X).mean())(model)
+        held.update(model, grads)
+        return value
+
+    @eqx.filter_jit
+    def by_equinox(mlp, state):
+        value, grads = eqx.filter_value_and_grad(lambda m: jnp.square(jax.vmap(m)(X) - X).mean())(
+            mlp
+        )
+        updates, state = optimizer.update(grads, state, mlp)
+        return eqx.apply_updates(mlp, updates), state, value
+
+    mlp = eqx.nn.MLP(64, 64, 128, 1, key=jax.random.key(0))
+    state = optimizer.init(eqx.filter(mlp, eqx.is_array))
+    for _ in range(60):
+        first, (mlp, state, second) = by_nnx(model, held), by_equinox(mlp, state)
+    assert first < 0.2 and second < 0.2  # From over 1.
+    assert (coded(nnx.state(held)), coded(state)) == (2, 4)
+
+
+def test_mistakes_get_a_sentence():
+    with pytest.raises(TypeError, match="expects an optax optimizer"):
+        with_8bit_state(optax.adamw)
+    adam = optax.adam(1e-3)
+    with pytest.raises(TypeError, match="make the state with the init"):
+        with_8bit_state(adam).update(PARAMS, adam.init(PARAMS))
+    later = with_8bit_state(adam).init(PARAMS)._replace(scales={"v2": {}})
+    with pytest.raises(ValueError, match="upgrade bf16lower"):
+        with_8bit_state(adam).update(PARAMS, later)
+
+
+def test_optax_is_not_imported_until_it_is_needed():
+    program = "import sys; from bf16lower import *; assert 'optax' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
