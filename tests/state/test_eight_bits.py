@@ -151,6 +151,7 @@ def test_the_matmuls_stay_narrow_and_the_report_has_nothing_to_say():
     report = step.report(params, optimizer.init(params), X)
     assert report.narrowed_share == 1 and len(report.state) == 3
     assert not [d for d in report.decisions if d.action == "warning" or "state" in d.path]
+    assert not [d for d in report.decisions if "floor" in str(d.reason)]
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])

@@ -1,6 +1,7 @@
 """Compute a program's narrow arithmetic in f32. Its signature stays as it is."""
 
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.analysis.state import State, narrow_dtypes, state_cuts
 from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
 from bf16lower_passes.ir.op_table import HALF, Role
@@ -24,8 +25,14 @@ def widen_all(program: Program) -> dict[Value, str]:
         return is_ours[block]
 
     narrow = [v for v in program.values.values() if v.dtype in FORMATS and in_entry(v.block)]
-    # A cast to 8 bits that no arithmetic follows is quantization, which the program means.
-    computed = (value for value in narrow if value.producer.role is Role.ARITHMETIC)
+    # A cast to 8 bits is quantization, which the program means, unless it ends an update.
+    states = [program.analysis(State, t, None) for t in narrow_dtypes(program) if t not in HALF]
+    updated = {value for state in states for value in state.path}
+    computed = (v for v in narrow if v.producer.role is Role.ARITHMETIC or v in updated)
+    for cut in dict.fromkeys(state_cuts(program)):
+        if in_entry(cut.block):
+            program.replace(cut.output, cut.inputs[0])
+            program.erase(cut)
     wanted = set(walk(computed, _of_one_type))
     halves = {value: value.dtype for value in narrow if value.dtype in HALF or value in wanted}
     widened = {}

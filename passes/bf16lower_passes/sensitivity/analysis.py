@@ -8,6 +8,7 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.formats import Format
 from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.locations import CODING_SCOPE, name_of
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import COLLECTIVES, PLAIN, Role
@@ -206,7 +207,9 @@ class _Findings:
 
     def _found_by(self, rule: Rule) -> dict[Node, None]:
         if rule not in self._ops:
-            self._ops[rule] = dict.fromkeys(rule.find(self._facts))
+            found = dict.fromkeys(rule.find(self._facts))
+            # The steps of an unbiased code need no exact input.
+            self._ops[rule] = {n: None for n in found if CODING_SCOPE not in name_of(n.op.location)}
         return self._ops[rule]
 
     def _reason(self, rule: Rule, subject: str) -> Reason:

@@ -120,7 +120,7 @@ def _run(module: ir.Module, pipeline: Pipeline, caller: Caller, settings: Settin
 def _is_only_a_derivative(entry: Entry) -> bool:
     """Tangents and cotangents are not state, and nor is what is differentiated with no key."""
     tags = [tag for tag in entry.tags if tag.kind in ("argument", "ref")]
-    return not tags or (entry.key is None and any(tag.is_differentiated for tag in tags))
+    return entry.key is None and (not tags or any(tag.is_differentiated for tag in tags))
 
 
 def _state_arguments(entry: Entry, settings: Settings) -> tuple[int, ...] | None:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bf16lower._numerics.moments import find_moments
 from bf16lower_kernels import eight_bits
 from bf16lower_kernels.rounding import at_site, site_words, stream_of_counters
 from bf16lower_passes.ir.locations import CODING_SCOPE
@@ -43,6 +42,8 @@ def with_8bit_state(
             "pass `optax.adamw(1e-3)`, not `optax.adamw` or a state."
         )
     import optax
+
+    from bf16lower._numerics.moments import find_moments  # Not all versions of JAX can load it.
 
     if isinstance(optimizer, optax.MultiSteps):
         optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)

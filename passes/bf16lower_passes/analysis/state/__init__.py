@@ -1,6 +1,6 @@
 """Which values are state: the same thing from one step to the next, updated."""
 
-from bf16lower_passes.analysis.state.finding import State, narrow_dtypes
+from bf16lower_passes.analysis.state.finding import State, narrow_dtypes, state_cuts
 from bf16lower_passes.analysis.state.pieces import Carried, Piece
 
-__all__ = ["Carried", "Piece", "State", "narrow_dtypes"]
+__all__ = ["Carried", "Piece", "State", "narrow_dtypes", "state_cuts"]

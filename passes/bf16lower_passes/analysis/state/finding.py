@@ -123,6 +123,9 @@ class State:
             return []
         return node.inputs[:1] if node.role in SCATTERS else node.data
 
+    def cuts_of(self, piece: Piece | Carried) -> list[Node]:
+        return [cut for cut in last_cuts(piece.value) if cut.output in self.path]
+
     def _crosses(self, node: Node) -> bool:
         is_select = node.name == "abs"  # In effect.
         return node.role in self._roles or is_select or format_of_cut(node) is not None
@@ -288,6 +291,14 @@ def narrow_dtypes(program: Program) -> list[str]:
     """Those that it has, in which state would lose its small updates."""
     present = {value.dtype for value in program.values.values()}
     return [dtype for dtype in FORMATS if dtype in present]
+
+
+def state_cuts(program: Program) -> list[Node]:
+    """The `reduce_precision` ops that end an update."""
+    if not any(map(format_of_cut, program.with_role(Role.OTHER))):
+        return []
+    states = (program.analysis(State, dtype, None) for dtype in ("f32", *narrow_dtypes(program)))
+    return [cut for state in states for piece in state.all_pieces for cut in state.cuts_of(piece)]
 
 
 def _only_accumulates(way: list[Value], link: Node) -> bool:

@@ -60,7 +60,7 @@ def _round_state(
         state = _without_noise(program, state, options)
     sites: dict[Node, Site] = {}
     for piece in state.all_pieces:
-        for number, cut in enumerate(c for c in last_cuts(piece.value) if c.output in state.path):
+        for number, cut in enumerate(state.cuts_of(piece)):
             if keep.reason(cut) or entry_of(program, cut.block) is None:
                 warn_of_nearest(program, piece, "its last step is kept")
             else:
