@@ -54,6 +54,7 @@ bench: .venv-bench/installed .venv-torch/installed
 .venv-newest/installed: PACKAGES = '.[test]'
 .venv-demo/installed: PACKAGES = '.[demo]'
 .venv-bench/installed: PACKAGES = '.[bench]'
+.venv-models/installed: PACKAGES = '.[models]'
 # Later versions of cuDNN reject XLA's description of a device that is not there.
 .venv-gpu/installed: PACKAGES = '.[examples]' 'jax[cuda13]' 'nvidia-cudnn-cu13==9.19.1.2'
 .venv-tpu/installed: PACKAGES = '.[examples]' 'jax[tpu]'

@@ -28,7 +28,9 @@ def encode(x: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.Array
     """Codes and scales, with `x` as their expectation. Only zero becomes zero, since an optimizer
     may divide by it. A NaN or an infinity goes to its block's scale."""
     scales = _scales(x)
-    share = jnp.abs(x) / _spread(scales, x.shape)
+    # A division would be stored, and the reciprocal of the largest scales would be flushed to 0.
+    root = _spread(1 / jnp.sqrt(scales.astype(jnp.float32)), x.shape)
+    share = jnp.abs(x) * root * root
     below = jnp.floor(LEVELS * jnp.sqrt(jnp.sqrt(share)))
     low, high = _share(below), _share(below + 1)
     chance = noise(x, first, second, 23).astype(jnp.int32) * np.float32(2.0**-23)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -61,6 +62,14 @@ def at_site(first: jax.Array, second: jax.Array, site: Sequence[jax.Array]) -> S
 
 def noise(like: jax.Array, first: jax.Array, second: jax.Array, bits: int) -> jax.Array:
     """So many random bits for each element, from its index in the whole, unsharded array."""
+    return _drawn(*_at_each_element(like, first, second), bits)
+
+
+def _drawn(first: jax.Array, second: jax.Array, bits: int) -> jax.Array:
+    return lax.shift_right_logical(_scramble(first, second), _u32(32 - bits))
+
+
+def _at_each_element(like: jax.Array, first: jax.Array, second: jax.Array) -> Stream:
     sharding = jax.typeof(like).sharding
     placed = {"out_sharding": sharding} if any(sharding.spec) else {}
     words = [first, second]
@@ -85,12 +94,14 @@ def noise(like: jax.Array, first: jax.Array, second: jax.Array, bits: int) -> ja
             step = lax.mul(jax.numpy.asarray(stride).astype(_u32), _u32(_GOLDEN))
         words[word] = lax.add(words[word], lax.mul(index, step))
         stride *= size
-    return lax.shift_right_logical(_scramble(*words), _u32(32 - bits))
+    return words[0], words[1]
 
 
 def round_stochastically(x: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
     """One of the two bf16 neighbours of each element, with `x` as its expectation."""
-    return lax.bitcast_convert_type(_upper_half(x, first, second), jax.numpy.bfloat16)
+    return lax.bitcast_convert_type(
+        _upper_half(x, *_at_each_element(x, first, second)), jax.numpy.bfloat16
+    )
 
 
 def _upper_half(x: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
@@ -100,7 +111,7 @@ def _upper_half(x: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
     # Past bf16's largest value, truncate. A NaN needs a payload bit that survives that.
     is_nan = lax.gt(magnitude, _INFINITY_BITS)
     truncated = lax.select(is_nan, lax.bitwise_or(bits, _QUIET_NAN_BIT), bits)
-    noisy = lax.add(bits, noise(x, first, second, 16))
+    noisy = lax.add(bits, _drawn(first, second, 16))
     chosen = lax.select(lax.lt(magnitude, _BF16_MAX_BITS), noisy, truncated)
     return lax.convert_element_type(lax.shift_right_logical(chosen, _u32(16)), np.uint16)
 
@@ -111,7 +122,19 @@ def round_at_site(x: jax.Array, first: jax.Array, second: jax.Array, *site: jax.
 
 def rounded_bits(x: jax.Array, first: jax.Array, second: jax.Array, *site: jax.Array) -> jax.Array:
     """The bits of `round_at_site`'s result, as uint16."""
-    return _upper_half(x, *at_site(first, second, site))
+    return _upper_half(x, *_at_each_element(x, *at_site(first, second, site)))
+
+
+def rounded_bits_in_one_op(
+    x: jax.Array, first: jax.Array, second: jax.Array, *site: jax.Array
+) -> jax.Array:
+    """The same bits. Arrays of one shape share all that is outside that op."""
+    from bf16lower_kernels.one_op import as_one_op
+
+    def of_element(x: jax.Array, first: jax.Array, second: jax.Array, *site: jax.Array) -> Any:
+        return _upper_half(x, *at_site(first, second, site))
+
+    return as_one_op(of_element, x, *_at_each_element(x, first, second), *site)
 
 
 def round_within_f32(

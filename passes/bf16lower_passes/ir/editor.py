@@ -175,12 +175,13 @@ class Editor(Graph):
         """Make `users`, by default all, read `new` in place of `old`."""
         chosen = dict.fromkeys(old.users if users is None else users)
         for user in chosen:
-            for index, value in enumerate(user.inputs):
-                if value is old:
-                    holder, operand = user.wire(index)
-                    holder.op.operands[operand] = new.handle
-                    user.inputs[index] = new
-                    new.users.append(user)
+            index = -1
+            for _ in range(user.inputs.count(old)):  # A return may have thousands of inputs.
+                index = user.inputs.index(old, index + 1)
+                holder, operand = user.wire(index)
+                holder.op.operands[operand] = new.handle
+                user.inputs[index] = new
+                new.users.append(user)
         old.users = [user for user in old.users if user not in chosen]
         self.version += 1
 

@@ -4,7 +4,7 @@ Sets of arguments and carries are held as the bits of an integer, so that one wa
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -66,7 +66,9 @@ class State:
         named: tuple[int, ...] | None,
         pieces: Iterable[Piece] | None = None,
         through: frozenset[Role] = frozenset(),
+        settled: Collection[Value] = (),
     ) -> None:
+        """State may also pass `through` those ops. Results that are `settled` are left unpaired."""
         self.pieces: list[Piece] = list(pieces or ())
         self.carried: list[Carried] = []
         self.near_misses: list[Piece] = []
@@ -86,7 +88,7 @@ class State:
             if numbers or own:
                 self._propagate(entry, numbers, own)
                 if pieces is None:
-                    self._pair(entry, numbers)
+                    self._pair(entry, numbers, settled)
         self._trace_back(carries)
         self._traced = self._snapshot()
 
@@ -185,16 +187,20 @@ class State:
         users = (user for value in seeds for user in value.users)
         solve(self._program.in_order(), users, update)
 
-    def _pair(self, entry: Entry, numbers: list[int]) -> None:
+    def _pair(self, entry: Entry, numbers: list[int], settled: Collection[Value]) -> None:
         arguments = entry.body.arguments
         options: dict[int, list[int]] = {}
         passed = 0
+        fits: dict[tuple[int, ...], int] = {}  # The arguments that go with each shape.
         for index, result in enumerate(entry.results):
-            reaching = self._sources.get(result, _Sources())
-            given = _bits(reaching.any & ~(-1 << len(arguments)))
-            fitting = [n for n in given if self._is_lanes_of(result, arguments[n])]
-            passed |= sum(1 << n for n in fitting)
-            options[index] = [n for n in fitting if reaching.changed >> n & 1]
+            if (reaching := self._sources.get(result)) is None or result in settled:
+                continue
+            if result.shape not in fits:
+                like = (n for n in numbers if self._is_lanes_of(result, arguments[n]))
+                fits[result.shape] = sum(1 << n for n in like)
+            fitting = reaching.any & fits[result.shape]
+            passed |= fitting
+            options[index] = list(_bits(fitting & reaching.changed))
         taken: set[int] = set()
         # A moment reaches its own result and its weight's, so the simplest results choose first.
         for index in sorted(options, key=lambda index: len(options[index])):

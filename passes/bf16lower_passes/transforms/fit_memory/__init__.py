@@ -48,6 +48,8 @@ def _plans(program: Program, liveness: Liveness, room: Room, work: Work) -> dict
             if step.node and live > allowed and step.scratch > _SMALLEST_SHARE * room.peak:
                 left = max(allowed - (live - step.scratch), allowed / 4)
                 step.scratch = max(fit(body, left) for body in bodies_of(step.node))
+        if not any(step.kind == COSTLY for step in timeline.kernels):
+            return timeline.peak  # There is nothing to hold a step back with.
         planner = Planner(program, liveness, block, work)
         if planner.peak > allowed and (trial := planner.best(allowed, room)):
             plans[block] = trial

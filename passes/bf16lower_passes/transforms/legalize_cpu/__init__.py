@@ -4,15 +4,15 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import LegalizeCpu
 from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Node, Place, Value, is_edge, with_dtype
+from bf16lower_passes.ir.nodes import Node, Place, Value, with_dtype
 from bf16lower_passes.ir.op_table import HALF, VIEWS, Role
 from bf16lower_passes.ir.walks import downstream, origin, with_roles
-from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.rewrites.retype import retype
 from bf16lower_passes.targets import HARDWARE, has_early_cpu_backend
 from bf16lower_passes.transforms.legalize_cpu.dots import choose_kernels
 from bf16lower_passes.transforms.legalize_cpu.lookups import look_up_in_bf16
 from bf16lower_passes.transforms.legalize_cpu.pooling import unroll_pooling
+from bf16lower_passes.transforms.legalize_cpu.roundings import legalize_roundings
 from bf16lower_passes.transforms.legalize_cpu.sums import fuse_sums
 from bf16lower_passes.transforms.legalize_cpu.transposed_operands import transpose_the_smaller
 
@@ -32,13 +32,10 @@ def run(program: Program, options: LegalizeCpu) -> None:
     for node in program.with_role(Role.COLLECTIVE_MOVE):
         if all(value.dtype == "bf16" for value in node.inputs):
             _move_as_integers(program, node)
+    legalize_roundings(program, is_fenced)
     for node in program.in_order():
-        if _is_reread_state(node):
-            _store_once(program, node, is_fenced)
-        elif is_fenced and _adds_received_rows(node):
+        if is_fenced and _adds_received_rows(node):
             _add_row_by_row(program, node)
-        elif is_fenced and node.role is Role.LINK and node.has(Mark.NOISE):
-            _hide_in_a_power(program, node)
         elif node.role is Role.PERIODIC:
             _compute_table_once(program, node.output, is_fenced)
     if is_fenced:
@@ -57,42 +54,6 @@ def _move_as_integers(program: Program, node: Node) -> None:
     for old, new in zip(node.outputs, moved.outputs, strict=True):
         program.replace(old, program.bitcast(place, new, "bf16"))
     program.erase(node)
-
-
-def _is_reread_state(node: Node) -> bool:
-    """Whether `node` ends a stochastic rounding whose result a further update reads."""
-    if node.name != "bitcast_convert" or node.output.dtype != "bf16":
-        return False
-    users = node.output.users
-    source = node.inputs[0].producer  # The rounding kernel, or its last op where it is inlined.
-    is_rounding = source.name == "func.call" or source.role is Role.CAST
-    is_large = node.output.size >= _FEWEST_ELEMENTS
-    return is_rounding and is_large and len(users) > 1 and any(map(is_edge, users))
-
-
-def _store_once(program: Program, node: Node, is_fenced: bool) -> None:
-    """XLA would repeat the rounding in that update, and copy the old state for it to read."""
-    from bf16lower_kernels.rounding import widen_bits
-
-    state = node.output
-    users, place = list(state.users), Place.after(state)
-    if is_fenced:  # Those versions fuse through a barrier, but never repeat a narrowing cast.
-        (wide,) = call_kernel(program, place, widen_bits, [state])
-        stored = program.convert(place, wide, "bf16")
-        program.mark(stored.producer, Mark.LEGAL)
-    else:
-        stored = program.barrier(place, state)
-    program.replace(state, stored, users)
-
-
-def _hide_in_a_power(program: Program, barrier: Node) -> None:
-    """Those versions fuse through a barrier, but never take a power again for each element."""
-    word, place = barrier.inputs[0], Place.before(barrier)
-    one = program.barrier(place, program.splat(place, (), word.dtype, 1))
-    program.set_input(
-        barrier, 0, program.create(place, "power", [word, one], [word.handle.type]).output
-    )
-    program.unmark(barrier, Mark.NOISE)
 
 
 def _compute_table_once(program: Program, table: Value, is_fenced: bool) -> None:

@@ -48,7 +48,9 @@ def _record_indirect_updates(program: Program, state: State) -> None:
     )
     if seen.issuperset(held):
         return
-    for piece in State(program, state.dtype, None, through=ELEMENTWISE | REDUCTIONS).pieces:
+    settled = {piece.value for piece in state.pieces}
+    indirect = State(program, state.dtype, None, through=ELEMENTWISE | REDUCTIONS, settled=settled)
+    for piece in indirect.pieces:
         if (piece.entry, piece.argument) not in seen:
             text = "it is not taken as state: its update goes through more than arithmetic"
             remedy = "if it takes small steps, name it with state=, or keep it in f32"
