@@ -43,6 +43,8 @@ def _spread(count: int, length: int, seed: int) -> jax.Array:
 
 def count_non_finite(x: jax.Array) -> jax.Array:
     """Its NaNs, and its infinities."""
+    if not jnp.issubdtype(x.dtype, jnp.inexact):  # XLA would count them as it compiles, slowly.
+        return jnp.zeros(2, np.uint32)
     flags = (test(x).astype(np.uint32) for test in (jnp.isnan, jnp.isinf))
     zeros = np.uint32(0), np.uint32(0)
     # As one reduction, it reads `x` once and stores nothing.

@@ -12,7 +12,7 @@ import optax.contrib
 import pytest
 from jax import P
 
-from bf16lower import Policy, precision_lower, to_bf16, with_8bit_state
+from bf16lower import Policy, PrecisionWarning, precision_lower, to_bf16, with_8bit_state
 from bf16lower_kernels import eight_bits
 from support import error, f64, normal
 
@@ -251,3 +251,36 @@ def test_mistakes_get_a_sentence():
 def test_optax_is_not_imported_until_it_is_needed():
     program = "import sys; from bf16lower import *; assert 'optax' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("in_8_bits", [False, True])
+@pytest.mark.parametrize("name", ["dog", "lbfgs"])
+def test_a_step_that_measures_how_far_bf16_weights_have_moved_warns(name, in_8_bits):
+    plain = optax.contrib.dog() if name == "dog" else optax.lbfgs(0.1, linesearch=None)
+    optimizer, params = with_8bit_state(plain) if in_8_bits else plain, to_bf16(PARAMS)
+    with pytest.warns(PrecisionWarning) as caught:
+        precision_lower(step_with(optimizer))(params, optimizer.init(params), X)
+    assert any("distance between bf16 arrays" in str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_penalty_on_that_distance_does_not(dtype):
+    optimizer = with_8bit_state(optax.chain(optax.clip_by_global_norm(1), optax.adam(1e-3)))
+
+    def step(params, state, anchor):
+        def penalized(params):
+            moved = optax.tree.sub(params, anchor)
+            return loss(params, X) + 0.1 * optax.tree.norm(moved, squared=True)
+
+        updates, state = optimizer.update(jax.grad(penalized)(params), state, params)
+        return (
+            optax.apply_updates(params, updates),
+            state,
+            optax.tree.norm(optax.tree.sub(params, anchor)),
+        )
+
+    params = to_bf16(PARAMS)
+    report = precision_lower(step).report(
+        params, optimizer.init(params), optax.tree.cast(PARAMS, dtype)
+    )
+    assert not [each for each in report.decisions if each.action == "warning"]

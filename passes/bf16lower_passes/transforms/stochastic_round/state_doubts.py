@@ -7,8 +7,8 @@ from bf16lower_passes.analysis.state.cuts import format_of_cut, last_cuts
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir.nodes import Node, Value
-from bf16lower_passes.ir.op_table import ELEMENTWISE, REDUCTIONS, SUMS_OF_TWO, Role
-from bf16lower_passes.ir.walks import downstream, is_light, other_input, with_roles
+from bf16lower_passes.ir.op_table import ELEMENTWISE, REDUCTIONS, SUMS_OF_TWO, VIEWS, Role
+from bf16lower_passes.ir.walks import downstream, is_light, origin, other_input, repeats, with_roles
 
 
 def warn_of_nearest(program: Program, piece: Piece | Carried, why: str, remedy: str = "") -> None:
@@ -59,27 +59,54 @@ def _record_indirect_updates(program: Program, state: State) -> None:
 
 
 def _warn_of_distances(program: Program, state: State) -> None:
-    """As DoG's step size, which is how far the weights have moved: rounding moves them too."""
+    """As DoG's step size, or L-BFGS's curvature, which come from how far the weights have moved:
+    rounding moves them too."""
     arithmetic = program.analysis(Arithmetic)
-    held = {v for entry in program.entries for v in entry.body.arguments if v.dtype == state.dtype}
+    given = {value for entry in program.entries for value in entry.body.arguments}
 
-    def stays_a_norm(node: Node, _: Value) -> bool:
-        return is_light(node) or node.role in REDUCTIONS
+    def measures(node: Node, value: Value) -> bool:
+        """A penalty's gradient is added to another before any norm is taken."""
+        is_sum = node.name in SUMS_OF_TWO and value.size > 1
+        is_mixed = is_sum and other_input(node, value) not in program.scalars.uniform
+        is_inner = node.role is Role.CONTRACTION and node.output.size == 1
+        return (
+            is_inner
+            or node.role in REDUCTIONS
+            or (is_light(node) and not is_mixed and not repeats(node))
+        )
 
+    def is_divisor(value: Value) -> bool:
+        return any(user.name == "divide" and user.inputs[1] is value for user in value.users)
+
+    def moves_state(differences: list[Value]) -> bool:
+        numbers = (value for value in downstream(differences, measures) if value.size == 1)
+        scales = [v for v in numbers if v.producer.name == "sqrt" or is_divisor(v)]
+        return not downstream(scales, lambda *_: True).isdisjoint(state.path)
+
+    differences = []
     for node in program.with_role(Role.ARITHMETIC) if state.path else ():
-        if not arithmetic.is_difference(node) or node.output in state.path:
-            continue
-        sides = {term.core for term in arithmetic.terms(node)}
-        if len(sides) == 2 and sides <= held and not sides.isdisjoint(state.path):
-            norms = downstream([node.output], stays_a_norm)
-            roots = [v for v in norms if v.producer.name == "sqrt" and v.size == 1]
-            if not downstream(roots, stays_a_norm).isdisjoint(state.path):
-                name = FORMATS[state.dtype].name
-                text = (
-                    f"the step depends on a distance between {name} arrays, which rounding inflates"
-                )
-                reason = Reason("distance-of-state", text, "keep that state in f32")
-                program.record("warning", node, reason)
+        # One that is on its way to the weights is mostly their update, and no distance.
+        if arithmetic.is_difference(node) and (
+            node.output not in state.path or _is_projected(node)
+        ):
+            sides = {origin(term.core, (Role.CAST,)) for term in arithmetic.terms(node)}
+            is_alike = all(side.shape == node.output.shape for side in sides)
+            if len(sides) == 2 and sides <= given and is_alike and not sides.isdisjoint(state.path):
+                differences.append(node.output)
+    if moves_state(differences):
+        name = FORMATS[state.dtype].name
+        text = f"the step depends on a distance between {name} arrays, which rounding inflates"
+        first = next(value for value in differences if moves_state([value]))
+        program.record(
+            "warning", first.producer, Reason("distance-of-state", text, "keep that state in f32")
+        )
+
+
+def _is_projected(difference: Node) -> bool:
+    """Whether its inner product with some other array is taken."""
+    users = (u for v in downstream([difference.output], with_roles(VIEWS)) for u in v.users)
+    products = (user for user in users if user.role is Role.CONTRACTION and user.output.size == 1)
+    return any(len({origin(value, VIEWS) for value in user.data}) == 2 for user in products)
 
 
 def _warn_of_variances(program: Program, state: State) -> None:

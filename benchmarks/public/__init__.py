@@ -1,0 +1,1 @@
+"""Other people's models, from their own libraries and unedited."""
