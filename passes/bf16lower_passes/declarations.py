@@ -172,7 +172,10 @@ class Collectives(Pass):
 
 @dataclass(frozen=True)
 class StochasticRound(Pass):
-    """Compute updates of bf16 state in f32, and round them once, stochastically."""
+    """Compute updates of narrow state in f32, and round them once, stochastically.
+
+    That is state in bf16, float16 or an 8-bit float, or whose update ends in `reduce_precision`.
+    """
 
     stem = "stochastic_round"
 
@@ -207,7 +210,8 @@ class LegalizeCpu(Pass):
 
     A large f32 weight gradient gets its operands in the order that spares a large transpose.
     bf16 weights that multiply one vector are widened as they are read, unless the vector is bf16
-    too and the CPU has bf16 instructions.
+    too and the CPU has bf16 instructions. From 192 stochastic roundings on, each becomes one `map`,
+    which takes less memory to compile.
     """
 
     stem = "legalize_cpu"
