@@ -11,7 +11,7 @@ PYTHON ?= $(or $(NEW_PYTHON),$(OLD_PYTHON),$(error bf16lower needs Python 3.11 o
 # pip compiles nothing, so Python must keep what it compiles: the tests start it hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-newest conformance bench
+.PHONY: demo test test-oldest test-newest conformance bench models
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
@@ -43,6 +43,9 @@ conformance: .venv-$(END)/installed
 KEEP_FREED = MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_ARENA_MAX=1
 bench: .venv-bench/installed .venv-torch/installed
 	$(KEEP_FREED) .venv-bench/bin/python -m benchmarks.speed.suite --torch .venv-torch/bin/python $(WORKLOADS)
+
+models: .venv-models/installed
+	.venv-models/bin/python -m benchmarks.public.run $(MODELS)
 
 .venv-torch/installed:
 	$(or $(OLD_PYTHON),$(PYTHON)) -m venv $(@D)

@@ -16,8 +16,8 @@ _LARGEST_SCALE_BITS, _INFINITY_BITS = 0x7F7F, 0x7F800000
 
 
 def block_axis(shape: tuple[int, ...]) -> int:
-    """The last of those that waste least. A row of a table then shares no block with another."""
-    return min(reversed(range(len(shape))), key=lambda axis: -shape[axis] % BLOCK / shape[axis])
+    """The last that fills a block, or else the longest. Rows can then be sharded in any way."""
+    return max(reversed(range(len(shape))), key=lambda axis: min(shape[axis], BLOCK))
 
 
 def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:

@@ -72,6 +72,23 @@ class Decision:
     library_source: Source | None = None  # The line of an installed model that `source` calls.
 
 
+@dataclass(frozen=True)
+class NextStep:
+    """A change that the user could make, and what it would save, roughly. A cost is negative."""
+
+    text: str
+    code: str  # To paste.
+    bytes: int
+    memory_share: float
+    time_share: float = 0.0
+
+    @property
+    def worth(self) -> float:
+        """The larger saving, less any cost in the other."""
+        less, more = sorted((self.memory_share, self.time_share))
+        return more + min(less, 0)
+
+
 def layer_of(scope: str, weight: str, library_source: Source | None) -> str:
     """Like "encoder/h/0/attn (modeling_bert.py:72)", or "model.layers[0].kernel"."""
     at = library_source

@@ -284,3 +284,39 @@ def test_a_penalty_on_that_distance_does_not(dtype):
         params, optimizer.init(params), optax.tree.cast(PARAMS, dtype)
     )
     assert not [each for each in report.decisions if each.action == "warning"]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "count"),
+    [
+        (optax.rmsprop(1e-3, centered=True), 0),
+        (optax.rmsprop(1e-3, centered=True, eps_in_sqrt=False, momentum=0.9), 2),
+        (optax.ema(0.999), 0),
+        (optax.chain(optax.adam(1e-3), optax.ema(0.9999)), 4),
+        (optax.ema(0.9), 2),
+        (optax.adamax(1e-3), 4),
+        (optax.adabelief(1e-3), 4),
+        (optax.yogi(1e-3), 4),
+    ],
+)
+def test_nor_is_what_cannot_bear_noise(optimizer, count):
+    assert coded(with_8bit_state(optimizer).init(PARAMS)) == count
+
+
+def test_float64_state_is_left_alone():
+    with jax.enable_x64(True):
+        assert not coded(with_8bit_state(optax.adam(1e-3)).init(jnp.ones((64, 64), "float64")))
+
+
+def test_a_derivative_through_it_is_refused():
+    optimizer = with_8bit_state(optax.sgd(0.1, 0.9))
+    with pytest.raises(TypeError, match="cannot be differentiated"):
+        jax.grad(lambda p: loss(step_with(optimizer)(p, optimizer.init(p), X)[0], X))(PARAMS)
+
+
+def test_rows_of_any_length_can_be_sharded():
+    mesh, optimizer = jax.make_mesh((4,), ("x",)), with_8bit_state(optax.adam(1e-3))
+    with jax.set_mesh(mesh):
+        g = jax.device_put(normal(192, 100), P("x"))
+        update = jax.jit(optimizer.update).lower(g, optimizer.init(g)).compile()
+    assert "all-gather" not in update.as_text()

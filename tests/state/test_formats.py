@@ -144,3 +144,36 @@ def test_what_is_only_quantized_keeps_its_bits(fun):
     args = normal(64, 64), normal(64, 64, seed=1)
     got = precision_lower(fun, Policy(matmul="off"))(*args)
     assert np.array_equal(f64(got), f64(jax.jit(fun)(*args)))
+
+
+def cut(x):
+    return lax.reduce_precision(x, 4, 3)
+
+
+def f8(x):
+    return x.astype("float8_e4m3fn")
+
+
+def layers(put):
+    def layer(h, w):
+        wide = h.astype("float32")
+        return put(wide + jnp.tanh(wide @ w) / 8), None
+
+    return lambda tree: lax.scan(layer, put(tree["w"]), jnp.stack([tree["w"]] * 3))[0]
+
+
+@pytest.mark.checked
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda tree: {"w": cut(tree["w"] / 3)},
+        lambda tree: {"cache": f8(tree["cache"].astype("float32") * 0.3)},
+        lambda tree: {"cache": f8(tree["cache"].astype("float32").at[3].add(tree["w"][0]))},
+        layers(f8),
+        layers(cut),
+    ],
+)
+def test_nor_is_a_quantizer_or_a_cache_taken_for_state(fun):
+    tree = {"w": normal(64, 64), "cache": f8(normal(64, 64, seed=1))}
+    got, want = (jax.tree.leaves(jit(fun)(tree))[0] for jit in (precision_lower, jax.jit))
+    assert np.array_equal(f64(got), f64(want))

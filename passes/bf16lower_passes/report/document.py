@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from bf16lower_passes.decisions import Action, Decision, Source
+from bf16lower_passes.decisions import Action, Decision, NextStep, Source
 from bf16lower_passes.files import write_atomically
 from bf16lower_passes.footprint import Footprint, Held
 from bf16lower_passes.policy import Policy, stored_fields
@@ -31,6 +31,7 @@ class Report(Contents):
         decisions: everything that was changed or declined, in the order of the passes.
         check: whether and how the result was checked against f32. Empty for a module on disk.
         memory: what one call takes on one device. None unless `--bf16-fit-memory` ran.
+        next_steps: the changes that would save most, best first. Only `step.report` looks for them.
     """
 
     @classmethod
@@ -75,7 +76,7 @@ class Report(Contents):
 
     def to_json(self) -> str:
         """Versioned JSON with the totals and every decision."""
-        totals = Totals.of(self.decisions)
+        totals, steps = Totals.of(self.decisions), self.next_steps
         document = {
             "format": FORMAT,
             "version": FORMAT_VERSION,
@@ -89,6 +90,7 @@ class Report(Contents):
                 "state": self.state,
             },
             **({"memory": dataclasses.asdict(self.memory)} if self.memory else {}),
+            **({"next_steps": list(map(dataclasses.asdict, steps))} if steps else {}),
             "decisions": [dataclasses.asdict(decision) for decision in self.decisions],
         }
         return json.dumps(document, indent=2)
@@ -117,6 +119,10 @@ class Report(Contents):
                 decisions=tuple(map(_read_decision, document["decisions"])),
                 check=_checked("check", document.get("check", ""), str),
                 memory=_read_memory(document.get("memory")),
+                next_steps=tuple(
+                    _read_record(NextStep, _checked("a step", each, dict))
+                    for each in document.get("next_steps", ())
+                ),
             )
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")

@@ -13,9 +13,11 @@ from bf16lower_passes.report.summary import (
     Totals,
     counted,
     folded_paths,
+    gain_in_memory,
     headline,
     listed_groups,
     notes,
+    promise,
 )
 
 CONTEXT_LINES = 2
@@ -79,7 +81,7 @@ def render_fragment(report: Contents) -> str:
     figures = "".join(
         f'<div class="figure">{label}<b>{escape(value)}</b>'
         f'<span class="dim">{escape(remark)}</span></div>'
-        for label, value, remark in headline(report.decisions)
+        for label, value, remark in gain_in_memory(report.memory) + headline(report.decisions)
     )
     parts = [
         f'<div class="bf16-report"><style>{_STYLE}</style>',
@@ -94,6 +96,11 @@ def render_fragment(report: Contents) -> str:
     if warnings := [group for group in groups if group.action == "warning"]:
         parts.append("<h2>Warnings</h2>")
         parts += [_decision(group, total_flops, with_place=True) for group in warnings]
+    if report.next_steps:
+        steps = (
+            f"<li>{escape(promise(x))}<pre>{escape(x.code)}</pre></li>" for x in report.next_steps
+        )
+        parts += ["<h2>Next steps</h2><ol>", *steps, "</ol>"]
     if report.memory:
         parts.append(render_section(report.memory, report.decisions))
     if report.state:

@@ -13,6 +13,7 @@ from bf16lower_passes.decisions import (
     WIDENED_AS_READ,
     Action,
     Decision,
+    NextStep,
     layer_of,
 )
 from bf16lower_passes.declarations import Autocast, Collectives
@@ -43,6 +44,7 @@ class Contents:
     decisions: tuple[Decision, ...]
     check: str = ""
     memory: Footprint | None = None
+    next_steps: tuple[NextStep, ...] = ()
 
     @property
     def state(self) -> tuple[str, ...]:
@@ -119,6 +121,25 @@ def headline(decisions: Sequence[Decision]) -> list[tuple[str, str, str]]:
             f"of {byte_size(before)} a device" if before else "",
         ),
     ]
+
+
+def gain_in_memory(memory: Footprint | None) -> list[tuple[str, str, str]]:
+    """A further figure, where it has changed by enough to matter."""
+    if memory is None:
+        return []
+    before = memory.arguments_before + memory.temporaries_before
+    if (saved := before - memory.total) < max(0.02 * before, 2**20):
+        return []
+    return [("memory saved", byte_size(saved), f"of about {byte_size(before)} a device")]
+
+
+def promise(step: NextStep) -> str:
+    """Like "Donate the state: about 1.2 GiB (40%) less memory"."""
+    memory = f"{byte_size(abs(step.bytes))} ({abs(step.memory_share):.0%}) {{}} memory"
+    shares = {memory: step.memory_share, f"{abs(step.time_share):.0%} {{}} time": step.time_share}
+    ranked = sorted(shares.items(), key=lambda pair: -pair[1])
+    said = (text.format("less" if x > 0 else "more") for text, x in ranked if abs(x) >= 0.01)
+    return f"{step.text}: about {', and '.join(said)}."
 
 
 def notes(decisions: Sequence[Decision]) -> list[str]:

@@ -7,7 +7,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from bf16lower_passes.decisions import Decision
+from bf16lower_passes.decisions import Decision, NextStep
 from bf16lower_passes.footprint import Footprint
 from bf16lower_passes.report import memory
 from bf16lower_passes.report.summary import (
@@ -16,9 +16,11 @@ from bf16lower_passes.report.summary import (
     Totals,
     counted,
     folded_paths,
+    gain_in_memory,
     headline,
     listed_groups,
     notes,
+    promise,
 )
 
 WIDTH = 100
@@ -37,7 +39,7 @@ def render_text(report: Contents, *, full: bool) -> str:
     page = _Page(full, Totals.of(report.decisions).flops)
     policy = "" if report.policy is None else f" under {report.policy!r}"
     lines = page.wrap(f"{report.name}{policy}, for {report.target}", 0)
-    for label, value, remark in headline(report.decisions):
+    for label, value, remark in gain_in_memory(report.memory) + headline(report.decisions):
         lines.append(f"  {label:<23}{value} {remark and f'({remark})'}".rstrip())
     lines += page.wrap(report.check and f"The result is {report.check}.", 0)
     for note in notes(report.decisions):
@@ -49,6 +51,7 @@ def render_text(report: Contents, *, full: bool) -> str:
     if not full:
         warnings = _fit(warnings, page.warnings, WARNING_LINES) or warnings[:1]
     lines += _section("Warnings", page.warnings(warnings))
+    lines += _section("Next steps", page.next_steps(report.next_steps))
     if report.memory:
         lines += _section(memory.title(report.memory), page.memory(report.memory, report.decisions))
     lines += _section("State, rounded stochastically", page.state(report.state))
@@ -97,9 +100,8 @@ class _Page:
         self.total_flops = total_flops
 
     def wrap(self, text: str, indent: int, is_whole: bool = False) -> list[str]:
-        printable = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
         return textwrap.wrap(
-            printable,
+            _printable(text),
             WIDTH,
             initial_indent=" " * indent,
             subsequent_indent=" " * (indent + 2),
@@ -115,6 +117,16 @@ class _Page:
             prefix = "  ".join(filter(None, where))
             text = f"{prefix and prefix + ': '}{group.folded('reason')}"
             lines += self.wrap(text, 2, is_whole=True) + self._remedy(group, 4)
+        return lines
+
+    def next_steps(self, steps: Sequence[NextStep]) -> list[str]:
+        lines = []
+        for number, step in enumerate(steps, 1):
+            # Code is never wrapped, so that it can be pasted.
+            lines += [
+                *self.wrap(f"{number}. {promise(step)}", 2),
+                f"       {_printable(step.code)}",
+            ]
         return lines
 
     def memory(self, used: Footprint, decisions: Sequence[Decision]) -> list[str]:
@@ -169,6 +181,10 @@ class _Page:
             return ""
         file, line = group.place
         return f"{file if self.full else _short(file)}:{line}"
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _short(file: str) -> str:

@@ -1,5 +1,6 @@
 """The object that stands in for a jitted function."""
 
+import dataclasses
 import functools
 import types
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 from bf16lower._check.comparison import Comparison, WholeTrials, comparison_of
 from bf16lower._check.trials import Trials
 from bf16lower._driver import pickling
+from bf16lower._driver.advice import next_steps
 from bf16lower._driver.router import Router
 from bf16lower._driver.stages import Traced
 from bf16lower._jitting import bodies, frameworks, jit_options
@@ -18,6 +20,8 @@ from bf16lower._lowering import hooks
 from bf16lower._lowering.marks import Form, Settings
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.report import Report
+
+_SHOWN = ("seed", "state", "target")
 
 
 class LoweredFunction:
@@ -72,8 +76,11 @@ class LoweredFunction:
         return frameworks.unboxed(self.trace(*args, **kwargs).out_info)
 
     def report(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Report:
-        """What the passes change for these arguments, what they decline, and why."""
-        return self._trials(args, kwargs, key=None)[0].record.report
+        """What the passes do for these arguments, and why, and what to do next."""
+        trials, (*_, choices, options, _) = self._trials(args, kwargs, key=None)[0], self._made_from
+        options = {n: x for n, x in choices.items() if n in _SHOWN and x not in (None, 0)} | options
+        steps = next_steps(trials, options, may_edit=trials.args is args)
+        return dataclasses.replace(trials.record.report, next_steps=steps)
 
     def check(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Comparison:
         """Run the check now, and return what `compare` does. No argument is consumed or changed."""

@@ -145,6 +145,15 @@ def _sharded_like_first(function: Callable[..., Any]) -> Callable[..., Any]:
 _decode = _sharded_like_first(eight_bits.decode)
 
 
+@jax.custom_jvp
 @_sharded_like_first
 def _encode(x: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
     return eight_bits.encode(x.astype(jnp.float32), first, second)
+
+
+@_encode.defjvp
+def _refuse_derivative(*_: Any) -> Any:
+    raise TypeError(
+        "with_8bit_state's update cannot be differentiated, since its state is integers; use the "
+        "optimizer that it wraps there."
+    )

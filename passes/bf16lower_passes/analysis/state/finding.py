@@ -30,6 +30,7 @@ from bf16lower_passes.ir.op_table import (
 from bf16lower_passes.ir.walks import repeats, solve, walk
 
 _KEYS = re.compile(r"""\['[^']*'\]|\["[^"]*"\]|\.\w+""")
+_NAMED = "state= names it"
 _MOVES = MOVEMENT | {Role.SELECT, Role.CAST, Role.COLLECTIVE_MOVE}
 
 
@@ -126,7 +127,15 @@ class State:
         return node.inputs[:1] if node.role in SCATTERS else node.data
 
     def cuts_of(self, piece: Piece | Carried) -> list[Node]:
-        return [cut for cut in last_cuts(piece.value) if cut.output in self.path]
+        cuts = [cut for cut in last_cuts(piece.value) if cut.output in self.path]
+        return cuts if cuts and self._is_sure(piece) else []
+
+    def _is_sure(self, piece: Piece | Carried) -> bool:
+        """A quantizer's result has its argument's path too, and may be donated."""
+        if piece.reason not in (STEPS, DESCENDS):
+            return piece.reason == _NAMED
+        carries = {value.producer for value in self._way_of(piece) if value.producer.is_carry}
+        return self.dtype == "f16" or not any(map(_runs_layers, carries))
 
     def _crosses(self, node: Node) -> bool:
         is_select = node.name == "abs"  # In effect.
@@ -153,6 +162,7 @@ class State:
             for link in self._program.with_role(Role.LINK)
             if link.is_carry and link.output.dtype == self.dtype and link.output.size > 1
             if self.dtype in FORMATS or last_cuts(link.inputs[1])
+            if self.dtype in HALF or not _runs_layers(link)
             if link.block.enclosing()[-1] is entry.body
         ]
         return {link: bit for bit, link in enumerate(links, len(entry.body.arguments))}
@@ -161,6 +171,7 @@ class State:
         steps, sources = self._program.analysis(SmallSteps), self._sources
         seeds = {entry.body.arguments[number]: 1 << number for number in numbers}
         seeds |= {value: 1 << bit for link, bit in carries.items() for value in link.outputs}
+        is_coarse = self.dtype in FORMATS and self.dtype not in HALF
         descents = Descents(self._program, seeds if self.dtype in FORMATS else {})
 
         def update(node: Node) -> list[Value]:
@@ -170,7 +181,7 @@ class State:
                 if (given := sources.get(value)) is not None:
                     joined.any |= given.any
                     joined.changed |= given.changed if is_move else given.any
-                    if steps.is_step(node, value):
+                    if steps.is_step(node, value, is_coarse):
                         joined.stepped |= given.any
                     elif given.stepped and (self.dtype == "f32" or not steps.rescales(node, value)):
                         joined.stepped |= given.stepped
@@ -213,7 +224,7 @@ class State:
                 self.widened += [piece] if piece.reason else []
             elif self.dtype in FORMATS and _is_disowned(self._way_of(piece)):
                 continue
-            elif piece.reason:
+            elif piece.reason and (self.dtype in ("bf16", "f32") or self._is_sure(piece)):
                 self.pieces.append(piece)
                 taken.add(number)
             else:
@@ -236,7 +247,7 @@ class State:
         sources = self._sources[entry.results[index]]
         is_stepped, descends = (bool(b >> number & 1) for b in (sources.stepped, sources.descended))
         reasons = {
-            "state= names it": self._is_named,
+            _NAMED: self._is_named,
             STEPS: is_stepped,
             "it has the same path as its result": has_path,
             "it is donated to its result": is_donated,
@@ -263,7 +274,7 @@ class State:
             if like:
                 index = max(like, key=lambda i: _have_one_path(entry, number, i))
                 free.remove(index)
-                self.pieces.append(Piece(entry, number, index, "state= names it"))
+                self.pieces.append(Piece(entry, number, index, _NAMED))
 
     def _trace_back(self, carries: dict[Node, int]) -> None:
         def add(position: int, way: list[Value]) -> None:
@@ -305,6 +316,19 @@ def state_cuts(program: Program) -> list[Node]:
         return []
     states = (program.analysis(State, dtype, None) for dtype in ("f32", *narrow_dtypes(program)))
     return [cut for state in states for piece in state.all_pieces for cut in state.cuts_of(piece)]
+
+
+def _runs_layers(carry: Node) -> bool:
+    """Whether matmuls, and no gradient, make a carry's next value: it is then an activation."""
+    body = carry.outputs[1].block
+    behind = walk(
+        [carry.inputs[1]],
+        lambda v: (
+            v.producer.inputs if body in v.block.enclosing() and v.producer is not carry else ()
+        ),
+    )
+    products = [value.producer for value in behind if value.producer.role is Role.CONTRACTION]
+    return bool(products) and not any(locations.is_backward(node.op.location) for node in products)
 
 
 def _only_accumulates(way: list[Value], link: Node) -> bool:

@@ -28,10 +28,10 @@ class SmallSteps:
             if node.outputs and node.output.is_float:
                 self._visit(node)
 
-    def is_step(self, node: Node, value: Value) -> bool:
-        """Whether `node` takes its input `value` a small step."""
+    def is_step(self, node: Node, value: Value, is_coarse: bool = False) -> bool:
+        """Whether `node` takes its input `value` a small step. A coarse format holds caches."""
         if node.role is Role.SCATTER_ADD:
-            return True
+            return not is_coarse or node.inputs[-1] in self._scaled
         if node.role is Role.SCATTER_MULTIPLY:
             return self._is_decay(node.inputs[-1])
         if node.name == "multiply":

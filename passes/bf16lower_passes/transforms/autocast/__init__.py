@@ -120,7 +120,7 @@ def _judge(program: Program, node: Node, options: Autocast, sensitivity: Sensiti
             program, node, format, HARDWARE[options.target], options.convolution
         )
     ):
-        return _Verdict("kept", Reason("no-gain", text, 'Policy(matmul="all") narrows it anyway'))
+        return _Verdict("kept", Reason("no-gain", text))
     text = f"{options.compute} operands, with f32 accumulation"
     text += ", and their means in f32" if is_centred else ""
     return _Verdict("narrowed", Reason("narrowed", text), is_centred=is_centred)

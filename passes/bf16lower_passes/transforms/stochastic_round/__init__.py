@@ -47,9 +47,7 @@ def _round_state(
     """Returns the ops that are to round stochastically."""
     state = program.analysis(State, dtype, options.state)
     if dtype == "f32":
-        state = State(
-            program, dtype, options.state, (p for p in state.pieces if last_cuts(p.value))
-        )
+        state = State(program, dtype, options.state, (p for p in state.pieces if state.cuts_of(p)))
     else:
         record_doubts(program, state, is_named=options.state is not None)
     if options.rounding == "nearest":
@@ -85,7 +83,10 @@ def _without_noise(program: Program, state: State, options: StochasticRound) -> 
             'state=() if it has no state, or choose Policy(rounding="nearest").'
         )
     for piece in filter(_is_unrounded, state.pieces):
-        remedy = "keep this state in f32, or give the step a counter that it returns increased"
+        remedy = (
+            "keep this state in f32, or give the step a counter that it returns increased, or pass "
+            "state=() if it is none"
+        )
         warn_of_nearest(program, piece, "it has no rounding_key and no step counter", remedy)
     return State(program, state.dtype, options.state, []) if state.pieces else state
 

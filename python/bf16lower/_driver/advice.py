@@ -1,0 +1,179 @@
+"""The changes that would gain most. Each is tried out on the program, which is not compiled."""
+
+import contextlib
+import dataclasses
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from bf16lower._check.trials import Trials
+from bf16lower._jitting.jit_options import replacing
+from bf16lower._numerics.casts import to_bf16
+from bf16lower._numerics.moments import FEWEST_ELEMENTS
+from bf16lower_kernels.eight_bits import BLOCK
+from bf16lower_passes.analysis.state.roles import argument_roles
+from bf16lower_passes.decisions import RECOMPUTED, NextStep
+from bf16lower_passes.policy import Policy
+from bf16lower_passes.report import Report
+from bf16lower_passes.report.summary import Totals, grouped
+from bf16lower_passes.targets import HARDWARE
+
+_MOST_STEPS, _LEAST_SHARE, _MOST_IDS = 3, 0.02, 12
+_FEWEST_BYTES = 2**25  # A smaller program is not worth lowering again.
+# The time of a FLOP in 16 bits where there are units for it, and of all that goes with a FLOP.
+_NARROW_TIME, _OTHER_TIME = 1 / 3, 0.15
+
+
+@dataclass(frozen=True)
+class _Argument:
+    """One of the function's own, with each array's bytes on one device."""
+
+    place: int | str
+    name: str
+    arrays: list[tuple[Any, int, str]]  # With their roles.
+    is_donated: bool
+
+    def bytes(self, *roles: str) -> int:
+        return sum(size for _, size, role in self.arrays if not roles or role in roles)
+
+    @property
+    def is_state(self) -> bool:
+        """8-bit codes come back too, although no pass rounds them."""
+        coded = sum(size for x, size, _ in self.arrays if x.dtype == np.int8)
+        return 2 * self.bytes("state", "moment") > self.bytes() - coded
+
+    @property
+    def holds_f32_weights(self) -> bool:
+        """The arrays of a batch, or of a cache, all have as many rows."""
+        is_model = len({x.shape[0] for x, *_ in self.arrays}) > 1 and self.bytes("multiplied")
+        wide = sum(size for x, size, _ in self.arrays if x.dtype == np.float32)
+        return bool(self.is_state or is_model) and 2 * wide > self.bytes()
+
+
+def next_steps(trials: Trials, options: dict[str, Any], may_edit: bool) -> tuple[NextStep, ...]:
+    """`options` are the decorator's. With `may_edit`, `trials` has the user's own arguments."""
+    report = trials.record.report
+    if report.memory is None or report.memory.total < _FEWEST_BYTES:
+        return ()
+    adviser = _Adviser(trials, options)
+    steps = [*adviser.on_policy(), *(adviser.on_arguments() if may_edit else ())]
+    steps.sort(key=lambda step: -step.worth)
+    return tuple(step for step in steps if step.worth >= _LEAST_SHARE)[:_MOST_STEPS]
+
+
+class _Adviser:
+    def __init__(self, trials: Trials, options: dict[str, Any]) -> None:
+        self._trials, self._options, self._report = trials, options, trials.record.report
+        assert self._report.memory is not None
+        self._total = self._report.memory.total
+
+    def on_policy(self) -> Iterator[NextStep]:
+        policy = self._trials.settings.policy
+        changes: dict[str, dict[str, Any]] = {}
+        if policy.memory_budget == "auto":
+            changes["Recompute activations in place of storing them"] = {"memory_budget": "min"}
+        kept = [d for d in self._report.decisions if d.id and d.flops and "narrow=" in d.remedy]
+        if kept and HARDWARE[self._report.target].has_bf16_dots:  # type: ignore[index]
+            groups = sorted(grouped(kept), key=lambda group: -group.flops)
+            ids = [name for group in groups for name in group.ids][:_MOST_IDS]
+            text = "Narrow matmuls that a rule keeps in f32, and let the check judge the result"
+            changes[text] = {"narrow": (*policy.narrow, *ids)}
+        for text, fields in changes.items():
+            other = dataclasses.replace(policy, **fields)
+            yield from self._tried(text, self._decorator(other), {}, policy=other)
+
+    def on_arguments(self) -> Iterator[NextStep]:
+        arguments = list(self._arguments())
+        if wide := [each for each in arguments if each.holds_f32_weights]:
+            names = ", ".join(each.name for each in wide)
+            code = f"{names} = to_bf16({f'({names})' if len(wide) > 1 else names})"
+            given = self._trials.forms.arguments.dynamic(self._trials.args, self._trials.kwargs)
+            narrow = {
+                each.place: to_bf16(jax.tree.map(_abstract, given[each.place])) for each in wide
+            }
+            yield from self._tried("Store the weights in bf16", code, narrow)
+        held = [each for each in arguments if each.is_state and isinstance(each.place, int)]
+        if saved := sum(each.bytes() for each in held if not each.is_donated):
+            places = tuple(each.place for each in held)
+            code = self._decorator(self._trials.settings.policy, donate_argnums=places)
+            text = "Donate the state, so that its new value takes its place"
+            yield NextStep(text, code, saved, saved / self._total)
+        if saved := sum(
+            (2 - each.is_donated) * int(size * (1 - (1 + 2 / BLOCK) / x.dtype.itemsize))
+            for each in arguments
+            for x, size, role in each.arrays
+            if role == "moment" and x.size >= FEWEST_ELEMENTS
+        ):
+            text = "Hold an optax optimizer's state in 8 bits, from its init on"
+            yield NextStep(
+                text, "optimizer = with_8bit_state(optimizer)", saved, saved / self._total
+            )
+
+    def _arguments(self) -> Iterator[_Argument]:
+        trials = self._trials
+        roles, paths = trials.analyse(argument_roles), iter(trials.paths)
+        chosen = trials.forms.arguments
+        for place, tree in chosen.dynamic(trials.args, trials.kwargs).items():
+            leaves = [(key, leaf, next(paths)) for key, leaf in jax.tree.leaves_with_path(tree)]
+            arrays = [(x, _bytes(x), roles.get(path, "")) for _, x, path in leaves if _bytes(x)]
+            if arrays:
+                name = leaves[0][2].removesuffix(jax.tree_util.keystr(leaves[0][0]))
+                is_donated = place in (*chosen.donate_argnums, *chosen.donate_argnames)
+                yield _Argument(place, name, arrays, is_donated)
+
+    def _tried(
+        self, text: str, code: str, given: dict[Any, Any], **changes: Any
+    ) -> Iterator[NextStep]:
+        """Nothing, if the function would then fail or warn."""
+        trials, before = self._trials, self._report
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            arguments = replacing(trials.args, trials.kwargs, given)
+            after = Trials(trials.forms.under(**changes), *arguments, None).record.report
+            if after.memory is not None and _warnings(after) <= _warnings(before):
+                saved = self._total - after.memory.total
+                faster = 1 - _time(after) / _time(before) if _time(before) else 0.0
+                yield NextStep(text, code, saved, saved / self._total, faster)
+
+    def _decorator(self, policy: Policy, **further: Any) -> str:
+        options = {
+            n: x
+            for n, x in self._options.items()
+            if n.partition("_")[0] + "_argnums" not in further
+        }
+        shown = [] if policy == Policy() else [repr(policy)]
+        for name, value in (options | further).items():
+            shown.append(f"{name}={name}" if "sharding" in name else f"{name}={value!r}")
+        return f"@precision_lower({', '.join(shown)})"
+
+
+def _bytes(leaf: Any) -> int:
+    """0 for what is no array of numbers."""
+    if not getattr(leaf, "shape", ()) or not isinstance(getattr(leaf, "dtype", None), np.dtype):
+        return 0
+    sharding = getattr(leaf, "sharding", None)
+    shape = sharding.shard_shape(leaf.shape) if sharding else leaf.shape
+    return int(math.prod(shape) * leaf.dtype.itemsize)
+
+
+def _abstract(leaf: Any) -> Any:
+    if not _bytes(leaf) or isinstance(leaf, jax.ShapeDtypeStruct | jax.Ref):
+        return leaf
+    sharding = leaf.sharding if getattr(leaf, "committed", False) else None
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+
+def _warnings(report: Report) -> set[str]:
+    return {each.code for each in report.decisions if each.action == "warning"}
+
+
+def _time(report: Report) -> float:
+    """In FLOPs of f32."""
+    totals = Totals.of(report.decisions)
+    has_units = HARDWARE[report.target].has_bf16_dots  # type: ignore[index]
+    each = 1 - has_units * totals.narrowed_share * (1 - _NARROW_TIME) + _OTHER_TIME
+    return each * (totals.flops + sum(d.flops for d in report.decisions if d.code == RECOMPUTED))
