@@ -49,8 +49,10 @@ class _Argument:
 
     @property
     def holds_f32_weights(self) -> bool:
-        """The arrays of a batch, or of a cache, all have as many rows."""
-        is_model = len({x.shape[0] for x, *_ in self.arrays}) > 1 and self.bytes("multiplied")
+        """The arrays of a batch, or of a cache, all have as many rows, and few are matrices."""
+        multiplied = [x.ndim for x, _, role in self.arrays if role == "multiplied"]
+        is_varied = len({x.shape[0] for x, *_ in self.arrays}) > 1
+        is_model = multiplied and (is_varied or multiplied.count(2) > 2)
         wide = sum(size for x, size, _ in self.arrays if x.dtype == np.float32)
         return bool(self.is_state or is_model) and 2 * wide > self.bytes()
 
