@@ -69,7 +69,9 @@ def shortcuts(request, monkeypatch):
         monkeypatch.setattr(Checker, "is_due", lambda *_: False)
     # The oldest jaxlib cannot save a call of oneDNN, and so makes none if there is a cache.
     is_oldest = jax.__version_info__ < (0, 11)
-    folder = None if is_oldest and "onednn" in marks else str(CACHE / jax.__version__)
+    # An executable that has come from the cache is serialized without its code.
+    is_uncached = "serializes" in marks or (is_oldest and "onednn" in marks)
+    folder = None if is_uncached else str(CACHE / jax.__version__)
     if jax.config.jax_compilation_cache_dir != folder:
         jax.config.update("jax_compilation_cache_dir", folder)
         compilation_cache.reset_cache()

@@ -164,7 +164,7 @@ def test_auto_follows_the_target_and_says_why():
     assert [share(t, large) for t in ("cpu", "cpu-bf16", "gpu", "tpu")] == [0, 1, 1, 1]
     assert share("cpu-bf16", thin) == 0
     (kept,) = decisions(precision_lower(jnp.matmul, target="cpu").report(large, large), "kept")
-    assert "no bf16 dot instructions" in kept.reason and "all" in kept.remedy
+    assert "no bf16 dot instructions" in kept.reason and not kept.remedy
 
 
 def test_keep_f32_and_keep_cover_the_backward_pass():

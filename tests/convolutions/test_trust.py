@@ -124,6 +124,7 @@ def test_an_export_calls_onednn_only_if_asked_to():
 
 
 @pytest.mark.parametrize("stored", [lambda args: args, to_bf16], ids=["f32", "bf16-state"])
+@pytest.mark.serializes
 def test_an_executable_can_be_serialized(stored):
     def step(x, w):
         return w - jax.grad(lambda w: conv(x, w).var())(w)

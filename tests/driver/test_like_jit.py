@@ -258,6 +258,7 @@ def test_a_closed_over_ref_is_state():
         jax.jit(update)()
 
 
+@pytest.mark.serializes
 def test_a_serialized_executable_goes_on_counting():
     step, w = precision_lower(half_step), jnp.ones(256, BF16)
     step.rounding_step = 7

@@ -73,6 +73,8 @@ class _Adviser:
         self._trials, self._options, self._report = trials, options, trials.record.report
         assert self._report.memory is not None
         self._total = self._report.memory.total
+        # Then another lowering would be compiled, and would fill the same budget.
+        self._is_fitted = self._report.memory.budget is not None
 
     def on_policy(self) -> Iterator[NextStep]:
         policy = self._trials.settings.policy
@@ -85,7 +87,7 @@ class _Adviser:
             ids = [name for group in groups for name in group.ids][:_MOST_IDS]
             text = "Narrow matmuls that a rule keeps in f32, and let the check judge the result"
             changes[text] = {"narrow": (*policy.narrow, *ids)}
-        for text, fields in changes.items():
+        for text, fields in () if self._is_fitted else changes.items():
             other = dataclasses.replace(policy, **fields)
             yield from self._tried(text, self._decorator(other), {}, policy=other)
 
@@ -98,7 +100,9 @@ class _Adviser:
             narrow = {
                 each.place: to_bf16(jax.tree.map(_abstract, given[each.place])) for each in wide
             }
-            yield from self._tried("Store the weights in bf16", code, narrow)
+            text, saved = "Store the weights in bf16", sum(each.bytes() for each in wide) // 2
+            by_size = [NextStep(text, code, saved, saved / self._total)]
+            yield from by_size if self._is_fitted else self._tried(text, code, narrow)
         held = [each for each in arguments if each.is_state and isinstance(each.place, int)]
         if saved := sum(each.bytes() for each in held if not each.is_donated):
             places = tuple(each.place for each in held)
