@@ -35,10 +35,12 @@ def test_the_demo_shows_plain_bf16_stalling(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(demo, "LAYERS", 1)
     monkeypatch.setattr(demo, "BATCH", 2)
     plot = tmp_path / "build" / "demo.png"
-    f32, plain, lowered = demo.main(["--steps", "100", "--plot", str(plot)]).values()
+    f32, plain, lowered, coded = demo.main(["--steps", "100", "--plot", str(plot)]).values()
     assert lowered.final_loss == pytest.approx(f32.final_loss, rel=2e-3)
     assert plain.final_loss > 1.01 * f32.final_loss
     assert lowered.state_bytes == pytest.approx(f32.state_bytes / 2, rel=1e-3)
+    assert coded.final_loss == pytest.approx(f32.final_loss, rel=5e-3)
+    assert coded.state_bytes < 0.36 * f32.state_bytes
     assert "State, rounded stochastically" in capsys.readouterr().out
     assert plot.read_bytes().startswith(b"\x89PNG")
 
