@@ -4,7 +4,6 @@ The text is Python's reference manual, the pictures are crops of scikit-learn's 
 the sounds are chirps.
 """
 
-import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -115,16 +114,14 @@ def gpt2_generation() -> Job:
     return Job(generate, model.params, _passages(GPT2, 16, 32), rate=None)
 
 
+def _clip(*args: Any, a_max: Any = None, real: Any = jnp.clip, **named: Any) -> Any:
+    """transformers uses a name that JAX has since dropped."""
+    return real(*args, **named | ({} if a_max is None else {"max": a_max}))
+
+
 def t5(rows: int = 8, length: int = 128) -> Job:
     """Given a passage, it writes the next."""
-    if not hasattr(
-        clip := jnp.clip, "func"
-    ):  # transformers uses a name that JAX has since dropped.
-        jnp.clip = functools.partial(  # type: ignore[assignment]
-            lambda *args, a_max=None, **named: clip(
-                *args, **named | ({"max": a_max} if a_max else {})
-            )
-        )
+    jnp.clip = _clip  # type: ignore[assignment]
     model = _pretrained("T5ForConditionalGeneration", T5)
 
     def loss(params: Tree, _: None, tokens: jax.Array) -> Any:
