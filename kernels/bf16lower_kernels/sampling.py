@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 _FEWEST_ROWS = 32
+# A model has hundreds of results, and the ops that compute their places would outnumber its own.
+_MOST_CONSTANT_PLACES = 2**13
 
 
 def sample_shape(shape: Sequence[int], most: int) -> tuple[int, ...]:
@@ -21,24 +24,33 @@ def sample_shape(shape: Sequence[int], most: int) -> tuple[int, ...]:
     return tuple(counts)
 
 
-def sample(x: jax.Array, most: int) -> jax.Array:
-    """Pairs of neighbours along each axis that is cut, at places that only the shape decides."""
-    counts = sample_shape(x.shape, most)
+def sample(x: Any, most: int) -> Any:
+    """Pairs of neighbours along each axis that is cut, at places that only the shape decides.
+    A NumPy array's are taken by NumPy."""
+    counts, is_host = sample_shape(x.shape, most), isinstance(x, np.ndarray)
     for axis in sorted(range(x.ndim), key=lambda axis: counts[axis] / x.shape[axis]):
         if counts[axis] < x.shape[axis]:
-            pairs = _spread(counts[axis] // 2, x.shape[axis] // 2, seed=axis)
-            x = jnp.take(x, jnp.stack([2 * pairs, 2 * pairs + 1], 1).ravel(), axis, mode="clip")
+            xp = np if is_host or counts[axis] <= _MOST_CONSTANT_PLACES else jnp
+            pairs = _spread(xp, counts[axis] // 2, x.shape[axis] // 2, seed=axis)
+            places = xp.stack([2 * pairs, 2 * pairs + 1], 1).reshape(-1, 1)
+            x = x.take(places[:, 0], axis) if is_host else _take(x, places, axis)
     return x
 
 
-def _spread(count: int, length: int, seed: int) -> jax.Array:
+def _take(x: jax.Array, places: Any, axis: int) -> jax.Array:
+    """One op, where `jnp.take` writes several."""
+    others = tuple(each for each in range(x.ndim) if each != axis)
+    numbers = jax.lax.GatherDimensionNumbers(others, (axis,), (axis,))
+    sizes = *x.shape[:axis], 1, *x.shape[axis + 1 :]
+    return jax.lax.gather(x, places, numbers, sizes, mode="promise_in_bounds")
+
+
+def _spread(xp: Any, count: int, length: int, seed: int) -> Any:
     """One place from each of `count` stretches, so that no part of the array is passed over."""
-    numbers, (stretch, spare) = (
-        jax.lax.iota(np.uint32, count),
-        map(np.uint32, divmod(length, count)),
-    )
+    numbers = xp.arange(count, dtype=np.uint32)
+    stretch, spare = map(np.uint32, divmod(length, count))
     hashed = ((numbers + np.uint32(seed + 1)) * np.uint32(0x9E3779B1)) >> np.uint32(8)
-    return numbers * stretch + jnp.minimum(numbers, spare) + hashed % stretch
+    return numbers * stretch + xp.minimum(numbers, spare) + hashed % stretch
 
 
 def count_non_finite(x: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from bf16lower._check.examiner import Examiner, Postponed, Unjudged, did_not_run
+from bf16lower._check.heap import returning_memory
 from bf16lower._check.schedule import Course
 from bf16lower._check.subject import Subject
 from bf16lower_passes.judging import Digest, Judge, Verdict
@@ -45,7 +46,8 @@ class Checking:
     def make(self) -> Any:
         """Make the call and time it, unless that is done."""
         if self.returned is NOT_MADE:
-            self.subject.computation.compile()
+            with returning_memory():
+                self.subject.computation.compile()
             jax.block_until_ready(self.subject.leaves)
             start = time.perf_counter()
             self.returned = jax.block_until_ready(self.subject.make())

@@ -11,6 +11,7 @@ from jaxlib.mlir import ir
 
 from bf16lower import _compat
 from bf16lower._check.devices import Devices
+from bf16lower._check.heap import returning_memory
 from bf16lower._lowering.entry import main_of
 from bf16lower_kernels import sampling
 from bf16lower_passes.formats import numpy_name
@@ -47,7 +48,7 @@ class Sampling:
         parts: list[Any] = []
         for number, shape in self.shapes.items():
             is_cut = math.prod(shape) > self.most
-            parts += _digest_on_device(results[number], self.most) if is_cut else [results[number]]
+            parts += _digest_of(results[number], self.most) if is_cut else [results[number]]
         return self.read(parts)[0]
 
     def read(self, parts: Sequence[Any]) -> tuple[list[Digest], list[np.ndarray]]:
@@ -68,7 +69,8 @@ class Probe:
     ) -> None:
         kinds = (kind for kind in main_of(module).type.results if hasattr(kind, "shape"))
         types = [(tuple(kind.shape), numpy_name(str(kind.element_type))) for kind in kinds]
-        self.executable, self._run = _compat.compile_twin(computation, module, types, options)
+        with returning_memory():
+            self.executable, self._run = _compat.compile_twin(computation, module, types, options)
 
     def __call__(self, inputs: Sequence[Any]) -> list[jax.Array]:
         with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
@@ -77,6 +79,17 @@ class Probe:
 
 def _is_numeric(value: Any) -> bool:
     return isinstance(getattr(value, "dtype", None), np.dtype) and value.dtype.itemsize > 0
+
+
+def _digest_of(array: Any, most: int) -> list[Any]:
+    """NumPy reads a CPU's f32 array in place, and so spares a compile for each shape."""
+    devices: Any = array.sharding.device_set if isinstance(array, jax.Array) else ()
+    if [device.platform for device in devices] == ["cpu"] and array.dtype == np.float32:
+        with jax.transfer_guard("allow"), np.errstate(all="ignore"):
+            view = np.asarray(array)
+            if np.isfinite(np.einsum("i->", view.ravel("K"))):
+                return [sampling.sample(view, most), np.zeros(2, np.uint32)]
+    return _digest_on_device(array, most)
 
 
 def _digest_on_device(array: Any, most: int) -> list[jax.Array]:
