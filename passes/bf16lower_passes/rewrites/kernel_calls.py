@@ -131,8 +131,10 @@ def _lower(kernel: Callable[..., Any], signature: _Signature, platform: str | No
     jitted = jax.jit(kernel, keep_unused=True)
     with jax.enable_x64(platform is None):  # Pallas takes no 64-bit indices.
         if all(n >= 0 for shape, _ in signature for n in shape):
-            return str(
-                jitted.trace(*specs).lower(lowering_platforms=(platform or "cuda",)).as_text()
-            )
+            lowered = jitted.trace(*specs).lower(lowering_platforms=(platform or "cuda",))
+            module: Any = lowered.compiler_ir()
+            # JAX makes an argument of each large constant, but in an export.
+            if platform or len(module.body.operations[0].arguments) == len(specs):
+                return str(lowered.as_text())
         exported = jax.export.export(jitted, platforms=("cuda",))(*specs)
         return str(exported.mlir_module())
