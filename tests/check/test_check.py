@@ -375,3 +375,13 @@ def test_a_mask_of_rare_events_is_judged_by_those():
     with pytest.raises(PrecisionWarning, match="are true there"):
         precision_lower(is_rare, RAISE)(normal(64, 64), normal(64, 64, seed=1))
     precision_lower(lambda w, x: x @ w > 14, RAISE)(normal(64, 64), normal(64, 64, seed=1))
+
+
+def test_a_fault_that_does_not_come_again_from_the_new_state_says_so():
+    def step(state, x):
+        w, level, ballast = state
+        return (w, 0 * level, ballast + 1), (x + level) @ w
+
+    state = jnp.copy(CENTRED), jnp.full(64, 300.0), jnp.zeros(2**22)  # Too large to copy.
+    with pytest.warns(PrecisionWarning, match="is right from the state that it returned"):
+        precision_lower(step, ALL, donate_argnums=0)(state, X)

@@ -58,6 +58,8 @@ def diagnose(
                 )
             if judge is judgment.judge or not _is_right(call, judge):
                 return _search(call, judge, verdict, fault)
+            fault += ", although the same call is right from the state that it returned"
+            remedy = f"if the loss falls as in f32, raise the tolerance; or use {_shown(unrounded)}"
     return Diagnosis(fault, remedy)
 
 
