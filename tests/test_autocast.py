@@ -216,3 +216,47 @@ def test_a_large_weight_gradient_on_a_cpu_transposes_its_smaller_operand():
     lowered = precision_lower(gradient, target="cpu")
     assert "operands-swapped" in {decision.code for decision in lowered.report(w, x).decisions}
     assert error(lowered(w, x), jax.jit(gradient)(w, x)) < 1e-5
+
+
+def drawn(key, rows):
+    return jax.random.normal(key, (rows, 512)) @ jax.random.normal(key, (512, 512))
+
+
+def looped(x, trips):
+    return lax.fori_loop(0, trips, lambda _, h: jnp.tanh(h @ x), x)
+
+
+KEY, SMALL = jax.random.key(0), np.eye(256, dtype=np.float32) + np.arange(256, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    ("fun", "argument", "why"),
+    [
+        (lambda x: jnp.tanh(x) @ jnp.cos(x), SMALL, "less than their check costs"),
+        (lambda x: looped(jnp.cos(x), 3), SMALL, "less than their check costs"),
+        (lambda key: drawn(key, 4096), KEY, "such as an initializer"),
+        (lambda seed: drawn(jax.random.key(seed), 1024), 3, "such as an initializer"),
+    ],
+)
+def test_what_cannot_repay_its_check_is_not_rounded_on_a_cpu(fun, argument, why):
+    lowered = precision_lower(fun, target="cpu-bf16")
+    assert why in lowered.report(argument).decisions[0].reason
+    assert "nothing is rounded" in lowered.report(argument).check
+    assert same_bits(lowered(argument), jax.jit(fun)(argument))
+    assert forced(fun, target="cpu-bf16").report(argument).narrowed_share == 1
+    assert precision_lower(fun, target="gpu").report(argument).narrowed_share == 1
+
+
+@pytest.mark.parametrize(
+    ("fun", "argument"),
+    [
+        (lambda x: looped(jnp.cos(x), 99), SMALL),
+        (lambda x: looped(jnp.cos(x), x[0, 0].astype(int)), SMALL),
+        (lambda x: jnp.tanh(x) @ jnp.cos(x), np.tile(SMALL, (2, 2))),
+        (lambda x: (jnp.tanh(x) @ jnp.cos(x), x.astype(BF16)), SMALL),  # It is checked anyway.
+        (lambda key: drawn(key, 2**16), KEY),
+        (lambda key: jnp.tanh(jax.random.normal(key, (4096, 256))) @ SMALL, KEY),  # A sampler.
+    ],
+)
+def test_what_can_repay_its_check_is_narrowed(fun, argument):
+    assert precision_lower(fun, target="cpu-bf16").report(argument).narrowed_share == 1

@@ -14,7 +14,10 @@ from bf16lower_passes.rewrites.fold_transpose import absorb_transpose
 from bf16lower_passes.sensitivity import Sensitivity
 from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.autocast.centring import centre_operands, is_to_be_centred
-from bf16lower_passes.transforms.autocast.cost_model import reason_not_to_narrow
+from bf16lower_passes.transforms.autocast.cost_model import (
+    reason_not_to_narrow,
+    reason_to_narrow_none,
+)
 from bf16lower_passes.transforms.autocast.heads import narrow_heads
 from bf16lower_passes.transforms.autocast.narrowing import narrow_operands
 
@@ -68,15 +71,23 @@ def _use_every_bit(program: Program, node: Node, is_free: bool) -> None:
 def _decide(program: Program, options: Autocast) -> dict[Node, _Verdict]:
     """Judge and record each contraction, without changing any."""
     sensitivity = Sensitivity(program, options.keep, options.state, options.narrow)
-    verdicts = {}
-    for node in program.with_role(Role.CONTRACTION, Role.KERNEL):
-        if sensitivity.keep.is_settled(node):
-            continue
-        if node.role is Role.KERNEL:
+    found = program.with_role(Role.CONTRACTION, Role.KERNEL)
+    nodes = [node for node in found if not sensitivity.keep.is_settled(node)]
+    verdicts = {
+        node: _judge(program, node, options, sensitivity)
+        for node in nodes
+        if node.role is Role.CONTRACTION
+    }
+    chosen = [node for node, verdict in verdicts.items() if verdict.action == "narrowed"]
+    if options.matmul == "auto" and (
+        text := reason_to_narrow_none(program, chosen, HARDWARE[options.target])
+    ):
+        verdicts |= dict.fromkeys(chosen, _Verdict("kept", Reason("no-gain", text)))
+    for node in nodes:
+        if (verdict := verdicts.get(node)) is None:
             reason = Reason("custom-kernel", "a custom kernel keeps the dtypes that it has")
             program.record("kept", node, reason, op=node.attribute("call_target_name").value)
             continue
-        verdict = verdicts[node] = _judge(program, node, options, sensitivity)
         trips, is_guess = program.scalars.trips(node.block)
         program.record(
             verdict.action,

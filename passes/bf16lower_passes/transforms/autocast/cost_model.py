@@ -1,7 +1,9 @@
 """Whether narrowing a contraction pays on a target. `benchmarks.speed.fit_cost_model` fits it."""
 
+from collections.abc import Sequence
+
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.formats import F16, Format
+from bf16lower_passes.formats import F16, FORMATS, Format
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.contraction import Extent
 from bf16lower_passes.ir.nodes import Node, Value
@@ -16,6 +18,9 @@ CAST_COST = 96  # of casting one element of an operand,
 CALL_COST = 2**21  # and of launching the casts at all.
 FUSED_SHARE = 1 / 3  # Of CAST_COST, where the cast joins an op that writes the operand anyway.
 _TOO_SMALL = "it is too small or too thin to repay its casts on this CPU"
+# A check takes a tenth of a second or more. These FLOPs save that in 200 calls, and in one.
+_FEWEST_FLOPS, _FEWEST_FLOPS_FOR_ONE_CALL = 2**27, 2**34
+_LARGEST_SEED = 4
 
 
 def reason_not_to_narrow(
@@ -42,6 +47,32 @@ def reason_not_to_narrow(
     if not repays_casts(size, CAST_COST, CALL_COST, (left, right)):
         return _TOO_SMALL
     return ""
+
+
+def reason_to_narrow_none(program: Program, nodes: Sequence[Node], hardware: Hardware) -> str:
+    """On a CPU, where narrowing just `nodes` would bring a check that they cannot repay."""
+    caller = program.caller
+    is_alone = caller is not None and caller.runs_here and caller.key != "outer"
+    if hardware.is_accelerator or not is_alone or program.has_dtype(set(FORMATS)):
+        return ""
+    flops = 0
+    for node in nodes:
+        trips, is_guess = program.scalars.trips(node.block)
+        if is_guess:
+            return ""
+        flops += contraction.extent(node).flops * trips
+    if flops < _FEWEST_FLOPS:
+        return "all of this function's matmuls together would save less than their check costs"
+    if flops < _FEWEST_FLOPS_FOR_ONE_CALL and _is_made_from_seeds(program):
+        return "a function of seeds alone, such as an initializer, runs too seldom to repay a check"
+    return ""
+
+
+def _is_made_from_seeds(program: Program) -> bool:
+    """A constant that is one number repeated is a broadcast, so a large one is data."""
+    given = [value for entry in program.entries for value in entry.body.arguments]
+    given += [node.output for node in program.with_role(Role.CONSTANT) if node.name == "constant"]
+    return all(value.size <= _LARGEST_SEED for value in given)
 
 
 def _reason_not_to_narrow_for_onednn(program: Program, node: Node, mode: ConvolutionMode) -> str:
