@@ -29,18 +29,15 @@ def _status(field: str) -> int:
 
 
 def train(name: str, code: str) -> tuple[int, Any]:
-    """A step's bytes once `code` is pasted where it belongs, and the report's first next step."""
+    """A step's bytes once `code` is pasted, and the report's first next step."""
     job = JOBS[name]()
     assert job.rate is not None
     names = {each: getattr(bf16lower, each) for each in bf16lower.__all__}
     names |= {"params": job.params, "fixed": job.fixed}
     names |= {"optimizer": optax.adamw(job.rate), "batch": job.batch(np.random.default_rng(0))}
-    is_decorator, is_optimizer = code.startswith("@"), code.startswith("optimizer")
-    exec(code * is_optimizer, names)
     names["state"] = names["optimizer"].init(job.params)
-    exec(code * (not is_decorator and not is_optimizer), names)
-    decorator = eval(code[1:], names) if is_decorator else bf16lower.precision_lower
-    step = decorator(job.step(names["optimizer"]))
+    exec(code.replace("@", "precision_lower = "), names)
+    step = names["precision_lower"](job.step(names["optimizer"]))
     *held, fixed, batch = (names.pop(each) for each in ("params", "state", "fixed", "batch"))
     advice = None if code else step.report(*held, fixed, batch).next_steps[0]
     for _ in range(2):  # These compile, and are checked.

@@ -71,7 +71,7 @@ def test_pasting_a_step_gains_what_it_says(width, layers, rows, options, wanted)
     before |= {"optimizer": ADAM, "decorator": precision_lower(**options)}
     held = compiled_bytes(before)
     for step in (step for step in steps if any(text in step.code for text in wanted)):
-        exec(step.code.replace("@", "decorator = "), after := dict(before))
+        exec(step.code.replace("@", "decorator = ").partition(";")[0], after := dict(before))
         after["state"] = jax.eval_shape(after["optimizer"].init, after["params"])
         assert 0.5 < (held - compiled_bytes(after)) / step.bytes < 2, step
 
@@ -111,3 +111,27 @@ def test_every_form_has_them_and_none_advises_what_would_be_slower():
         assert "Next steps" in text and "with_8bit_state(optimizer)" in text
         assert "matmul=" not in text
     assert len(str(report).splitlines()) <= 40
+
+
+def codes(fun, *args, **kwargs):
+    return [step.code for step in precision_lower(fun).report(*args, **kwargs).next_steps]
+
+
+def test_the_code_fits_the_way_the_function_is_called():
+    params, x = weights(1024, 4), shaped(8, 1024)
+    state, step = jax.eval_shape(ADAM.init, params), step_with(ADAM)
+    by_name = codes(step, params, state=state, x=x)
+    assert "@precision_lower(donate_argnames=('params', 'state'))" in by_name
+    assert "optimizer = with_8bit_state(optimizer); state = optimizer.init(params)" in by_name
+    starred = codes(lambda *args: step(*args), params, state, x)
+    assert "argument_0, argument_1 = to_bf16((argument_0, argument_1))" in starred
+
+
+def test_statistics_that_would_come_back_in_f32_are_left_out_of_the_cast():
+    def step(state, x):
+        params, _ = step_with(optax.sgd(0.1))(state["params"], optax.sgd(0.1).init(0), x)
+        means = {name: 0.9 * old + 0.1 * x.mean(0) for name, old in state["norms"].items()}
+        return {"params": params, "norms": means}
+
+    state = {"params": weights(1024, 8), "norms": {"a": shaped(1024), "b": shaped(1024)}}
+    assert "state = to_bf16(state, keep=('norms',))" in codes(step, state, shaped(8, 1024))

@@ -94,19 +94,13 @@ class _Adviser:
     def on_arguments(self) -> Iterator[NextStep]:
         arguments = list(self._arguments())
         if wide := [each for each in arguments if each.holds_f32_weights]:
-            names = ", ".join(each.name for each in wide)
-            code = f"{names} = to_bf16({f'({names})' if len(wide) > 1 else names})"
-            given = self._trials.forms.arguments.dynamic(self._trials.args, self._trials.kwargs)
-            narrow = {
-                each.place: to_bf16(jax.tree.map(_abstract, given[each.place])) for each in wide
-            }
-            text, saved = "Store the weights in bf16", sum(each.bytes() for each in wide) // 2
-            by_size = [NextStep(text, code, saved, saved / self._total)]
-            yield from by_size if self._is_fitted else self._tried(text, code, narrow)
-        held = [each for each in arguments if each.is_state and isinstance(each.place, int)]
+            yield from self._in_bf16(wide)
+        held = [each for each in arguments if each.is_state]
         if saved := sum(each.bytes() for each in held if not each.is_donated):
-            places = tuple(each.place for each in held)
-            code = self._decorator(self._trials.settings.policy, donate_argnums=places)
+            chosen: dict[str, Any] = {"donate_argnums": tuple(each.place for each in held)}
+            if any(isinstance(each.place, str) for each in held):
+                chosen = {"donate_argnames": tuple(each.name for each in held)}
+            code = self._decorator(self._trials.settings.policy, **chosen)
             text = "Donate the state, so that its new value takes its place"
             yield NextStep(text, code, saved, saved / self._total)
         if saved := sum(
@@ -116,9 +110,31 @@ class _Adviser:
             if role == "moment" and x.size >= FEWEST_ELEMENTS
         ):
             text = "Hold an optax optimizer's state in 8 bits, from its init on"
-            yield NextStep(
-                text, "optimizer = with_8bit_state(optimizer)", saved, saved / self._total
-            )
+            code = "optimizer = with_8bit_state(optimizer)"
+            weights = [each for each in held if not each.bytes("moment")]
+            if len(held) == 2 and len(weights) == 1:
+                (moments,) = (each for each in held if each is not weights[0])
+                code += f"; {moments.name} = optimizer.init({weights[0].name})"
+            yield NextStep(text, code, saved, saved / self._total)
+
+    def _in_bf16(self, wide: list[_Argument]) -> Iterator[NextStep]:
+        """If a cast of all would warn, as a norm's statistics do, a cast of the rest."""
+        given = self._trials.forms.arguments.dynamic(self._trials.args, self._trials.kwargs)
+        trees = tuple(jax.tree.map(_abstract, given[each.place]) for each in wide)
+        names, is_one = ", ".join(each.name for each in wide), len(wide) == 1
+        whole = trees[0] if is_one else trees
+        text, saved = "Store the weights in bf16", sum(each.bytes() for each in wide) // 2
+        for keep in dict.fromkeys([(), _without_matrices(whole)[:_MOST_IDS]]):
+            code = f"{names} = to_bf16({names if is_one else f'({names})'}"
+            code += f", keep={keep!r})" if keep else ")"
+            if self._is_fitted:
+                yield NextStep(text, code, saved, saved / self._total)
+                return
+            cast = [to_bf16(whole, keep)] if is_one else to_bf16(whole, keep)
+            narrow = {each.place: tree for each, tree in zip(wide, cast, strict=True)}
+            if steps := list(self._tried(text, code, narrow)):
+                yield from steps
+                return
 
     def _arguments(self) -> Iterator[_Argument]:
         trials = self._trials
@@ -129,6 +145,7 @@ class _Adviser:
             arrays = [(x, _bytes(x), roles.get(path, "")) for _, x, path in leaves if _bytes(x)]
             if arrays:
                 name = leaves[0][2].removesuffix(jax.tree_util.keystr(leaves[0][0]))
+                name = name if name.isidentifier() else f"argument_{place}"
                 is_donated = place in (*chosen.donate_argnums, *chosen.donate_argnames)
                 yield _Argument(place, name, arrays, is_donated)
 
@@ -146,15 +163,21 @@ class _Adviser:
                 yield NextStep(text, code, saved, saved / self._total, faster)
 
     def _decorator(self, policy: Policy, **further: Any) -> str:
-        options = {
-            n: x
-            for n, x in self._options.items()
-            if n.partition("_")[0] + "_argnums" not in further
-        }
+        options = {n: x for n, x in self._options.items() if not (further and "donate" in n)}
         shown = [] if policy == Policy() else [repr(policy)]
         for name, value in (options | further).items():
             shown.append(f"{name}={name}" if "sharding" in name else f"{name}={value!r}")
         return f"@precision_lower({', '.join(shown)})"
+
+
+def _without_matrices(tree: Any) -> tuple[str, ...]:
+    """The paths of the topmost subtrees that hold only vectors."""
+    arrays = [(path, leaf) for path, leaf in jax.tree.leaves_with_path(tree) if _bytes(leaf)]
+    for depth in range(1, max(len(path) for path, _ in arrays) + 1):
+        heavy = {path[:depth] for path, leaf in arrays if leaf.ndim > 1}
+        if light := dict.fromkeys(p[:depth] for p, _ in arrays if p[:depth] not in heavy):
+            return tuple(jax.tree_util.keystr(p, simple=True, separator="/") for p in light)
+    return ()
 
 
 def _bytes(leaf: Any) -> int:
