@@ -103,11 +103,12 @@ def test_jaxs_private_names_are_all_in_compat_and_all_verified():
     from bf16lower import _compat
 
     library = {name: path for name, path in FILES.items() if name.split(".")[0] == "bf16lower"}
-    compat = library.pop("bf16lower._compat")
+    compat = [library.pop(name) for name in FILES if name.startswith("bf16lower._compat")]
     text = "".join(path.read_text(encoding="utf-8") for path in library.values())
     assert "jax._src" not in text
     ours = set(re.findall(r"(?:self\.|def )(_\w+)", text)) | {"_getframe", "_run_module_as_main"}
     assert {name for path in library.values() for name in private_attributes(path)} <= ours
     tables = _compat.PRIVATE_NAMES, _compat.PMAP_NAMES, _compat.LOOP_NAMES
     verified = set(re.findall(r"\w+", repr(tables)))
-    assert private_attributes(compat) - verified == {"_real", "_replace"}  # Ours, and Python's.
+    used = {name for path in compat for name in private_attributes(path)}
+    assert used - verified == {"_real", "_replace"}  # Ours, and Python's.

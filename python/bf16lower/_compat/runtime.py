@@ -1,0 +1,51 @@
+"""What JAX is doing now, and what it is running on."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from bf16lower._compat.names import private
+
+
+def has_started() -> bool:
+    """Whether JAX has set up its devices. Until then, a program may still configure them."""
+    return bool(private("xla_bridge").backends_are_initialized())
+
+
+def is_tracing() -> bool:
+    return not private("core").trace_state_clean()
+
+
+def context_mesh() -> Any:
+    """What `jax.sharding.get_mesh` gives, but inside a trace too."""
+    return private("mesh").get_concrete_mesh()
+
+
+def top_level_test() -> Callable[[], bool]:
+    """A test that implies `not is_tracing()`, at half its cost."""
+    return private("core").trace_ctx.is_top_level  # type: ignore[no-any-return]
+
+
+def is_staging() -> bool:
+    """True under jit, scan, cond and remat; false under an eager grad, vmap or shard_map."""
+    return bool(private("core").unsafe_am_i_under_a_jit())
+
+
+def cudnn_version() -> int | None:
+    """Such as 91900, if JAX's CUDA plugin is installed."""
+    plugin = private("lib").cuda_versions
+    with contextlib.suppress(RuntimeError):
+        return plugin and plugin.cudnn_get_version()  # type: ignore[no-any-return]
+    return None
+
+
+def first_to_say(key: str, text: str) -> str:
+    """The text that some process of the job first gave for `key`. It waits for none of them."""
+    client = private("distributed").global_state.client
+    if client is None:  # As on a TPU pod whose runtime joins the hosts by itself.
+        return text
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # It is there already.
+        client.key_value_set(key, text)
+    return str(client.blocking_key_value_get(key, 60_000))
