@@ -15,6 +15,7 @@ from bf16lower_passes.analysis.program import Caller, Program
 from bf16lower_passes.analysis.results import rounds_anything
 from bf16lower_passes.decisions import Decision, Reason
 from bf16lower_passes.declarations import FitMemory, Pass
+from bf16lower_passes.exact import Changes
 from bf16lower_passes.footprint import Footprint
 from bf16lower_passes.ir.inlining import copy_module
 from bf16lower_passes.ir.locations import NARROW_SCOPE
@@ -28,7 +29,7 @@ class Outcome:
     decisions: tuple[Decision, ...]
     changed: bool
     key_added: bool  # The entry point has a new last argument, of type tensor<2xui32>.
-    rounds: bool = False  # Some value of the module is rounded to 16 bits.
+    changes: Changes
     memory: Footprint | None = None  # If --bf16-fit-memory ran.
 
 
@@ -43,6 +44,7 @@ def run_passes(
     stages = [stage for declared in passes for stage in declared.stages()]
     with module.context, ir.Location.unknown(), _without_collections():
         program = Program(copy_module(module), caller)
+        rounds_as_written = rounds_anything(program)
         fitting = next((s for s in stages if isinstance(s, FitMemory) and program.entries), None)
         if fitting:
             before = program.analysis(Liveness, fitting.target)
@@ -54,7 +56,9 @@ def run_passes(
                 after_stage(stage, program.module if program.version else module)
         for option in ("keep", "narrow"):
             _warn_of_unmatched_patterns(program, stages, option)
-        changed, rounds = program.version > 0, rounds_anything(program)
+        changed, has_other_edits = program.version > 0, program.version > program.rewrites.edits
+        # An exact rewrite may hold small whole numbers in 16 bits, which rounds nothing.
+        rounds = rounds_anything(program) if has_other_edits else rounds_as_written
         memory = None
         if fitting:
             after = program.analysis(Liveness, fitting.target)
@@ -63,7 +67,8 @@ def run_passes(
         if changed:
             program.module.operation.verify()
     result = program.module if changed else module
-    return Outcome(result, tuple(program.decisions), changed, program.key_added, rounds, memory)
+    changes = Changes(rounds, frozenset(program.rewrites.applied), has_other_edits)
+    return Outcome(result, tuple(program.decisions), changed, program.key_added, changes, memory)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.scalars import Scalars
 from bf16lower_passes.decisions import Action, Decision, Reason
+from bf16lower_passes.exact import Rewrite, RewriteLog
 from bf16lower_passes.ir import locations, weights
 from bf16lower_passes.ir.editor import Editor
 from bf16lower_passes.ir.inlining import inline_calls
@@ -50,6 +51,7 @@ class Caller:
     runs_here: bool = False  # It is no export, so it may call kernels that are not portable.
     accelerator: Accelerator | None = None  # Known only if it `runs_here`.
     is_saved: bool = False  # Its executable will be serialized, as for JAX's persistent cache.
+    disabled: frozenset[Rewrite] = frozenset()  # The exact rewrites that are not to run.
     # The arrays that it closes over, where JAX passes them as arguments.
     constants: tuple[Any, ...] = field(default=(), compare=False)
 
@@ -88,6 +90,7 @@ class Program(Editor):
         self.caller = caller
         self.entries = [Entry(n, body) for n, body in self.functions.items() if n in entries]
         self.decisions: list[Decision] = []
+        self.rewrites = RewriteLog(caller.disabled if caller else frozenset())
         self.stage = ""
         self.key_added = False
         self.temporaries_as_written = math.inf  # In bytes, if a pass is to ask.

@@ -6,6 +6,7 @@ from jaxlib.mlir.dialects import sdy
 from bf16lower_passes.analysis.memory.steps import nested_in, operands_of, results_of
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.shardings import CONSTRAINTS, MANUAL, per_value
@@ -18,6 +19,7 @@ _JOINED = Reason("shard-maps-joined", "its forward and backward passes now share
 _ATTRIBUTES = {"in_shardings", "out_shardings", "manual_axes"}
 
 
+@exact(Rewrite.JOINED_SHARD_MAPS)
 def join_with_backward(program: Program, body: Block) -> bool:
     """If `body` is that of a `shard_map` whose results go straight into another, join the two."""
     first = body.owner

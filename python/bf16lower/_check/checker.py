@@ -222,7 +222,7 @@ class Checker:
             if key not in self._watches or self._watches[key].has_given_up:
                 self._watches[key] = Watch(suspects)
             record.watch = self._watches[key]
-        if fault or (record.rounds and (is_first or line.startswith("checked"))):
+        if fault or (record.changes and (is_first or line.startswith("checked"))):
             record.check = line
 
 

@@ -79,7 +79,7 @@ class Checking:
             rehearsal = subject.lowered() if rehearses else None
         if rehearsal is None:
             self.make()
-        if not (record.rounds or self.is_asked):
+        if not (record.changes or self.is_asked):
             raise Unjudged("it is not lowered")  # XLA has refused our module.
         with _as_unjudged():
             start = time.perf_counter()

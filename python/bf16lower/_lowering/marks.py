@@ -11,6 +11,7 @@ from enum import Enum, auto
 from typing import Any
 
 from bf16lower_passes.declarations import Pass
+from bf16lower_passes.exact import Rewrite
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.targets import Target
 
@@ -36,6 +37,7 @@ class Settings:
     is_unedited: bool = False  # Its caller knows nothing of us, and so cannot pass a key.
     finds_kept_ops: bool = False  # Before a transform renumbers those that `keep` names.
     spares_nested: bool = False  # The decorated functions inside it are to round nothing.
+    disabled: frozenset[Rewrite] = frozenset()  # In the decorated functions inside it too.
     gated: tuple[str, ...] | None = None  # Ops that further words of the key switch to bf16.
     probe: Pass | None = None  # It follows the pipeline, and reads further words of the key.
     # If set, this is shown the prepared entry in place of running the passes.

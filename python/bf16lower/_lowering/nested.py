@@ -20,20 +20,19 @@ from bf16lower._lowering.fitting import fitted
 from bf16lower._lowering.marks import Mark, Settings, without_rounding
 from bf16lower._lowering.overrides import lower_with_overrides
 from bf16lower._lowering.records import Record
-from bf16lower._lowering.rewriting import budget_of, rewrite
+from bf16lower._lowering.rewriting import Rewritten, budget_of, rewrite
 from bf16lower._lowering.target import Surroundings
-from bf16lower_passes.report import Report
 
-_outermost = contextvars.ContextVar[tuple[Settings, list[Report]] | None]("", default=None)
+_outermost = contextvars.ContextVar[tuple[Settings, list[Rewritten]] | None]("", default=None)
 
 
 @contextlib.contextmanager
-def enclosing(settings: Settings) -> Iterator[list[Report]]:
-    """While a marked jit is lowered as the whole program: the reports of those inside it."""
-    reports: list[Report] = []
-    token = _outermost.set((settings, reports))
+def enclosing(settings: Settings) -> Iterator[list[Rewritten]]:
+    """While a marked jit is lowered as the whole program: what became of those inside it."""
+    nested: list[Rewritten] = []
+    token = _outermost.set((settings, nested))
     try:
-        yield reports
+        yield nested
     finally:
         _outermost.reset(token)
 
@@ -70,8 +69,9 @@ def _lower_for(
         parameters = outer.lowering_parameters
         context, results = lower_with_overrides(emit_apart, params["jaxpr"], parameters)
         entry, mark = _entry(context.module, shardings, params), params["name"]
-        settings, (outermost, reports) = mark.settings, _outermost.get() or (None, [])
-        if outermost is not None and outermost.spares_nested:
+        settings, (outermost, nested) = mark.settings, _outermost.get() or (mark.settings, [])
+        settings = settings.replace(disabled=settings.disabled | outermost.disabled)
+        if outermost.spares_nested:
             settings = settings.replace(policy=without_rounding(settings.policy))
         where = Surroundings(outer.module, platform, _compat.devices_in(outer), parameters)
         rewrite_for = functools.partial(
@@ -85,7 +85,7 @@ def _lower_for(
         )
         rewritten = fitted(rewrite_for, budget_of(settings), lambda: where.limit(settings))
         if settings.inspect is None:
-            reports.append(rewritten.report)
+            nested.append(rewritten)
             if not settings.is_nested:  # Or the enclosing function's report has it.
                 Record(mark, lowering_report=rewritten.report).publish(is_whole=False)
         module = rewritten.module or entry.finish(entry.module)

@@ -1,6 +1,7 @@
 """Lower a marked jit that is the whole program: JAX lowers it, and the passes run on its module."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -70,7 +71,7 @@ def _lower(jax_function: Callable[..., Any], params: dict[str, Any]) -> Any:
     mark.is_reached |= not is_quiet.get()
     if len(params["lowering_platforms"] or ()) > 1:  # Each platform needs its own rewriting.
         return jax_function(**params | {"jaxpr": _compat.as_nested_call(params), "name": str(mark)})
-    with enclosing(mark.settings) as nested_reports:
+    with enclosing(mark.settings) as nested:
         computation = lower_with_overrides(
             lambda chosen: jax_function(**params | {"lowering_parameters": chosen}),
             jaxpr,
@@ -80,14 +81,14 @@ def _lower(jax_function: Callable[..., Any], params: dict[str, Any]) -> Any:
     if record.lowering_report is None:
         with record.lock:
             if record.lowering_report is None:
-                _rewrite(record, computation, jaxpr, parameters, nested_reports)
+                _rewrite(record, computation, jaxpr, parameters, nested)
     if mark.settings.inspect is None:
         record.publish(is_whole=not (_compat.is_derivative(jaxpr) or mark.settings.is_unedited))
     return computation
 
 
 def _rewrite(
-    record: Record, computation: Any, jaxpr: Any, parameters: Any, nested_reports: list[Report]
+    record: Record, computation: Any, jaxpr: Any, parameters: Any, nested: list[Rewritten]
 ) -> None:
     """Put the passes' module into `computation`, and what they did into `record`."""
     original, settings = record.original, record.mark.settings
@@ -102,7 +103,7 @@ def _rewrite(
             return rewrite(Entry(original), settings, where, budget, **known, **further)
 
     def install(rewritten: Rewritten) -> None:
-        is_tuned = rewritten.module and rewritten.rounds and where.runs_here
+        is_tuned = rewritten.module and rewritten.changes.rounds and where.runs_here
         ours = compiler_options(where.target) if is_tuned else {}
         if rewritten.is_squeezed and not where.is_export:
             ours |= options_for_barriers(platform)
@@ -120,12 +121,13 @@ def _rewrite(
     install(rewritten)
     if rewritten.module is not None:
         _compat.wrap_compiling(computation, functools.partial(_compile_either, record, given))
-    report = Report.combined([*nested_reports, rewritten.report])
+    report = Report.combined([each.report for each in (*nested, rewritten)])
     if any(each.code == ONEDNN for each in report.decisions):
         portable = functools.partial(rewrite_for, rewritten.budget, is_saved=True)
         record.for_saving = lambda: None if can_be_saved() else portable().module or original
-    record.rounds, record.budget = rewritten.rounds, rewritten.budget
-    record.has_nested, record.lowering_report = bool(nested_reports), report
+    record.changes = functools.reduce(operator.or_, (n.changes for n in nested), rewritten.changes)
+    record.budget = rewritten.budget
+    record.has_nested, record.lowering_report = bool(nested), report
 
 
 def _compile_either(

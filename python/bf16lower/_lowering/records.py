@@ -18,6 +18,7 @@ from bf16lower._lowering.marks import Form, Mark
 from bf16lower._warnings import FALLBACK, STAGE, fallback, warn, warn_of_fallback
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.decisions import OVER_BUDGET, Decision, whereabouts
+from bf16lower_passes.exact import Changes
 from bf16lower_passes.report import Report
 
 HOOK_WAS_BYPASSED = "JAX lowered it without our passes"
@@ -49,7 +50,7 @@ class Record:
     placement: Any = None  # Of the rounding key.
     # What our lowering made of it.
     lowering_report: Report | None = None  # None until that has run.
-    rounds: bool = False  # It rounds something to 16 bits.
+    changes: Changes = field(default_factory=Changes)  # With those of the functions inside it.
     original: Any = None  # JAX's module. Any decorated functions inside it are rewritten already.
     has_nested: bool = False
     budget: Budget = "auto"  # The one that the passes aimed for.
@@ -74,7 +75,7 @@ class Record:
 
     @property
     def is_checkable(self) -> bool:
-        return self.rounds and self.mark.settings.policy.check != "off"
+        return bool(self.changes) and self.mark.settings.policy.check != "off"
 
     @property
     def is_watched(self) -> bool:
@@ -91,7 +92,7 @@ class Record:
         self.lowering_report = Report(
             settings.name, settings.policy, "any target", (warning,), line
         )
-        self.rounds, self.check = False, ""
+        self.changes, self.check = Changes(), ""
         self.announce()
         if warning.code not in self.mark.warned:
             self.mark.warned.add(warning.code)

@@ -16,6 +16,7 @@ from bf16lower_passes.analysis.program import Caller
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.decisions import PACED, Decision, MissingKeyError
 from bf16lower_passes.declarations import Convolutions, FitMemory, LegalizeCpu, Pass, Pipeline
+from bf16lower_passes.exact import Changes
 from bf16lower_passes.ir.locations import NARROW_SCOPE
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.report import Report
@@ -29,7 +30,7 @@ class Rewritten:
 
     module: ir.Module | None  # With its old signature. None if it is to stay as it is.
     report: Report
-    rounds: bool = False  # It rounds something to 16 bits.
+    changes: Changes = dataclasses.field(default_factory=Changes)
     budget: Budget = "auto"  # The one that the passes aimed for.
 
     @property
@@ -67,15 +68,15 @@ def rewrite(
         outcome = _run(entry.module, pipeline, caller, settings)
         module = entry.finish(outcome.module) if outcome.changed else None
         decisions = (*_tracing_decisions(entry), *outcome.decisions)
-        rounds, memory = outcome.rounds, outcome.memory
+        changes, memory = outcome.changes, outcome.memory
     except MissingKeyError:
         raise
     except Exception as error:
         module, decisions = None, (warn_of_fallback(settings.name, error),)
-        rounds, memory = False, None
-    check = f"not checked: {_why_unchecked(settings, rounds)}"
+        changes, memory = Changes(), None
+    check = f"not checked: {_why_unchecked(settings, changes)}"
     report = Report(settings.name, settings.policy, target, decisions, check, memory)
-    return Rewritten(module, report, rounds, budget)
+    return Rewritten(module, report, changes, budget)
 
 
 def budget_of(settings: Settings) -> Budget:
@@ -90,9 +91,9 @@ def _kernels_of(target: Target) -> str:
     return target if HARDWARE[target].is_accelerator else "cpu"
 
 
-def _why_unchecked(settings: Settings, rounds: bool) -> str:
-    if not rounds:
-        return "nothing is rounded to 16 bits"
+def _why_unchecked(settings: Settings, changes: Changes) -> str:
+    if not changes:
+        return "nothing is rounded to 16 bits, or rewritten"
     if settings.policy.check == "off":
         return 'the policy has check="off"'
     return "that takes a call with real arrays, outside any other jit"
@@ -137,6 +138,7 @@ def _caller(entry: Entry, settings: Settings, surroundings: dict[str, Any]) -> C
         name=settings.name,
         seed=settings.seed,
         key="outer" if settings.is_nested else "missing" if entry.key is None else "given",
+        disabled=settings.disabled,
         can_pass_key=not settings.is_unedited,
         lanes=max((tag.vmap_depth for tag in entry.tags), default=0),
         scalars=tuple(number for number, tag in entry.arguments.items() if tag.is_scalar),

@@ -7,6 +7,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
@@ -14,6 +15,7 @@ from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import origin
 
 
+@exact(Rewrite.ONE_HOT)
 def scatter_as_one_hot(program: Program, node: Node) -> None:
     """Rewrite a scatter that adds one number to each row of zeros. Any other stays as it is."""
     table, indices, updates = node.inputs[:3]

@@ -13,6 +13,7 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.sharding_propagation import Propagation, Sharding
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import Attention
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.formats import BF16
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.marks import Mark
@@ -68,13 +69,14 @@ def run(program: Program, options: Attention) -> None:
     )
     shardings = _shardings(program, pending)
     seen, may_skip = set[Node](), HARDWARE[options.target].branches_cheaply
+    may_skip &= Rewrite.MASKED_TILES not in program.rewrites.disabled
     for head in pending:  # It grows by the scores that a backward loop now computes.
         if head in seen or not head.outputs or keep.is_settled(head):
             continue
         region = Region.around(head.output)
         seen |= region.roots
         due = dataclasses.replace(tiles, shortest=0, fewest_scores=0) if head in crowding else tiles
-        copies = _rewrite(program, region, shardings[head], due, fuser, may_skip)
+        copies = _rewrite(program, region, shardings[head], due, fuser, may_skip) or []
         crowding.update(copies if head in crowding else ())
         pending += copies
         shardings |= dict.fromkeys(copies, shardings[head])
@@ -98,7 +100,7 @@ def _part_layers(program: Program, regions: dict[Node, Region]) -> bool:
     for head, region in regions.items():
         if head not in seen and len(region.roots & regions.keys()) > 2:
             seen |= region.roots
-            has_changed |= sum_each_layer_apart(program, region)
+            has_changed |= bool(sum_each_layer_apart(program, region))
     return has_changed
 
 
@@ -128,6 +130,7 @@ def _is_rounded(result: Value) -> bool:
     )
 
 
+@exact(Rewrite.ATTENTION_TILES)
 def _rewrite(
     program: Program,
     region: Region,
@@ -157,7 +160,8 @@ def _rewrite(
         return copies
     unfused = "".join(f"; no fused kernel is called, since {each.text}" for each in refusals)
     order_operands(program, Region.around(scores))
-    region = sum_devices_last(program, Region.around(scores), sharding)
+    region = Region.around(scores)
+    region = sum_devices_last(program, region, sharding) or region
     layout = _lay_out(region, sharding, tiles, None)
     if isinstance(layout, Reason):
         program.record("kept", head, layout)
@@ -246,6 +250,7 @@ def _tile(program: Program, region: Region, layout: Layout, note: str, may_skip:
             shares.append(0.0)
             return TileLoop(program, recipe, parts, grid)
         shares.append(1 - sum(skipping.widths) / len(skipping.widths) / keys)
+        program.rewrites.applied.add(Rewrite.MASKED_TILES)
         return SkippingLoop(program, recipe, parts, grid, skipping)
 
     text = f"its attention is computed {grid.rows:,} queries at a time, and no scores are stored"

@@ -6,6 +6,7 @@ from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.sharding_propagation import Sharding
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import origin
@@ -13,6 +14,7 @@ from bf16lower_passes.rewrites.tiling.region import Region
 from bf16lower_passes.rewrites.tiling.steps import apply, erase_dead
 
 
+@exact(Rewrite.BIAS_SUMS)
 def sum_each_layer_apart(program: Program, region: Region) -> bool:
     """Layers that share a bias add up their scores' cotangents, and that is then summed over the
     batch. Sum first, and add then. Returns whether anything has changed."""
@@ -35,6 +37,7 @@ def sum_each_layer_apart(program: Program, region: Region) -> bool:
     return has_changed
 
 
+@exact(Rewrite.DEVICE_SUMS)
 def sum_devices_last(program: Program, region: Region, sharding: Sharding) -> Region:
     """A sum over a sharded axis would put a collective in the loop over tiles. Leave each device's
     share of that axis a sum of its own, and add those up outside the region."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.nodes import Place, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import walk
@@ -14,6 +15,7 @@ from bf16lower_passes.rewrites.tiling.steps import step_of
 _MOST_BYTES = 2**24  # A larger constant would slow the compiler, and swell the executable.
 
 
+@exact(Rewrite.INLINED_MASKS)
 def inline_masks(program: Program, regions: Sequence[Region]) -> None:
     """Only the closed-over arrays from which the regions' masks and biases are computed."""
     if not (regions and program.caller and program.caller.constants):

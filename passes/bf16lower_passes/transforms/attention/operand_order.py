@@ -4,11 +4,13 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node, Place, tensor
 from bf16lower_passes.rewrites.tiling.region import Region
 
 
+@exact(Rewrite.TILE_OPERANDS)
 def order_operands(program: Program, region: Region) -> None:
     """XLA's CPU backend wants [m, k] × [k, n], and a transpose takes longer than the product."""
     for node in region.in_order(program):

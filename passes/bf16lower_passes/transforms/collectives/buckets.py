@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.nodes import Block, Node
 from bf16lower_passes.targets import Hardware
 from bf16lower_passes.transforms.collectives.sums import Sum
@@ -22,6 +23,11 @@ class _Bucket:
 
 def form_buckets(program: Program, sums: Sequence[Sum], hardware: Hardware) -> list[list[Sum]]:
     """Afterwards a bucket's ops are adjacent, and a bucket comes after those that it reads."""
+    return _bucketed(program, sums, hardware) or [[total] for total in sums]
+
+
+@exact(Rewrite.BUCKETS)
+def _bucketed(program: Program, sums: Sequence[Sum], hardware: Hardware) -> list[list[Sum]]:
     by_block: dict[Block, list[Sum]] = defaultdict(list)
     for total in sums:
         by_block[total.node.block].append(total)

@@ -4,6 +4,7 @@ from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import Convolutions
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node
@@ -18,6 +19,7 @@ from bf16lower_passes.transforms.convolutions.on_devices import on_each_device_b
 _NO_GAIN = Reason("no-gain", "XLA runs this convolution, since oneDNN would be no faster")
 
 
+@exact(Rewrite.CONVOLUTION_KERNELS)
 def run(program: Program, options: Convolutions) -> None:
     keep, has_bf16 = Keep(program, ()), HARDWARE[options.target].has_bf16_dots
 

@@ -14,6 +14,7 @@ from jaxlib.mlir import ir
 from bf16lower_kernels.convolution.geometry import Axes
 from bf16lower_passes.analysis.host_memory import host_values
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import BITWISE, BRANCHES, ELEMENTWISE, Role
 from bf16lower_passes.ir.walks import walk
@@ -35,6 +36,7 @@ _ALIGNED = {
 _LINKS = BRANCHES | {"while", "optimization_barrier"}
 
 
+@exact(Rewrite.CHANNELS_LAST)
 def move_channels_last(program: Program, convolutions: Sequence[Node]) -> None:
     seeds = [seed for node in convolutions for seed in _channels(node)]
     if seeds:

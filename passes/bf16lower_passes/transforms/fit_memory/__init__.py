@@ -11,6 +11,7 @@ from bf16lower_passes.analysis.memory.steps import COSTLY, bodies_of, kind_of
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import PACED, Reason
 from bf16lower_passes.declarations import FitMemory
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.nodes import Block
 from bf16lower_passes.rewrites.copies import record_recomputed
 from bf16lower_passes.transforms.fit_memory.applying import apply
@@ -24,16 +25,21 @@ _PACED = "casts and elementwise results are made where they are used, and are no
 def run(program: Program, options: FitMemory) -> None:
     room = Room(program, options.target, options.memory_budget)
     if room.is_tight:
-        liveness, work = program.analysis(Liveness, options.target), Work(program)
-        for block, trial in _plans(program, liveness, room, work).items():
-            costly = [node for node in program.ops_of(block) if kind_of(node) == COSTLY]
-            flops = {node: work.flops(node) * work.runs(block) for node in costly}
-            for node in apply(program, block, trial.replay):
-                record_recomputed(program, node, flops.get(node, 0))
-            program.record("rewritten", None, Reason(PACED, _PACED))
+        _recompute(program, program.analysis(Liveness, options.target), room)
     if room.is_short and program.version:
         program.module.operation.attributes[FITTED] = ir.StringAttr.get(str(options.memory_budget))
     explain_large_values(program, options, room.is_short)
+
+
+@exact(Rewrite.RECOMPUTATION)
+def _recompute(program: Program, liveness: Liveness, room: Room) -> None:
+    work = Work(program)
+    for block, trial in _plans(program, liveness, room, work).items():
+        costly = [node for node in program.ops_of(block) if kind_of(node) == COSTLY]
+        flops = {node: work.flops(node) * work.runs(block) for node in costly}
+        for node in apply(program, block, trial.replay):
+            record_recomputed(program, node, flops.get(node, 0))
+        program.record("rewritten", None, Reason(PACED, _PACED))
 
 
 def _plans(program: Program, liveness: Liveness, room: Room, work: Work) -> dict[Block, Trial]:

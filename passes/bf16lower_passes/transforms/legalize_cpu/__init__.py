@@ -3,6 +3,7 @@
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import LegalizeCpu
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Place, Value, with_dtype
 from bf16lower_passes.ir.op_table import HALF, VIEWS, Role
@@ -56,6 +57,7 @@ def _move_as_integers(program: Program, node: Node) -> None:
     program.erase(node)
 
 
+@exact(Rewrite.HOISTED_TABLES)
 def _compute_table_once(program: Program, table: Value, is_fenced: bool) -> None:
     """XLA would fuse rotary positions' sines into a cast, and take them again for each head."""
     views = downstream([table], with_roles(VIEWS))

@@ -2,6 +2,7 @@
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.nodes import Node, Place, with_dtype
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import origin
@@ -11,6 +12,7 @@ _FEWEST_ELEMENTS = 2**14
 _REASON = Reason("rows-widened", "only the rows that it looks up are widened from bf16")
 
 
+@exact(Rewrite.NARROW_LOOKUPS)
 def look_up_in_bf16(program: Program, is_fenced: bool) -> None:
     for node in program.with_role(Role.EXTRACT):
         if node.name in ("gather", "dynamic_slice") and node.inputs[0].size >= _FEWEST_ELEMENTS:

@@ -8,6 +8,7 @@ import numpy as np
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
@@ -22,6 +23,7 @@ _MOST_OVERLAP_IF_FENCED = 4
 _REASON = Reason("pooling", "this max pooling, or its gradient, is now elementwise")
 
 
+@exact(Rewrite.POOLING)
 def unroll_pooling(program: Program, is_fenced: bool) -> None:
     for node in filter(_is_small_window, program.with_role(Role.OTHER)):
         from bf16lower_kernels.pooling import max_pool, max_pool_gradient

@@ -13,6 +13,7 @@ import numpy as np
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.contraction import is_onednn_call
 from bf16lower_passes.ir.graph import combiner
@@ -56,6 +57,7 @@ class _Taken:
     barriers: dict[tuple[Value, Block], Value] = field(default_factory=dict)
 
 
+@exact(Rewrite.FUSED_SUMS)
 def fuse_sums(program: Program) -> None:
     taken = _Taken()
     for node in program.with_role(Role.SUM):

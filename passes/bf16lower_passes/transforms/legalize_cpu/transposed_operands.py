@@ -8,6 +8,7 @@ from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, auto
 from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node
@@ -17,6 +18,7 @@ from bf16lower_passes.rewrites.fold_transpose import absorb_transpose
 _FEWEST_ELEMENTS = 2**21  # A smaller one is transposed within the caches.
 
 
+@exact(Rewrite.SWAPPED_OPERANDS)
 def transpose_the_smaller(program: Program) -> None:
     keep = Keep(program, ())
     products = [

@@ -6,6 +6,7 @@ from bf16lower_passes.analysis.memory import Room
 from bf16lower_passes.analysis.memory.sizes import whole_bytes
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, VIEWS, Role
 from bf16lower_passes.ir.walks import origin, walk
@@ -20,6 +21,7 @@ _LARGE_SHARE = 1 / 6  # Of the peak.
 _REASON = Reason("weights-sliced", "its weights are cast a slice at a time, and have no whole copy")
 
 
+@exact(Rewrite.WEIGHT_SLICES)
 def cast_in_slices(program: Program, products: Callable[[], list[Node]], room: Room) -> None:
     if not any(_is_large_copy(node.output, True) for node in program.with_role(Role.CAST)):
         return

@@ -7,6 +7,7 @@ from bf16lower_passes.analysis.memory import Liveness, Room, Work
 from bf16lower_passes.analysis.memory.steps import Array, is_table
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.rewrites.anchors import Anchors
 from bf16lower_passes.rewrites.copies import has_repeats, ops_behind, record_recomputed, repeat_ops
@@ -57,14 +58,26 @@ def restack(program: Program, target: Target, room: Room, done: set[Node]) -> bo
     for loop, choice in chosen.items():
         if choice.kept is not None:
             _stack_only(program, loop, choice.kept, work)
-        if choice.chunk and (chunks := Chunks.of(program, loop)):
-            chunks.apply(choice.chunk, work)
-    for loop in _loops(program) if chosen else ():
+        if choice.chunk:
+            _chunk(program, loop, choice.chunk, work)
+    if chosen:
+        _remove_unread_stacks(program)
+    done.update(chosen)
+    return bool(chosen)
+
+
+@exact(Rewrite.SCAN_CHUNKS)
+def _chunk(program: Program, loop: Node, steps: int, work: Work) -> None:
+    if chunks := Chunks.of(program, loop):
+        chunks.apply(steps, work)
+
+
+@exact(Rewrite.SCAN_STACKS)
+def _remove_unread_stacks(program: Program) -> None:
+    for loop in _loops(program):
         for stack in stacks_of(program, loop.regions[1]) if loop.links[0].outputs else ():
             if not stack.reads:  # A copy of this loop fills it now.
                 remove_stack(program, stack)
-    done.update(chosen)
-    return bool(chosen)
 
 
 def _loops(program: Program) -> list[Node]:
@@ -111,6 +124,7 @@ def _choose(
     return min(choices, key=lambda choice: max(choice.size, allowed))
 
 
+@exact(Rewrite.SCAN_STACKS)
 def _stack_only(program: Program, loop: Node, kept: frozenset[Value], work: Work) -> None:
     body = loop.regions[1]
     stacks = [stack for stack in stacks_of(program, body) if stack.reads]

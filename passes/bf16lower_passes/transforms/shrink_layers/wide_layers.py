@@ -3,6 +3,7 @@
 from bf16lower_passes.analysis.memory import Room, Work
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import Role
@@ -16,6 +17,7 @@ _FEWEST_TILES = 4
 _FEWEST_ROWS = 256  # Each tile reads the weights, and adds to all of their gradient.
 
 
+@exact(Rewrite.LAYER_TILES)
 def tile_wide_layers(program: Program, products: list[Node], room: Room) -> None:
     largest, work = room.largest_array, Work(program)
     pending = [node for node in products if 4 * node.output.size > largest and makes_scores(node)]

@@ -14,6 +14,7 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.sharding_propagation import Propagation
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import TileLogits
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.contraction import Extent
 from bf16lower_passes.ir.marks import Mark
@@ -106,6 +107,7 @@ def _is_softmax(node: Node) -> bool:
     return any(user.role is Role.SUM for value in terms for user in value.users)
 
 
+@exact(Rewrite.LOGIT_TILES)
 def _tile(program: Program, head: Node, sizes: _Sizes) -> None:
     region = large_region(head.output)
     if _leaves(head, region):
@@ -146,6 +148,7 @@ def _is_sharded_otherwise(program: Program, head: Node) -> bool:
     return is_sharded and _sharded_rows(program, head) is None
 
 
+@exact(Rewrite.SHARDED_LOGITS)
 def _tile_on_each_device(
     program: Program, head: Node, members: list[Node], followers: list[Node], sizes: _Sizes
 ) -> None:

@@ -1,6 +1,7 @@
 """Add a tile's part of the weights' gradient a slice at a time, where it outweighs the tile."""
 
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import VIEWS, Role
 from bf16lower_passes.ir.walks import origin
@@ -9,6 +10,7 @@ from bf16lower_passes.rewrites.tiling.rows import ALIGNED, Tiling
 _SLICE_ELEMENTS = 2**20
 
 
+@exact(Rewrite.SLICED_SUMS)
 def add_in_slices(program: Program, total: Value, logits: int) -> None:
     """`total` comes out of the loops over tiles, each of which has that many `logits`."""
     link = origin(total, (Role.CAST,)).producer

@@ -6,11 +6,13 @@ That is what `take_along_axis` writes. Its rows are a batching axis, which can b
 from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.axes import axes_of
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
 
 
+@exact(Rewrite.ROW_LOOKUPS)
 def batch_by_rows(program: Program, node: Node) -> bool:
     """Rewrite a gather or a scatter of single elements, if some of its indices only count rows."""
     is_gather = node.name == "gather"
