@@ -192,6 +192,7 @@ def test_version_1_is_still_read_and_written():
     [
         ({"format": "other"}, "not a report"),
         ({"version": 2}, "version 2.*upgrade"),
+        ({"version": None}, "no version number; pass the text"),
         ({"decisions": [3]}, "damaged"),
         ({"decisions": [{"stage": "x"}]}, "damaged"),
         ({"decisions": [dataclasses.asdict(matmul("melted", 1))]}, "melted"),

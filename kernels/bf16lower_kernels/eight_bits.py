@@ -33,8 +33,8 @@ def encode(x: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.Array
     share = jnp.abs(x) * root * root
     below = jnp.floor(LEVELS * jnp.sqrt(jnp.sqrt(share)))
     low, high = _share(below), _share(below + 1)
-    chance = noise(x, first, second, 23).astype(jnp.int32) * np.float32(2.0**-23)
-    level = below + (low + chance * (high - low) < share)
+    chance = noise(x, first, second, 23).astype(jnp.int32).astype(jnp.float32) * 2.0**-23
+    level = below + (low + chance * (high - low) < share).astype(jnp.float32)
     level = jnp.where(level >= 1, jnp.minimum(level, LEVELS), 1)  # A NaN too.
     return jnp.where(x == 0, 0, jnp.where(x < 0, -level, level)).astype(jnp.int8), scales
 
@@ -51,7 +51,8 @@ def _scales(x: jax.Array) -> jax.Array:
         sizes = jnp.pad(sizes, [(0, ragged if at == axis else 0) for at in range(x.ndim)])
     bits = sizes.reshape(*x.shape[:axis], -1, BLOCK, *x.shape[axis + 1 :]).max(axis + 1)
     finite = jnp.minimum((bits + 0xFFFF) >> 16, _LARGEST_SCALE_BITS)
-    halves = jnp.where(bits < _INFINITY_BITS, finite, (bits >> 16) | (bits > _INFINITY_BITS))
+    is_nan = (bits > _INFINITY_BITS).astype(jnp.int32)
+    halves = jnp.where(bits < _INFINITY_BITS, finite, (bits >> 16) | is_nan)
     return lax.bitcast_convert_type(halves.astype(jnp.uint16), jnp.bfloat16)
 
 

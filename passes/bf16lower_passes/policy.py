@@ -209,7 +209,12 @@ class Policy:
         if not isinstance(document, dict) or document.pop("format", None) != FORMAT:
             raise ValueError(f"{path} is not a saved policy; {remedy}.")
         version = document.pop("version", None)
-        if version not in range(1, FORMAT_VERSION + 1):
+        if not _is_number(version, int) or version < 1:
+            said = 'no "version"' if version is None else f"the version {version!r}"
+            raise ValueError(
+                f'{path} has {said}; give it "version": {FORMAT_VERSION}, or {remedy}.'
+            )
+        if version > FORMAT_VERSION:
             raise ValueError(
                 f"{path} has policy format version {version!r}, but this bf16lower reads "
                 f"versions 1 to {FORMAT_VERSION}; upgrade bf16lower."

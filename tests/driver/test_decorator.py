@@ -352,6 +352,13 @@ def test_a_policy_prints_as_code_and_survives_a_file(tmp_path):
         Policy.load(tmp_path / "new.json")
 
 
+@pytest.mark.parametrize("version", ["", ', "version": "3"', ', "version": 0', ', "version": true'])
+def test_a_policy_without_a_version_number_is_not_told_to_upgrade(version, tmp_path):
+    (tmp_path / "policy.json").write_text(f'{{"format": "bf16lower-policy"{version}}}')
+    with pytest.raises(ValueError, match=r'give it "version": \d, or write one with Policy\.save'):
+        Policy.load(tmp_path / "policy.json")
+
+
 def test_to_bf16_leaves_scalars_and_integers():
     tree = to_bf16({"w": W, "n": np.ones(2), "rate": jnp.float32(1), "i": jnp.arange(2)})
     assert [tree[key].dtype for key in ("w", "n", "rate", "i")] == [BF16, BF16, "float32", "int32"]

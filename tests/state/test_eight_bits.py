@@ -320,3 +320,14 @@ def test_rows_of_any_length_can_be_sharded():
         g = jax.device_put(normal(192, 100), P("x"))
         update = jax.jit(optimizer.update).lower(g, optimizer.init(g)).compile()
     assert "all-gather" not in update.as_text()
+
+
+@pytest.mark.parametrize("jit", [jax.jit, precision_lower])
+def test_strict_promotion_gives_the_same_state(jit):
+    def updated():
+        optimizer = with_8bit_state(optax.sgd(0.1, momentum=0.9))
+        return jit(step_with(optimizer))(PARAMS, optimizer.init(PARAMS), X)
+
+    with jax.numpy_dtype_promotion("strict"):
+        strict = updated()
+    jax.tree.map(np.testing.assert_array_equal, strict, updated())

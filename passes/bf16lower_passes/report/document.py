@@ -105,7 +105,9 @@ class Report(Contents):
             raise ValueError(f"This report is not JSON ({error}); {remedy}.") from None
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError(f"This JSON is not a report; {remedy}.")
-        if document.get("version") != FORMAT_VERSION:
+        if type(document.get("version")) is not int:
+            raise ValueError(f"This report has no version number; {remedy}.")
+        if document["version"] != FORMAT_VERSION:
             raise ValueError(
                 f"This report has format version {document.get('version')}, but this bf16lower "
                 f"reads version {FORMAT_VERSION}; upgrade bf16lower."
