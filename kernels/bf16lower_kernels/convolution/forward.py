@@ -23,29 +23,45 @@ def by_phases(images: jax.Array, kernel: jax.Array, *, geometry: Geometry, dtype
     """For images with gaps, and no stride or dilation beside them.
 
     The results at one offset from an input, a phase, all use the same taps. So each phase is a
-    convolution without gaps, and one call computes them all as further output features.
+    convolution without gaps, and one call computes all that have as many taps, as further output
+    features. Zeros in place of the missing taps would turn an infinity into NaNs around it.
     """
     images, kernel, spans = arranged(images, kernel, geometry)
-    rank, phases = len(spans), [min(span.gap, span.taps) for span in spans]
+    images, rank = merged(images, -2), len(spans)
     dense = [_without_gaps(span) for span in spans]
-    widths = [(0, d.taps * n - s.taps, 0) for s, d, n in zip(spans, dense, phases, strict=True)]
-    kernel = padded(kernel, dict(enumerate(widths, 1)))
-    split = [size for span, n in zip(dense, phases, strict=True) for size in (span.taps, n)]
-    kernel = lax.reshape(kernel, (len(kernel), *split, *kernel.shape[-2:]))
-    taps, offsets = range(1, 2 * rank, 2), range(2, 2 * rank + 1, 2)
-    kernel = lax.rev(kernel, offsets)  # A later tap serves an earlier result.
-    kernel = lax.transpose(kernel, (*taps, 2 * rank + 2, 2 * rank + 1, *offsets, 0))
-    result = convolve(merged(images, -2), merged(kernel, rank + 1, rank + 2), dense, dtype)
 
-    result = lax.reshape(result, (*result.shape[:-1], geometry.groups, *phases, geometry.outputs))
+    def phases(chosen: tuple[tuple[range, int], ...]) -> jax.Array:
+        """[batch, *count, groups, *offsets, outputs], for the phases `chosen` along some spans."""
+        if len(chosen) < rank:
+            runs = _runs_of_phases(spans[len(chosen)])
+            return lax.concatenate([phases((*chosen, run)) for run in runs], rank + 2 + len(chosen))
+        part = kernel
+        for axis, span, (offsets, taps) in zip(spatial(spans), spans, chosen, strict=True):
+            part = part.take(np.add.outer(np.arange(taps) * span.gap, offsets).ravel(), axis)
+        split = [size for offsets, taps in chosen for size in (taps, len(offsets))]
+        part = lax.reshape(part, (len(part), *split, *part.shape[-2:]))
+        by_tap, by_offset = range(1, 2 * rank, 2), range(2, 2 * rank + 1, 2)
+        part = lax.transpose(part, (*by_tap, 2 * rank + 2, 2 * rank + 1, *by_offset, 0))
+        windows = [replace(span, taps=taps) for span, (_, taps) in zip(dense, chosen, strict=True)]
+        result = convolve(images, merged(part, rank + 1, rank + 2), windows, dtype)
+        return lax.reshape(result, (*result.shape[:-1], geometry.groups, *split[1::2], len(kernel)))
+
     pairs = [axis for at in spatial(spans) for axis in (at, at + rank + 1)]
-    result = lax.transpose(result, (0, *pairs, rank + 1, 2 * rank + 2))
-    empty = [(span.gap - n, 0, 0) for span, n in zip(spans, phases, strict=True)]
-    result = padded(result, dict(zip(offsets, empty, strict=True)))
+    result = lax.transpose(phases(()), (0, *pairs, rank + 1, 2 * rank + 2))
+    empty = {2 * at: (max(span.gap - span.taps, 0), 0, 0) for at, span in enumerate(spans, 1)}
+    result = padded(result, empty)
     for axis, (span, whole) in enumerate(zip(spans, dense, strict=True), 1):
         first = (whole.low + 1) * span.gap - 1 - span.low if span.gap > 1 else 0
         result = lax.slice_in_dim(merged(result, axis), first, first + span.count, axis=axis)
     return as_result(result, geometry)
+
+
+def _runs_of_phases(span: Span) -> list[tuple[range, int]]:
+    """The first taps of the phases that have as many taps, and how many. A later tap serves an
+    earlier result, so they descend."""
+    taps, spare = divmod(span.taps, span.gap)
+    runs = (range(span.gap - 1, spare - 1, -1), taps), (range(spare - 1, -1, -1), taps + 1)
+    return [(offsets, count) for offsets, count in runs if offsets and count]
 
 
 def by_taps(images: jax.Array, kernel: jax.Array, *, geometry: Geometry, dtype: str) -> jax.Array:

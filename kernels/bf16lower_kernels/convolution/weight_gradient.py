@@ -3,9 +3,11 @@
 Here the batch is the layer's input features, and the sum runs over the layer's batch and pixels.
 """
 
+import math
 from dataclasses import replace
 
 import jax
+import numpy as np
 from jax import lax
 
 from bf16lower_kernels.convolution.geometry import Geometry, Span, trimmed
@@ -85,18 +87,45 @@ def depthwise(images: jax.Array, kernel: jax.Array, *, geometry: Geometry, dtype
     images, kernel, spans = arranged(images, kernel, geometry)
     order = (0, len(spans) + 2, *spatial(spans), len(spans) + 1)
     images, kernel = lax.transpose(images, order), lax.transpose(kernel, order)
-    # oneDNN's depthwise kernel takes no dilation.
-    kernel = padded(kernel, {axis: (0, 0, span.dilation - 1) for axis, span in enumerate(spans, 2)})
-    spans = [replace(s, taps=n, dilation=1) for s, n in zip(spans, kernel.shape[2:-1], strict=True)]
+    return as_result(_without_dilations(images, kernel, spans, dtype), geometry)
+
+
+def _without_dilations(
+    images: jax.Array, kernel: jax.Array, spans: list[Span], dtype: str
+) -> jax.Array:
+    """[*count, groups], from [1, inputs, *size, groups]. oneDNN's depthwise kernel takes no
+    dilation, and zeros between the taps would turn an infinity into NaNs where no tap meets it. So
+    each set of results that reads the same pixels gets just those."""
+    number = next((n for n, span in enumerate(spans) if span.dilation > 1), None)
+    if number is None:
+        return _dense_depthwise(images, kernel, spans, dtype)
+    span, axis = spans[number], number + 2
+    images = padded(images, {axis: (span.low, span.high, span.gap - 1)})
+    period = span.dilation // math.gcd(span.stride, span.dilation)
+    parts, order = [], list[int]()
+    for first in range(min(period, span.count)):
+        results = range(first, span.count, period)
+        pixels = lax.slice_in_dim(images, first * span.stride, None, span.dilation, axis)
+        stride = period * span.stride // span.dilation
+        dense = trimmed(Span(pixels.shape[axis], span.taps, len(results), stride=stride))
+        its_spans = [*spans[:number], dense, *spans[number + 1 :]]
+        parts.append(_without_dilations(pixels, kernel, its_spans, dtype))
+        order += results
+    return lax.concatenate(parts, number).take(np.argsort(order), number)
+
+
+def _dense_depthwise(
+    images: jax.Array, kernel: jax.Array, spans: list[Span], dtype: str
+) -> jax.Array:
+    inputs, shape = images.shape[1], (*(span.count for span in spans), images.shape[-1])
     if len(spans) < 3:
-        over_batch = Span(geometry.inputs, geometry.inputs)
-        result = convolve(images, kernel, [over_batch, *spans], dtype, inputs_first=True)
-        return as_result(result, geometry)
+        result = convolve(images, kernel, [Span(inputs, inputs), *spans], dtype, inputs_first=True)
+        return lax.reshape(result, shape)
     # There is no fourth span, so each of the layer's images gets groups of its own.
     images, kernel = (merged(lax.transpose(a, (0, 2, 3, 4, 1, 5)), -2) for a in (images, kernel))
     parts = convolve(images, kernel, spans, "float32", inputs_first=True)
-    parts = lax.reshape(parts, (geometry.positions, geometry.inputs, geometry.groups))
-    return as_result(lax.convert_element_type(parts.sum(1), dtype), geometry)
+    parts = lax.reshape(parts, (*shape[:-1], inputs, shape[-1]))
+    return lax.convert_element_type(parts.sum(-2), dtype)
 
 
 def as_matmul(images: jax.Array, kernel: jax.Array, *, geometry: Geometry, dtype: str) -> jax.Array:

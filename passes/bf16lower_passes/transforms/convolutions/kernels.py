@@ -67,9 +67,8 @@ def _by_phases(geometry: Geometry) -> float | None:
         return None
     if geometry.is_weight_gradient:
         return None
-    used = math.prod(-(-s.taps // s.gap) * min(s.gap, s.taps) / s.taps for s in gapped)
     result = geometry.batch * geometry.positions * geometry.groups * geometry.outputs
-    return geometry.multiply_adds * used / geometry.gaps + _COPY_COST * result / 2
+    return geometry.multiply_adds / geometry.gaps + _COPY_COST * result / 2
 
 
 def _by_taps(geometry: Geometry) -> float | None:
