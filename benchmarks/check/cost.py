@@ -1,6 +1,7 @@
 """What the check adds: to a first call's peak memory, and to the time of a long run."""
 
 import argparse
+import functools
 import statistics
 import time
 from typing import Any
@@ -13,7 +14,12 @@ from benchmarks.models import transformer
 from benchmarks.models.transformer import Config
 from bf16lower import Policy, precision_lower, to_bf16
 
-MOST_PEAK, MOST_ADDED = 1.4, 0.05
+MOST_PEAK, MOST_ADDED = 1.15, 0.05
+POLICIES = {
+    "narrowed": Policy(matmul="all"),
+    "f32": Policy(matmul="off"),
+    "min": Policy(matmul="all", memory_budget="min"),
+}
 # With whether the state is bf16. The last is narrow, so that compiling it sets the peak.
 MODELS = {
     "50M parameters": (Config(12, 512, 12288), False),
@@ -24,37 +30,38 @@ MODELS = {
 }
 
 
-def started(config: Config, in_bf16: bool, check: Any) -> tuple[Any, Any, jax.Array]:
+def started(config: Config, in_bf16: bool, policy: Policy | None) -> tuple[Any, Any, jax.Array]:
+    """With no policy, the step is `jax.jit`'s."""
     params = transformer.init(config)
     params = to_bf16(params) if in_bf16 else params
-    policy = Policy(matmul="all", check=check)
-    step = precision_lower(transformer.train_step(), policy, donate_argnums=(0, 1))
+    jit = functools.partial(precision_lower, policy=policy) if policy else jax.jit
+    step = jit(transformer.train_step(), donate_argnums=(0, 1))
     return step, (params, transformer.OPTIMIZER.init(params)), transformer.tokens(config)
 
 
-def first_call(model: str, check: str) -> tuple[float, int]:
+def first_call(model: str, policy: Policy | None) -> tuple[float, int]:
     """In a process of its own, so that nothing is cached and the peak is its own."""
-    step, state, batch = started(*MODELS[model], check)
+    step, state, batch = started(*MODELS[model], policy)
     (*state, _), seconds = timed(lambda: jax.block_until_ready(step(*state, batch)))
-    peak = peak_bytes()
-    assert check == "off" or step.report(*state, batch).check.startswith("checked")
-    return seconds, peak
+    return seconds, peak_bytes()
 
 
-def peaks() -> list[str]:
-    rows, failed = [["first call", 'check="off"', "time", "peak memory"]], []
+def peaks(policies: list[str]) -> list[str]:
+    rows, failed = [["first call", "`jax.jit`", *policies]], []
     for model in MODELS:
-        (seconds, peak), checked = (in_new_process(first_call, model, c) for c in ("off", "warn"))
-        ratios = f"{checked[0] / seconds:.2f}×", f"{checked[1] / peak:.2f}×"
-        tables.add(rows, model, f"{seconds:.1f} s, {peak >> 20:,} MiB", *ratios)
-        failed += [f"{model}: the peak is at most {MOST_PEAK}×"] * (checked[1] > MOST_PEAK * peak)
+        seconds, peak = in_new_process(first_call, model, None)
+        ours = {name: in_new_process(first_call, model, POLICIES[name]) for name in policies}
+        cells = (f"{each[1] / peak:.2f}× in {each[0] / seconds:.1f}×" for each in ours.values())
+        tables.add(rows, model, f"{peak >> 20:,} MiB in {seconds:.1f} s", *cells)
+        over = (name for name, each in ours.items() if each[1] > MOST_PEAK * peak)
+        failed += [f"{model}, {name}: the peak is at most {MOST_PEAK}×" for name in over]
     tables.show(rows)
     return failed
 
 
 def long_run(calls: int) -> list[str]:
     """The calls that are looked at are those at powers of two, so the others are their rival."""
-    step, state, _ = started(Config(), False, "warn")
+    step, state, _ = started(Config(), False, POLICIES["narrowed"])
     seconds = {}
     for number in range(1, calls + 1):
         batch = transformer.tokens(Config(), number)
@@ -74,8 +81,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["peaks", "long-run"])
     parser.add_argument("--calls", type=int, default=2000)
+    parser.add_argument("--policies", nargs="+", choices=POLICIES, default=list(POLICIES))
     options = parser.parse_args()
-    return tables.exit_status(peaks() if options.part == "peaks" else long_run(options.calls))
+    is_long = options.part == "long-run"
+    return tables.exit_status(long_run(options.calls) if is_long else peaks(options.policies))
 
 
 if __name__ == "__main__":

@@ -5,19 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-PERTURBATION = 2**-20  # About ten of f32's steps.
-
 
 def round_to(x: jax.Array, exponent: int, mantissa: int) -> jax.Array:
     return lax.reduce_precision(x, exponent, mantissa)
 
 
-def perturb(x: jax.Array) -> jax.Array:
+def perturb(x: jax.Array, share: float) -> jax.Array:
     """Each element changed by a share that its own bits decide. Whole numbers may be labels."""
     hashed = lax.bitcast_convert_type(x, np.uint32) * np.uint32(0x9E3779B1)
     hashed = (hashed ^ (hashed >> 15)) * np.uint32(0x846CA68B)
     noise = lax.bitcast_convert_type(hashed, np.int32).astype(np.float32) / np.float32(2**31)
-    return lax.select(x == jnp.round(x), x, x * (1 + np.float32(PERTURBATION) * noise))
+    return lax.select(x == jnp.round(x), x, x * (1 + np.float32(share) * noise))
 
 
 def _is_selected(key: jax.Array, number: jax.Array) -> jax.Array:

@@ -56,3 +56,24 @@ func.func @a_sharded_sequence(%q: !x {sdy.sharding = #sdy.sharding<@mesh, [{"d"}
   %out = stablehlo.dot_general %p, %v, contracting_dims = [1] x [0] : (!scores, !x) -> !x
   return %out : !x
 }
+
+// -----
+
+!x = tensor<2048x64xf32>
+!scores = tensor<2048x2048xf32>
+!fewer = tensor<2047x2048xf32>
+!rows = tensor<2048xf32>
+
+// CHECK-LABEL: "decisions"
+// CHECK: "code": "attention-whole"
+func.func @a_slice_that_shortens_the_queries(%q: !x, %k: !x, %v: !x) -> tensor<2047x64xf32> {
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  %s = stablehlo.dot_general %q, %k, contracting_dims = [1] x [1] : (!x, !x) -> !scores
+  %e = stablehlo.exponential %s : !scores
+  %sum = stablehlo.reduce(%e init: %zero) applies stablehlo.add across dimensions = [1] : (!scores, tensor<f32>) -> !rows
+  %sums = stablehlo.broadcast_in_dim %sum, dims = [0] : (!rows) -> !scores
+  %p = stablehlo.divide %e, %sums : !scores
+  %first = stablehlo.slice %p [0:2047, 0:2048] : (!scores) -> !fewer
+  %out = stablehlo.dot_general %first, %v, contracting_dims = [1] x [0] : (!fewer, !x) -> tensor<2047x64xf32>
+  return %out : tensor<2047x64xf32>
+}

@@ -6,7 +6,11 @@
 // CHECK-LABEL: @a_factor_of_all_terms_comes_out
 // CHECK: stablehlo.optimization_barrier {{.*}} : tensor<4096x32xbf16>
 // CHECK: stablehlo.reduce
-// CHECK: stablehlo.multiply {{.*}} : tensor<32xf32>
+// CHECK: stablehlo.multiply {{.*}} : tensor<32xf64>
+// If that total has left the range, the terms are scaled first, as they were written.
+// CHECK: stablehlo.case
+// CHECK: stablehlo.multiply {{.*}} : tensor<4096x32xf32>
+// CHECK: stablehlo.reduce
 func.func @a_factor_of_all_terms_comes_out(%x: !stored, %w: tensor<32x32xbf16>, %scale: tensor<32xf32>) -> tensor<32xf32> {
   %h = stablehlo.convolution(%x, %w) dim_numbers = [b, f]x[i, o]->[b, f], window = {} {batch_group_count = 1 : i64, feature_group_count = 1 : i64} : (!stored, tensor<32x32xbf16>) -> !stored
   %0 = stablehlo.convert %h : (!stored) -> !wide

@@ -30,6 +30,8 @@ OVER_BUDGET = "over-budget"
 PACED = "made-where-used"
 RECOMPUTED = "recomputed"
 
+REPORT_A_BUG = "report this as a bug in bf16lower"
+
 
 @dataclass(frozen=True)
 class Source:

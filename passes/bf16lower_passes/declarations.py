@@ -205,6 +205,11 @@ class Convolutions(Pass):
 
 
 @dataclass(frozen=True)
+class SlowConvolutions(Convolutions):
+    """For the check's reference: only those in groups or in 3D, where XLA's are very slow."""
+
+
+@dataclass(frozen=True)
 class LegalizeCpu(Pass):
     """Put 16-bit ops into the forms that XLA's CPU backend runs fast and without crashing.
 

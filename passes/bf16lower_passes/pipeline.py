@@ -4,7 +4,7 @@ import contextlib
 import gc
 import importlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jaxlib.mlir import ir
 
@@ -13,7 +13,7 @@ from bf16lower_passes.analysis.memory import Liveness
 from bf16lower_passes.analysis.memory.summary import footprint
 from bf16lower_passes.analysis.program import Caller, Program
 from bf16lower_passes.analysis.results import rounds_anything
-from bf16lower_passes.decisions import Decision, Reason
+from bf16lower_passes.decisions import Decision, PassError, Reason
 from bf16lower_passes.declarations import FitMemory, Pass
 from bf16lower_passes.exact import Changes
 from bf16lower_passes.footprint import Footprint
@@ -29,7 +29,7 @@ class Outcome:
     decisions: tuple[Decision, ...]
     changed: bool
     key_added: bool  # The entry point has a new last argument, of type tensor<2xui32>.
-    changes: Changes
+    changes: Changes = field(default_factory=Changes)
     memory: Footprint | None = None  # If --bf16-fit-memory ran.
 
 
@@ -42,44 +42,59 @@ def run_passes(
 ) -> Outcome:
     """Run `passes` on a copy of `module`. Raises `PassError` for what they must refuse."""
     stages = [stage for declared in passes for stage in declared.stages()]
-    with module.context, ir.Location.unknown(), _without_collections():
-        program = Program(copy_module(module), caller)
-        rounds_as_written = rounds_anything(program)
-        fitting = next((s for s in stages if isinstance(s, FitMemory) and program.entries), None)
-        if fitting:
-            before = program.analysis(Liveness, fitting.target)
-            program.temporaries_as_written = before.temporaries
-        for stage in stages:
-            program.stage = stage.flag()
-            importlib.import_module(f"{__package__}.transforms.{stage.stem}").run(program, stage)
-            if after_stage is not None:
-                after_stage(stage, program.module if program.version else module)
-        for option in ("keep", "narrow"):
-            _warn_of_unmatched_patterns(program, stages, option)
-        changed, has_other_edits = program.version > 0, program.version > program.rewrites.edits
-        # An exact rewrite may hold small whole numbers in 16 bits, which rounds nothing.
-        rounds = rounds_anything(program) if has_other_edits else rounds_as_written
-        memory = None
-        if fitting:
-            after = program.analysis(Liveness, fitting.target)
-            memory = footprint(before, after, fitting.memory_budget)
-            program.decisions += filter(None, [memory.shortfall()])
-        if changed:
-            program.module.operation.verify()
+    with module.context, ir.Location.unknown(), _collecting_once():
+        return _run_stages(module, stages, after_stage, caller)
+
+
+def _run_stages(
+    module: ir.Module,
+    stages: Sequence[Pass],
+    after_stage: Callable[[Pass, ir.Module], None] | None,
+    caller: Caller | None,
+) -> Outcome:
+    program = Program(copy_module(module), caller)
+    if not program.functions:
+        raise PassError("the module has no function to rewrite; give it a `func.func @main`.")
+    rounds_as_written = rounds_anything(program)
+    fitting = next((s for s in stages if isinstance(s, FitMemory) and program.entries), None)
+    if fitting:
+        before = program.analysis(Liveness, fitting.target)
+        program.temporaries_as_written = before.temporaries
+    for stage in stages:
+        program.stage = stage.flag()
+        importlib.import_module(f"{__package__}.transforms.{stage.stem}").run(program, stage)
+        if after_stage is not None:
+            after_stage(stage, program.module if program.version else module)
+    for option in ("keep", "narrow"):
+        _warn_of_unmatched_patterns(program, stages, option)
+    changed, has_other_edits = program.version > 0, program.version > program.rewrites.edits
+    # An exact rewrite may hold small whole numbers in 16 bits, which rounds nothing.
+    rounds = rounds_anything(program) if has_other_edits else rounds_as_written
+    memory = None
+    if fitting:
+        after = program.analysis(Liveness, fitting.target)
+        memory = footprint(before, after, fitting.memory_budget)
+        program.decisions += filter(None, [memory.shortfall()])
+    if changed:
+        program.module.operation.verify()
     result = program.module if changed else module
     changes = Changes(rounds, frozenset(program.rewrites.applied), has_other_edits)
     return Outcome(result, tuple(program.decisions), changed, program.key_added, changes, memory)
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """The index is millions of live objects, which the collector would walk again and again."""
+def _collecting_once() -> Iterator[None]:
+    """The index is millions of live objects, which the collector would walk again and again.
+
+    It is freed at the end, so that it does not add to the peak of the compile that follows.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if was_enabled:
+            gc.collect(0)
             gc.enable()
 
 

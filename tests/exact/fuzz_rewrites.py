@@ -31,6 +31,7 @@ from bf16lower_passes.targets import HARDWARE, AttentionTiles
 TOLERANCE = 1e-4
 # A difference is only noise if jax.jit moves a tenth as far, from inputs with other last bits.
 BEYOND_NOISE, PERTURBATIONS = 10, 6
+REFUSED = "programs that jax.jit cannot compile"
 THRESHOLDS = {
     "analysis.memory.room._SMALLEST_BYTES": 0,
     "transforms.attention.tile_sizes._FEWEST_ROWS": 2,
@@ -90,7 +91,11 @@ def fault_of(case, tally=None):
     """What is wrong, or "". `tally` counts the rewrites that fire."""
     tally = Counter() if tally is None else tally
     fun, args = program(case)
-    plain = jax.jit(fun).lower(*args).compile()
+    try:
+        plain = jax.jit(fun).lower(*args).compile()
+    except jax.errors.JaxRuntimeError:
+        tally[REFUSED] += 1
+        return ""
     want, budget = plain(*args), case.budget
     if not isinstance(budget, str):
         used = plain.memory_analysis()
@@ -161,7 +166,7 @@ def main():
         count += 1
     for name, programs in tally.most_common():
         print(f"{programs:6}  {name}")
-    print(f"{options.count - count} passed, {count} failed")
+    print(f"{options.count - count - tally[REFUSED]} passed, {count} failed")
     return int(count > 0)
 
 

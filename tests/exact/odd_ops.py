@@ -165,6 +165,12 @@ def mix(draw, x):
     return jnp.moveaxis(jnp.tensordot(x, draw.array(size, size) / size**0.5, (axis, 0)), -1, axis)
 
 
+def start_for(count, neutral, other):
+    """XLA cuts a longer reduction into groups, and is free to begin each with the start value. So
+    there jax.jit has no one result for a start that is not neutral."""
+    return np.float32(other if count <= 32 else neutral)
+
+
 def reduced(draw, x, axes):
     start = np.float32(draw.pick(0, 0.5, -2))
     still = lax.stop_gradient(x)
@@ -181,10 +187,10 @@ def reduced(draw, x, axes):
         lambda: (1 + still / 8 / count).prod(axes),
         lambda: (still + still * still).prod(axes) if count < 4 else x.sum(axes),
         lambda: lax.reduce(still, start, draw.pick(lax.max, lax.min), axes),
-        lambda: lax.reduce(still + jnp.sin(still), start, lax.add, axes),
-        lambda: lax.reduce(1 + still / 8 / count, start, lax.mul, axes),
+        lambda: lax.reduce(still + jnp.sin(still), start_for(count, 0, start), lax.add, axes),
+        lambda: lax.reduce(1 + still / 8 / count, start_for(count, 1, start), lax.mul, axes),
         lambda: draw.pick(jnp.any, jnp.all, jnp.sum)(still > 0.1, axes).astype(x.dtype),
-        lambda: lax.reduce(still > 0.1, np.False_, lax.bitwise_xor, axes).astype(x.dtype),
+        lambda: lax.reduce(jnp.int32(still), np.int32(0), lax.bitwise_xor, axes).astype(x.dtype),
         lambda: x.astype("complex64").sum(axes).real / count,
         lambda: jnp.sqrt(1 + jnp.square(x / largest()).sum(axes)),
         lambda: jax.nn.logsumexp(x, axes) if x.size else x.sum(axes),
@@ -239,7 +245,7 @@ def control(draw, x):
 
 
 def max_pool(draw, x):
-    spread = draw.sample(range(x.ndim), draw.randint(1, min(3, x.ndim)))
+    spread = draw.sample(range(x.ndim), min(x.ndim, draw.pick(1, 2, 3, 3)))
     window = [min(n, draw.pick(2, 2, 3)) if a in spread else 1 for a, n in enumerate(x.shape)]
     strides = [draw.pick(1, 2, taps) if taps > 1 else 1 for taps in window]
     return lax.reduce_window(x, -np.inf, lax.max, window, strides, draw.pick("VALID", "SAME"))

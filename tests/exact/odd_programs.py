@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from odd_ops import GENTLE, OPS, POOL, ROUGH, Draw
+from odd_ops import GENTLE, OPS, POOL, ROUGH, Draw, start_for
 
 DEVICES = 2
 
@@ -70,6 +70,7 @@ def attention(draw, x, layers=1):
     batch, length, width = x.shape
     heads, others = draw.pick(1, 2), draw.pick(length, length, length + 8)
     bias = draw.array(heads, length, others) if layers > 1 or draw.random() < 0.2 else 0
+    bias = jnp.broadcast_to(bias, (batch, heads, length, others)) if layers > 1 else bias
     total, every = 0, []
     for _ in range(layers):
         q = x[:, None] * draw.array(heads, 1, width)
@@ -80,12 +81,14 @@ def attention(draw, x, layers=1):
         mixed = jnp.einsum(draw.pick("bhqk,bhkd->bhqd", "bhqk,bhkd->bhdq"), weights, values)
         total = total + jnp.sin(mixed).sum()
         draw.results.append(mixed)
-        draw.results += [weights.sum(0)] * (draw.random() < 0.3)
+        draw.results += [weights.sum(0)] * (draw.random() < 0.5)
         every.append(weights)
-    if layers > 1 and draw.pick(0, 1) and len({each.shape for each in every}) == 1:
-        together, axis = lax.stop_gradient(sum(every)), draw.pick(0, -1)
-        start, combine = draw.pick((0, lax.add), (2, lax.add), (1, lax.mul), (0, lax.max))
-        draw.results.append(lax.reduce(1 + together, np.float32(start), combine, [axis % 4]))
+    kinds = [(0, lax.add), (2, lax.add), (1, lax.mul), (0, lax.max)]
+    is_alike = layers > 1 and len({each.shape for each in every}) == 1
+    for start, combine in draw.sample(kinds, draw.pick(0, 2, 3) * is_alike):
+        together, axis = 1 + lax.stop_gradient(sum(every)), draw.pick(0, 3)
+        start = start_for(together.shape[axis], combine is lax.mul, start)
+        draw.results.append(lax.reduce(together, start, combine, [axis]))
     return total
 
 
@@ -94,7 +97,7 @@ def shared_bias(draw, x):
 
 
 def logits(draw, x):
-    x = jnp.concatenate([x, jnp.sin(x), jnp.cos(x), -x][: draw.pick(1, 4, 4)], -1)
+    x = jnp.concatenate([x, jnp.sin(x), jnp.cos(x), -x][: draw.pick(1, *[4] * 7)], -1)
     width, words = x.shape[-1], 4 * x.shape[-1] + draw.pick(0, 4, 21)
     z = x @ draw.array(width, words) if draw.pick(0, 1) else x @ draw.array(words, width).T
     z = draw.odd(0, z)
@@ -105,9 +108,12 @@ def logits(draw, x):
     z = draw.odd(1, z.reshape(-1, z.shape[-1]) if draw.random() < 0.4 else z)
     scores = draw.odd(2, jax.nn.log_softmax(z))
     labels = jnp.int32(abs(draw.array(*scores.shape[:-1])) * 9) % scores.shape[-1]
+    longer = jnp.concatenate([labels[..., :1], labels], -1)
     picked = draw.pick(
         lambda: jnp.take_along_axis(scores, labels[..., None], -1),
         lambda: (scores * jax.nn.one_hot(labels, scores.shape[-1])).sum(-1),
+        lambda: (scores * jax.nn.one_hot(longer, scores.shape[-1])[..., 1:, :]).sum(-1),
+        lambda: jnp.take_along_axis(scores, labels[..., None], -1),
         lambda: scores[(*jnp.ix_(*map(jnp.arange, labels.shape)), labels)],
         lambda: scores[(*jnp.ix_(*map(jnp.arange, labels.shape)), labels)],
     )()
@@ -174,7 +180,7 @@ def convolve(draw, x, layout):
     groups = draw.pick(1, 1, channels)
     kind = draw.pick("plain", "plain", "strided", "transposed", "dilated")
     taps, twos = [draw.pick(1, 2, 3, 3)] * rank, [draw.pick(2, 2, 3)] * rank
-    w = draw.whole(channels if groups > 1 else draw.pick(1, 4), channels // groups, *taps)
+    w = draw.whole(channels if groups > 1 else draw.pick(1, 4, 4, 4), channels // groups, *taps)
     return lax.conv_general_dilated(
         x,
         w,
@@ -189,7 +195,8 @@ def convolve(draw, x, layout):
 
 def convolutions(draw, x):
     x = draw.pick(x.reshape(len(x), 4, 4, -1), x.reshape(len(x), 4, 4, -1), x.mT)
-    layout = draw.pick("NCHW", "NCHW", "NHWC") if x.ndim == 4 else draw.pick("NCH", "NHC")
+    layout = draw.pick("NCHW", "NCHW", "NCHW", "NHWC") if x.ndim == 4 else draw.pick("NCH", "NHC")
+    layout = "NCHW"[: x.ndim] if draw.case.data == "ties" else layout  # It is then moved.
     y = convolve(draw, x, layout)
     others = tuple(at for at, name in enumerate(layout) if name != "C")
     draw.results.append(y)
@@ -199,7 +206,13 @@ def convolutions(draw, x):
         y = y / largest
     elif draw.case.data != "ties" and draw.random() < 0.5:
         y = (y - y.mean(others, keepdims=True)) * lax.rsqrt(y.var(others, keepdims=True) + 1)
-    if draw.case.data == "ties" or draw.random() < 0.3:
+    if draw.case.data == "ties" and draw.random() < 0.7:
+        sizes = zip(layout, y.shape, strict=True)
+        window = [
+            1 if name == "N" else min(size, draw.pick(1, 2, 2, 2, 3, 3)) for name, size in sizes
+        ]
+        y = lax.reduce_window(y, -np.inf, lax.max, window, window, "SAME")
+    elif draw.random() < 0.5:
         y = OPS["max_pool"](draw, y)
     y = draw.odd(2, draw.odd(1, draw.odd(0, y)))
     y = convolve(draw, y, layout) if draw.random() < 0.3 else y
@@ -229,8 +242,8 @@ def collectives(draw, x):
 
 
 # With how many of a hundred programs have each.
-REGIONS = {attention: 22, shared_bias: 7, logits: 24, wide_layer: 9, stored_weights: 5, deep: 3}
-REGIONS |= {recurrence: 8, convolutions: 18, collectives: 4}
+REGIONS = {attention: 19, shared_bias: 9, logits: 31, wide_layer: 11, stored_weights: 4, deep: 2}
+REGIONS |= {recurrence: 6, convolutions: 15, collectives: 3}
 _BY_NAME = {region.__name__: region for region in REGIONS}
 
 
@@ -301,22 +314,24 @@ def random_case(seed):
     region = rng.choices(list(_BY_NAME), list(REGIONS.values()))[0]
     ops = [rng.choice(rng.choice([GENTLE, GENTLE, ROUGH])) for _ in range(rng.choice([1, 1, 2, 3]))]
     steps = tuple(Step(rng.randrange(3), op.__name__, rng.getrandbits(20)) for op in ops)
+    steps = steps[: rng.choice([0, 1, 1, 3])] if region == "logits" else steps  # One ends most.
     if region == "collectives":
         return Case(region, seed, steps)
-    frames = {"plain": 9, "scan": 2, "checkpoint": 1, "branch": 1, "shard_map": 3, "sharded": 4}
+    frames = {"plain": 9, "scan": 2, "checkpoint": 1, "branch": 1, "shard_map": 3, "sharded": 5}
     data = {"normal": 9, "infinity": 1}
     if region == "convolutions":
-        data = {"normal": 3, "infinity": 3, "ties": 3, "huge": 1, "tiny": 1}
+        data = {"normal": 3, "infinity": 3, "ties": 4, "huge": 1, "tiny": 1}
     elif region in ("attention", "shared_bias"):
         frames["sharded"] = 9
+    kind = rng.choices(list(data), list(data.values()))[0]
     needs_budget = region in ("wide_layer", "stored_weights", "deep", "recurrence")
     return Case(
         region,
         seed,
         steps,
         rng.choices(list(frames), list(frames.values()))[0],
-        has_gradient=region in ("deep", "recurrence") or rng.random() < 0.6,
-        data=rng.choices(list(data), list(data.values()))[0],
+        has_gradient=region in ("deep", "recurrence") or kind == "ties" or rng.random() < 0.75,
+        data=kind,
         budget=rng.choice(["min", "min", 0.7] + ["auto"] * (0 if needs_budget else 9)),
-        target="gpu" if region == "logits" and rng.random() < 0.5 else None,
+        target="gpu" if region == "logits" and rng.random() < 0.6 else None,
     )

@@ -32,6 +32,13 @@ def test_a_missing_file(refusal):
     assert refusal(None).startswith("model: error: cannot read the input (No such file")
 
 
+@pytest.mark.parametrize(
+    "content", ['#loc1 = loc("a.py":1:2)\n', "!x = tensor<f32>\n", "module {}"]
+)
+def test_a_module_with_no_function(content, refusal):
+    assert "has no function to rewrite" in refusal(content, "--bf16-pipeline")
+
+
 def test_a_directory(refusal, tmp_path):
     (tmp_path / "model").mkdir()
     assert "is a directory" in refusal(None)

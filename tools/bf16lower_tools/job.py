@@ -10,6 +10,7 @@ from jaxlib.mlir import ir
 
 from bf16lower_passes.decisions import Decision, PassError
 from bf16lower_passes.declarations import Pass, Pipeline
+from bf16lower_passes.exact import Changes
 from bf16lower_passes.footprint import Held
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.policy import Policy
@@ -141,7 +142,8 @@ class _Job:
                 total.decisions + last.decisions,
                 total.changed or last.changed,
                 total.key_added or last.key_added,
-                memory=last.memory or total.memory,
+                total.changes | last.changes,
+                last.memory or total.memory,
             )
         return total
 
@@ -171,7 +173,9 @@ class _Job:
             with explained(f"--{stock.name} failed", "check its options, or leave it out"):
                 run_pipeline(module, f"{stock.name}{{{stock.options}}}")
             self.after(stock.name, module)
-        return Outcome(module, (), changed=True, key_added=False)
+        return Outcome(
+            module, (), changed=True, key_added=False, changes=Changes(has_other_edits=True)
+        )
 
     def after(self, name: str, module: ir.Module) -> None:
         self.lap(name)

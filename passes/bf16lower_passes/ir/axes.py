@@ -12,7 +12,8 @@ from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node
-from bf16lower_passes.ir.op_table import BITWISE, ELEMENTWISE, Role
+from bf16lower_passes.ir.op_table import BITWISE, ELEMENTWISE, ROLES, Role
+from bf16lower_passes.ir.reductions import has_neutral_start
 
 Labels = tuple[Hashable | None, ...]
 # The rows of a table that is looked up in or scattered into. Cutting them shifts the indices.
@@ -28,12 +29,15 @@ class Axes:
 
 
 def axes_of(node: Node) -> Axes | None:
-    """None for an op that is not in the table."""
-    if node.role is Role.LINK or not node.outputs:
+    """None for an op that is not in the table, or has an attribute that the table does not know."""
+    if node.role is Role.LINK or not node.outputs or node.name not in TABLE:
         return None
-    if node.role in ELEMENTWISE or node.role is Role.COMPARE:
-        return _aligned_axes(node)
-    return _TABLE[node.name](node) if node.name in _TABLE else None
+    return TABLE[node.name](node) if node.read_once(_is_described) else None
+
+
+def _is_described(node: Node) -> bool:
+    """An attribute with a dialect's prefix does not change what an op computes."""
+    return all(name in _DESCRIBED or "." in name for name in node.op.attributes)
 
 
 def _aligned_axes(node: Node, fixed: Iterable[int] = ()) -> Axes | None:
@@ -47,6 +51,10 @@ def _aligned_axes(node: Node, fixed: Iterable[int] = ()) -> Axes | None:
         for axis, size in enumerate(shape)
     )
     return Axes(tuple(labels if value.shape else () for value in node.inputs), labels)
+
+
+def _bitcast_axes(node: Node) -> Axes | None:
+    return _aligned_axes(node) if node.inputs[0].shape == node.output.shape else None
 
 
 def _pad_axes(node: Node) -> Axes | None:
@@ -75,14 +83,16 @@ def _broadcast_axes(node: Node) -> Axes:
 def _reshape_axes(node: Node) -> Axes:
     """Axes with as many elements before them are cut alike, even if their sizes differ."""
     before, after = (
-        [math.prod(shape[:axis]) if size > 1 else None for axis, size in enumerate(shape)]
+        [(math.prod(shape[:axis]) or None) if size > 1 else None for axis, size in enumerate(shape)]
         for shape in (node.inputs[0].shape, node.output.shape)
     )
     source = tuple(label if label in after else None for label in before)
     return Axes((source,), tuple(label if label in before else None for label in after))
 
 
-def _reduce_axes(node: Node) -> Axes:
+def _reduce_axes(node: Node) -> Axes | None:
+    if not has_neutral_start(node):
+        return None
     reduced, count = list(node.attribute("dimensions")), len(node.outputs)
     labels = tuple(range(len(node.inputs[0].shape)))
     return Axes((labels,) * count + ((),) * count, tuple(a for a in labels if a not in reduced))
@@ -183,9 +193,19 @@ def _lookup_labels(
     )
 
 
-_ALIGNED = "bitcast_convert reduce_precision slice concatenate sdy.sharding_constraint sdy.reshard"
-_TABLE: dict[str, Callable[[Node], Axes | None]] = {
-    **dict.fromkeys([*_ALIGNED.split(), *BITWISE], _aligned_axes),
+_ATTRIBUTES = """accuracy algorithm batch_group_count broadcast_dimensions compare_type
+    comparison_direction dimension dimension_numbers dimensions dot_dimension_numbers
+    edge_padding_high edge_padding_low exponent_bits feature_group_count indices_are_sorted
+    interior_padding iota_dimension is_stable k largest lhs_dilation limit_indices mantissa_bits
+    padding permutation precision_config result_accuracy result_layout rhs_dilation
+    scatter_dimension_numbers sharding slice_sizes source_layout start_indices strides
+    unique_indices window_reversal window_strides xla_shape"""
+_DESCRIBED = frozenset(_ATTRIBUTES.split())
+_POINTWISE = [name for name, role in ROLES.items() if role in ELEMENTWISE or role is Role.COMPARE]
+_ALIGNED = "reduce_precision slice concatenate sdy.sharding_constraint sdy.reshard"
+TABLE: dict[str, Callable[[Node], Axes | None]] = {
+    **dict.fromkeys([*_POINTWISE, *BITWISE, *_ALIGNED.split()], _aligned_axes),
+    "bitcast_convert": _bitcast_axes,
     "pad": _pad_axes,
     "iota": _iota_axes,
     "chlo.top_k": _top_k_axes,

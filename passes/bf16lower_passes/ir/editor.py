@@ -123,6 +123,19 @@ class Editor(Graph):
         type_ = tensor([*value.shape[:axis], count, *value.shape[axis + 1 :]], value.dtype)
         return self.create(place, "slice", [value], [type_], attributes).output
 
+    def pad(self, place: Place, value: Value, fill: Value, axis: int, low: int, high: int) -> Value:
+        if low == high == 0:
+            return value
+        edges = {"edge_padding_low": low, "edge_padding_high": high, "interior_padding": 0}
+        attributes = {
+            name: ir.DenseI64ArrayAttr.get([width * (a == axis) for a in range(len(value.shape))])
+            for name, width in edges.items()
+        }
+        shape = [size + (low + high) * (a == axis) for a, size in enumerate(value.shape)]
+        return self.create(
+            place, "pad", [value, fill], [tensor(shape, value.dtype)], attributes
+        ).output
+
     def concatenate(self, place: Place, values: Sequence[Value], axis: int) -> Value:
         if len(values) == 1:
             return values[0]
@@ -158,6 +171,8 @@ class Editor(Graph):
         return self.splat(place, shape, dtype, 0)
 
     def splat(self, place: Place, shape: Sequence[int], dtype: str, number: int) -> Value:
+        if dtype.startswith("complex"):  # It has no scalar attribute.
+            return self.convert(place, self.splat(place, shape, "f32", number), dtype)
         type_ = tensor(list(shape), dtype)
         element = ir.Attribute.parse(f"{number}{'' if 'i' in dtype else '.0'} : {dtype}")
         attributes = {"value": ir.DenseElementsAttr.get_splat(type_, element)}

@@ -35,6 +35,8 @@ class Judge:
         ignored: the paths of the results that f32 itself cannot repeat.
     """
 
+    perturbation = 2**-20  # Of the inputs, for `ignore_chaos`: about ten of f32's steps.
+
     def __init__(
         self,
         expected: Sequence[Expected],
@@ -144,10 +146,15 @@ class Judge:
         steps = {n: Step.of(g) for n, g in gaps.items() if g.expected.kind.measure == "direction"}
         floors = {n: self._floor(n, math.sqrt(step.true)) for n, step in steps.items()}
         found = defaultdict[int, list[Finding]](list)
-        for number, finding in findings_of_steps(steps, floors, self._lenience):
+        for number, finding in self._findings_of_steps(steps, floors):
             found[number].append(finding)
         self.has_zero_update = bool(steps) and not any(s.true or s.gap for s in steps.values())
         return found
+
+    def _findings_of_steps(
+        self, steps: Mapping[int, Step], floors: Mapping[int, float]
+    ) -> list[tuple[int, Finding]]:
+        return list(findings_of_steps(steps, floors, self._lenience))
 
     def _judge_forward(
         self, number: int, gaps: Gaps, error: float, scale: float

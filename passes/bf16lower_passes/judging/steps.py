@@ -68,18 +68,27 @@ def findings_of_steps(
     yield from _leaves(steps, floors, tolerance)
 
 
+def leaf_errors(steps: Mapping[int, Step], floors: Mapping[int, float]) -> dict[int, float]:
+    """The relative error of each leaf that is linear in a gradient."""
+    leaves = {n: s for n, s in steps.items() if s.kind.is_linear and s.size >= _FEWEST_ELEMENTS}
+    moving = [step.true / step.size for step in leaves.values() if step.true]
+    least = _ZERO_LEAF**2 * float(np.quantile(moving or [0], 0.75, method="higher"))
+    return {
+        n: math.sqrt(ratio(step.gap, max(step.true, floors[n] ** 2, least * step.size)))
+        for n, step in leaves.items()
+    }
+
+
 def _leaves(
     steps: Mapping[int, Step], floors: Mapping[int, float], tolerance: float
 ) -> Iterator[tuple[int, Finding]]:
-    leaves = {n: s for n, s in steps.items() if s.kind.is_linear and s.size >= _FEWEST_ELEMENTS}
-    moving = [step.true / step.size for step in leaves.values() if step.true]
-    if len(moving) < 2:
+    errors = leaf_errors(steps, floors)
+    own = [math.sqrt(steps[n].gap / steps[n].true) for n in errors if steps[n].true]
+    if len(own) < 2:
         return
-    least = _ZERO_LEAF**2 * float(np.quantile(moving, 0.75, method="higher"))
-    own = [math.sqrt(step.gap / step.true) for step in leaves.values() if step.true]
     ordinary = float(np.quantile(own, 0.25, method="lower"))
-    for number, step in leaves.items():
-        error = math.sqrt(step.gap / max(step.true, floors[number] ** 2, least * step.size))
+    for number, error in errors.items():
+        step = steps[number]
         allowed = (_LEAF_AFTER_FLIPS if step.kind.may_flip else _LEAF) * tolerance
         what = "has an update that is" if step.kind.arguments else "is a gradient that is"
         off = percent(math.sqrt(ratio(step.gap, step.true)))

@@ -78,7 +78,7 @@ class Anchors:
             before = self.needed_for(array.maker.inputs, given)
             makers = {a.maker for a in before if a not in given and a not in self.fixed}
             time = sum(work.time(s.node) for s in (array.maker, *makers) if s and s.node)
-            return (int(time / array.size) ** 2).bit_length(), self.position[array.maker]
+            return (int(time / max(array.size, 1)) ** 2).bit_length(), self.position[array.maker]
 
         return sorted((array for array in saved if array not in self.fixed), key=rank)
 

@@ -27,6 +27,13 @@ def call_kernel(
     return program.splice(place, _function(program, _key(kernel, inputs, static)), inputs)
 
 
+def map_kernel(program: Program, value: Value, kernel: Callable[..., Any], **static: Any) -> None:
+    """Give all users of `value` what the kernel makes of it."""
+    users = list(value.users)
+    (mapped,) = call_kernel(program, Place.after(value), kernel, [value], **static)
+    program.replace(value, mapped, users)
+
+
 def call_shared_kernel(
     program: Program,
     place: Place,

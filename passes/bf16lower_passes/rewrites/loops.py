@@ -1,13 +1,15 @@
-"""Build counted loops."""
+"""Build loops and branches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.ir.nodes import Node, Place, Value
+from bf16lower_passes.ir.marks import Mark
+from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
+from bf16lower_passes.ir.walks import walk
 
 
 def counted_loop(
@@ -33,3 +35,38 @@ def counted_loop(
     with place.location:
         node = program.create(place, "while", operands, types, regions=[condition, body])
     return Place.before(node.regions[1].terminator), node.links[0].outputs[1], node.links[1:]
+
+
+def switch(
+    program: Program,
+    place: Place,
+    index: Value,
+    count: int,
+    results: Sequence[tuple[tuple[int, ...], str]],
+    build: Callable[[Place, int], list[Value]],
+) -> list[Value]:
+    """A `case` with `count` branches, each of which `build` fills."""
+
+    def empty(region: ir.Region) -> None:
+        with ir.InsertionPoint(region.blocks.append()):
+            stablehlo.return_([index.handle] * len(results))
+
+    types = [tensor(shape, dtype) for shape, dtype in results]
+    with place.location:
+        node = program.create(place, "case", [index], types, regions=[empty] * count)
+    for number, body in enumerate(node.regions):
+        inside = Place(ir.InsertionPoint(body.terminator.op), body, place.location)
+        for link, value in zip(node.links, build(inside, number), strict=True):
+            program.set_input(link, number, value)
+    return [link.output for link in node.links]
+
+
+def all_hold(program: Program, place: Place, tests: Sequence[Value]) -> Value:
+    """Whether all the `tests` of what a rewrite has assumed hold. No result hangs on them."""
+    for flag in walk(tests, lambda v: [each for each in v.producer.inputs if each.dtype == "i1"]):
+        if flag.producer.name == "compare":
+            program.mark(flag.producer, Mark.SHORTCUT)
+    holds = program.splat(place, (), "i1", 1)
+    for test in tests:
+        holds = program.create(place, "and", [holds, test], [test.handle.type]).output
+    return holds

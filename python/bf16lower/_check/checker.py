@@ -1,13 +1,15 @@
 """Which calls of a function are checked or watched, and what follows from their verdicts."""
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Hashable
 from typing import Any
 
 import jax
 
-from bf16lower._check.blame.diagnosis import Diagnosis, diagnose
+from bf16lower._check.blame.diagnosis import Diagnosis, blame_rewrites, diagnose
+from bf16lower._check.blame.rewrites import faulty_rewrites
 from bf16lower._check.checking import NOT_MADE, NOTHING_TO_JUDGE, Checking, Judgment
 from bf16lower._check.examiner import Postponed, Unjudged
 from bf16lower._check.schedule import NEVER, Course, Schedule
@@ -16,9 +18,11 @@ from bf16lower._check.trials import Trials
 from bf16lower._check.watching import Stall, Watch, state_fault, suspects_of
 from bf16lower._warnings import STAGE, PrecisionWarning, warn
 from bf16lower_passes.decisions import Decision
+from bf16lower_passes.exact import Rewrite
 
 LONGEST_SEARCHED_CALL_SECONDS = 2.0
 _FAULT = "check"  # The code of a finding that the result is wrong.
+_REWRITTEN = "; to fit in memory, its reference is tiled or recomputed too"
 
 
 class Checker:
@@ -39,7 +43,7 @@ class Checker:
         self._schedules: dict[Hashable, Schedule] = {}
         # A record may be lost in one process of a job, as to `jax.clear_caches`, and these are not.
         self._shared_courses: dict[Hashable, Course] = {}
-        self._raising: set[Course] = set()  # Those that JAX has cached.
+        self._owed: set[Course] = set()  # Those that JAX has cached.
         self._watches: dict[Hashable, Watch] = {}  # By their suspects.
         self._remedies: dict[Hashable, Diagnosis] = {}  # That have been warned of.
 
@@ -75,8 +79,12 @@ class Checker:
                 return checking.make()
             repaired = self._act_on(checking)
             return checking.make() if repaired is None else repaired.make()
+        except KeyboardInterrupt:  # It may have had no verdict, so the next call is checked.
+            course.is_over, course.is_owed = False, True
+            self._owed.add(course)
+            raise
         except BaseException:
-            if checking.returned is NOT_MADE and not course.is_raising:
+            if checking.returned is NOT_MADE and not course.is_owed:
                 course.calls -= 1
             raise
         finally:
@@ -135,11 +143,11 @@ class Checker:
         schedules = list(self._schedules.values())
         if schedules:
             schedules[0].calls += max(self._granted - self.calls_left, 0)
-        is_plain = len(schedules) == 1 and not self._raising
+        is_plain = len(schedules) == 1 and not self._owed
         self.calls_left = self._granted = schedules[0].calls_left if is_plain else 0
 
     def _look_for_stalls(self, subject: Subject, course: Course) -> None:
-        if course.calls > 1 and not course.is_raising:
+        if course.calls > 1 and not course.is_owed:
             course.stall = course.stall or Stall(subject)
             if finding := course.stall.follow(subject):
                 subject.record.findings += (finding,)
@@ -149,8 +157,8 @@ class Checker:
         """Returns the repaired call, if that is to be made in place of this one."""
         subject, (schedule, course) = checking.subject, self._standing(checking.subject)
         was_cached = course.excess is not None
-        course.is_raising = False
-        self._raising.discard(course)
+        course.is_owed = False
+        self._owed.discard(course)
         try:
             judgment = checking.judgment()
         except Unjudged as why:
@@ -164,12 +172,20 @@ class Checker:
             if worst is not None and not judge.has_zero_update:
                 course.excess = max(course.excess or 0, worst.excess)
             subject.record.findings = _without_faults(subject.record.findings)
-            self._conclude(subject, _all_is_well(judgment, course.excess))
+            line = _all_is_well(judgment, course.excess)
+            if line.startswith("checked") and subject.record.examiner.is_rewritten:
+                line += _REWRITTEN
+            self._conclude(subject, line)
             return None
         if subject.settings.policy.check == "raise":
-            course.is_raising = True
-            self._raising.update([course] if was_cached else [])
-        return self._mend(checking, judgment)
+            course.is_owed = True
+            self._owed.update([course] if was_cached else [])
+        try:
+            return self._mend(checking, judgment)
+        except KeyboardInterrupt:  # A search takes long, and the verdict stands without it.
+            with contextlib.suppress(PrecisionWarning):
+                _tell(_finding(diagnose(subject, judgment, None)), "warn", is_repaired=False)
+            raise
 
     def _mend(self, checking: Checking, judgment: Judgment) -> Subject | None:
         subject, mode = checking.subject, checking.subject.settings.policy.check
@@ -182,28 +198,45 @@ class Checker:
         seconds = min(course.seconds, judgment.seconds)
         is_quick = not subject.devices.any(seconds > LONGEST_SEARCHED_CALL_SECONDS)
         may_search = told is None and (is_quick or checking.is_asked or mode == "repair")
-        evidence = None
+        evidence, has_rewrites = None, bool(subject.record.changes.rewrites)
         with contextlib.suppress(jax.errors.JaxRuntimeError):
-            evidence = checking.evidence(judgment.judge) if may_search else None
-        found = diagnose(subject, judgment, evidence)
-        advice = self._remedies[kind] = told or found
-        finding = Decision(
-            STAGE, "warning", "", found.fault, advice.remedy, source=advice.source, code=_FAULT
-        )
+            evidence = checking.evidence(judgment.judge) if may_search or has_rewrites else None
+        if evidence and (faulty := faulty_rewrites(*evidence, judgment.judge)):
+            return self._turn_off(faulty, checking, judgment, evidence[0])
+        found = diagnose(subject, judgment, evidence if may_search else None)
+        advice = told or found
+        finding = _finding(dataclasses.replace(advice, fault=found.fault))
         repaired = None
         if mode == "repair" and found.policy is not None:
-            repaired = subject.under(policy=found.policy)
-            schedule, its_course = self._standing(repaired)
-            schedule.take(its_course)
-            self._conclude(repaired, "checked against f32: it was wrong, and is repaired", finding)
-            self.repairs = self.repairs | {"policy": found.policy}
-            subject.record.is_replaced = True
-            repaired.record.announce()
+            repaired = self._repair(subject, subject, finding, policy=found.policy)
         else:
             self._conclude(subject, "checked against f32, and wrong", finding)
             course.is_over = mode != "raise"
+        self._remedies[kind] = advice
         if told is None:
             _tell(finding, mode, is_repaired=repaired is not None)
+        return repaired
+
+    def _turn_off(
+        self, faulty: frozenset[Rewrite], checking: Checking, judgment: Judgment, stand_in: Subject
+    ) -> Subject | None:
+        """If the call has consumed its arguments, only `stand_in` can be lowered anew."""
+        subject, spare = checking.subject, checking.spare
+        finding = _finding(blame_rewrites(subject, judgment, faulty, is_redone=spare is not None))
+        disabled = subject.settings.disabled | faulty
+        repaired = self._repair(subject, spare or stand_in, finding, disabled=disabled)
+        _tell(finding, subject.settings.policy.check, is_repaired=False)
+        return repaired if spare else None
+
+    def _repair(self, wrong: Subject, call: Subject, finding: Decision, **changes: Any) -> Subject:
+        """`call` under other settings, which all later calls get."""
+        repaired = call.under(**changes)
+        schedule, course = self._standing(repaired)
+        schedule.take(course)
+        self._conclude(repaired, "checked against f32: it was wrong, and is repaired", finding)
+        self.repairs = self.repairs | changes
+        wrong.record.is_replaced = True
+        repaired.record.announce()
         return repaired
 
     def _conclude(self, subject: Subject, line: str, fault: Decision | None = None) -> None:
@@ -224,6 +257,12 @@ class Checker:
             record.watch = self._watches[key]
         if fault or (record.changes and (is_first or line.startswith("checked"))):
             record.check = line
+
+
+def _finding(found: Diagnosis) -> Decision:
+    return Decision(
+        STAGE, "warning", "", found.fault, found.remedy, source=found.source, code=_FAULT
+    )
 
 
 def _without_faults(findings: tuple[Decision, ...]) -> tuple[Decision, ...]:

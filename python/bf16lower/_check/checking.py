@@ -36,12 +36,13 @@ class Checking:
 
     Attributes:
         returned: what the call gave, once it is made.
+        spare: the same call, with arguments that making it leaves as they were.
     """
 
     def __init__(self, subject: Subject, course: Course, is_asked: bool = False) -> None:
         self.subject, self._course, self.is_asked = subject, course, is_asked
         self.returned: Any = NOT_MADE
-        self._spare: Subject | None = subject  # With arguments that the call leaves as they were.
+        self.spare: Subject | None = subject
 
     def make(self) -> Any:
         """Make the call and time it, unless that is done."""
@@ -65,17 +66,20 @@ class Checking:
         leaves_traces = bool(subject.donated or subject.jaxpr.effects)
         rehearses = self.is_asked or subject.has_refs or (is_strict and leaves_traces)
         if not self.is_asked and self._may_be_long(examiner, rehearses and is_strict):
-            self._spare = None if rehearses else subject.spared()
+            self.spare = None if rehearses else subject.spared()
             self.make()
-            if self._is_long() or self._spare is None:
+            if self._is_long() or self.spare is None:
                 raise Postponed(self._why_not_now())
-        elif not rehearses:
-            self._spare = subject.spared()
         with _as_unjudged():
-            examiner.prepare(self._spare or subject)
+            examiner.prepare(self.spare or subject)
             start = time.perf_counter()
-            judge = examiner.judge(self._spare or subject, self._course.sizes)
+            judge = examiner.judge(self.spare or subject, self._course.sizes)
             seconds = time.perf_counter() - start
+            if self.returned is NOT_MADE and not rehearses:
+                spare = subject.spared(examiner.spare_bytes(subject))
+                # If a rewrite is to be turned off, the call must be made anew, and only once.
+                rehearses = examiner.is_exact and (spare is None or bool(subject.jaxpr.effects))
+                self.spare = subject if rehearses else spare
             rehearsal = subject.lowered() if rehearses else None
         if rehearsal is None:
             self.make()
@@ -95,8 +99,8 @@ class Checking:
     def evidence(self, judge: Judge) -> tuple[Subject, Judge] | None:
         """A call that can still be tried out, and its judge. If this one has consumed its
         arguments, its results stand in for them."""
-        if self._spare is not None:
-            return self._spare, judge
+        if self.spare is not None:
+            return self.spare, judge
         if (following := self.subject.following(self.returned)) is None:
             return None
         its_judge = self.subject.record.examiner.judge(following, self._course.sizes)
@@ -107,8 +111,11 @@ class Checking:
         with contextlib.suppress(Exception):  # Then the result stays wrong.
             if found := self.evidence(judge):
                 subject, its_judge = found
-                noise = its_judge.verdicts(self.subject.record.examiner.perturbed(subject))
-                judge.ignore_chaos(noise, results)
+                examiner = self.subject.record.examiner
+                judge.ignore_chaos(its_judge.verdicts(examiner.perturbed(subject)), results)
+                wrong = {verdict.path for verdict in judge.counted(results) if verdict.is_wrong}
+                if examiner.is_exact and wrong and not examiner.is_wrong_again(subject, judge):
+                    judge.ignored |= wrong
 
     def _may_be_long(self, examiner: Examiner, trusts_a_guess: bool) -> bool:
         """Then the call is made first, to time it."""

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import jax
 
 from bf16lower import _compat
-from bf16lower._check.examiner import in_f32
+from bf16lower._check.examiner import in_f32, with_nested_as_written
 from bf16lower._check.sampling import Sampling
 from bf16lower._check.subject import copy_of
 from bf16lower._check.trials import Trials, names_in
 from bf16lower._lowering.fitting import counted_sizes, memory_analysis
 from bf16lower._lowering.records import quietly
 from bf16lower_passes.analysis.results import rounds_anything
+from bf16lower_passes.budgets import Budget
 from bf16lower_passes.decisions import MULTIPLIED_IN_F32
 from bf16lower_passes.judging import Expected, Judge, Verdict
 from bf16lower_passes.pipeline import run_passes
@@ -137,10 +138,10 @@ class WholeTrials(Trials):
             return self.compiled(self.forms.plain.lower(*self.args, **self.kwargs))
 
     def reference(self) -> Any:
-        if self.has_nested:
-            return self.under(spares_nested=True).reference()
-        module = in_f32(self, [Reference()], self.record.budget).module
-        return _compat.with_module(self.lowering, module).compile()
+        budget: Budget = "off" if self.record.budget == "auto" else self.record.budget
+        plain = with_nested_as_written(self, budget)
+        module = in_f32(plain, [Reference()], budget).module
+        return _compat.with_module(plain.lowering, module).compile()
 
     def run(self, compiled: Any, *leading: Any) -> Run:
         refs = _compat.written_refs(self.jaxpr, self.inputs)

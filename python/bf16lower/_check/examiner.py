@@ -1,7 +1,9 @@
 """One signature's f32 reference. It is compiled once, and gives each checked call a judge."""
 
+import dataclasses
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from bf16lower import _compat
 from bf16lower._check.effort import estimated_seconds, options_for_one_run
@@ -12,17 +14,29 @@ from bf16lower._lowering.target import options_for_barriers
 from bf16lower_passes.analysis.host_memory import host_values
 from bf16lower_passes.analysis.program import Caller, Program
 from bf16lower_passes.budgets import Budget
-from bf16lower_passes.decisions import ONEDNN, PACED
-from bf16lower_passes.declarations import Convolutions, FitMemory, Pass
-from bf16lower_passes.judging import Digest, Expected, Judge
+from bf16lower_passes.decisions import ONEDNN
+from bf16lower_passes.declarations import Convolutions, FitMemory, Pass, SlowConvolutions
+from bf16lower_passes.exact import Rewrite
+from bf16lower_passes.formats import FORMATS
+from bf16lower_passes.judging import Digest, ExactJudge, Expected, Judge
 from bf16lower_passes.judging.gaps import is_inexact
 from bf16lower_passes.pipeline import Outcome, run_passes
+from bf16lower_passes.transforms.perturb import Perturb
 from bf16lower_passes.transforms.reference import Reference
 
 # The compiler's plan leaves out scratch space and fragmentation.
-_USABLE_SHARE = 0.8
-# What the reference may take, as a multiple of the lowered program's memory, and on top of that.
+USABLE_SHARE = 0.8
+# What a fitted reference may take: a multiple of the lowered program's memory, and on top of that.
 _MEMORY_SHARE, _MEMORY_SLACK = 1.1, 2**26
+_STAND_INS = frozenset({Rewrite.CONVOLUTION_KERNELS})  # Each call has passed a trial of its own.
+
+SomeSubject = TypeVar("SomeSubject", bound=Subject)
+
+
+class _Reference(NamedTuple):
+    probe: Probe
+    needed: int  # In bytes, beside its arguments.
+    is_rewritten: bool
 
 
 class Unjudged(Exception):
@@ -39,6 +53,7 @@ class Examiner:
     Attributes:
         kinds: of the results that are judged.
         has_work: whether any of them could be wrong, if only by a NaN.
+        is_exact: only exact rewrites have changed the program, so a wrong result is a bug of ours.
         estimate: the seconds that a call may take, and whether a loop's trips are only guessed.
     """
 
@@ -56,74 +71,132 @@ class Examiner:
         self._uses_float16 = subject.uses_float16
         self.estimate = subject.analyse(lambda program: estimated_seconds(program, devices))
         self._options = subject.analyse(lambda p: options_for_one_run(p, devices.platform) or {})
-        self._budget = _budget_for(subject)
-        self._reference: tuple[Probe, int] | None = None  # With the bytes that it needs.
+        changes = subject.record.changes
+        self.is_exact = bool(changes) and changes.are_exact
+        # An accelerator rounds the operands of f32 matmuls, and so magnifies any difference.
+        self._judge = ExactJudge if self.is_exact and devices.platform == "cpu" else Judge
+        self._budgets, self._most_as_written = _budgets_for(subject)
+        self._reference: _Reference | None = None
+        self._perturbed: Probe | None = None
         self._failure = ""
+
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether the reference had to be tiled or recomputed, by the code that it is to check."""
+        return self._reference is not None and self._reference.is_rewritten
+
+    def spare_bytes(self, subject: Subject) -> int:
+        """For copies that spare a rehearsal: what the reference took beyond the call's needs."""
+        memory = subject.record.report.memory
+        if not (self.is_exact and self._reference and memory) or subject.devices.are_shared:
+            return 0
+        return int(USABLE_SHARE * self._reference.needed) - memory.temporaries
 
     def prepare(self, subject: Subject) -> None:
         """Compile the reference, if that is yet to do, so that it fits what is free now."""
-        devices = subject.devices
-        is_short = devices.any(self._budget == "min" or bool(self._lack(subject)))
-        if is_short and self._budget not in ("min", "off"):
-            self._budget, self._reference, self._failure = "min", None, ""
-        if devices.any(bool(lack := self._lack(subject))):
-            raise Postponed(lack or "its f32 form cannot run in another process")
+        while subject.devices.any(bool(lack := self._lack(subject))):
+            if len(self._budgets) == 1:
+                raise Postponed(lack or "its f32 form cannot run in another process")
+            del self._budgets[0]
+            self._reference, self._perturbed, self._failure = None, None, ""
 
     def judge(self, subject: Subject, earlier: Mapping[int, float]) -> Judge:
         """Run the reference, once it is prepared."""
         assert self._reference is not None
-        digests, samples = self._sampling.read(self._reference[0](subject.inputs))
+        return self._judge_by(self._reference.probe, subject, earlier)
+
+    def perturbed(self, subject: Subject) -> list[Digest]:
+        """What the reference gives from inputs that differ in their last few bits."""
+        return self._sampling.read(self._perturbed_probe(subject)(subject.inputs))[0]
+
+    def is_wrong_again(self, subject: Subject, judge: Judge) -> bool:
+        """Whether the call is wrong from perturbed inputs too. A near tie that fell the other way
+        is then no tie any more."""
+        other = self._judge_by(self._perturbed_probe(subject), subject, judge.sizes)
+        other.ignored = judge.ignored
+        run = subject.tried(subject.computation, Perturb(judge.perturbation))
+        return other.excess(run(subject.inputs)) > 1
+
+    def _judge_by(self, probe: Probe, subject: Subject, earlier: Mapping[int, float]) -> Judge:
+        digests, samples = self._sampling.read(probe(subject.inputs))
         olds, report = dict(zip(self._arguments, samples, strict=True)), subject.record.report
-        rounded, rounding = set(report.state), subject.settings.policy.rounding
+        rounded, policy = set(report.state), subject.settings.policy
         expected = []
         for (path, family), value, kind in zip(self._names, digests, self.kinds, strict=True):
             given = tuple(olds[each.number] for each in kind.arguments if each.number in olds)
             is_state = kind.is_state or any(each.path in rounded for each in kind.arguments)
-            is_stochastic = is_state or rounding == "stochastic" or bool(subject.settings.state)
-            expected.append(Expected(path, value, kind, given, family, is_stochastic))
-        return Judge(expected, subject.settings.policy.tolerance, self._uses_float16, earlier)
+            is_asked = policy.rounding == "stochastic" or bool(subject.settings.state)
+            expected.append(Expected(path, value, kind, given, family, is_state or is_asked))
+        return self._judge(expected, policy.tolerance, self._uses_float16, earlier)
 
-    def perturbed(self, subject: Subject) -> list[Digest]:
-        """What the reference gives from inputs that differ in their last few bits."""
-        probe, _ = self._compiled(subject, perturb=True)
-        return self._sampling.read(probe(subject.inputs))[0]
+    def _perturbed_probe(self, subject: Subject) -> Probe:
+        if self._perturbed is None:
+            subject, outcome = self._in_f32(subject, Perturb(self._judge.perturbation))
+            self._perturbed = self._compiled(subject, outcome).probe
+        return self._perturbed
 
     def _lack(self, subject: Subject) -> str:
+        """Why the reference cannot run under the first of the budgets, if it cannot."""
+        room = USABLE_SHARE * subject.devices.free_bytes()
+        may_shrink = self._budgets[0] == "off" and len(self._budgets) > 1
+        room = min(room, self._most_as_written) if may_shrink else room
         if not (self._reference or self._failure):
             try:
-                self._reference = self._compiled(subject, perturb=False)
+                unnested, outcome = self._in_f32(subject)
+                if may_shrink and outcome.memory and outcome.memory.temporaries > room:
+                    return "as written, it would not fit"
+                self._reference = self._compiled(unnested, outcome)
             except Exception as error:  # The other processes must hear of it too.
                 self._failure = did_not_run(error)
-        if self._reference is None:
+        if self._reference is None or (needed := self._reference.needed) <= room:
             return self._failure
-        if (needed := self._reference[1]) <= _USABLE_SHARE * subject.devices.free_bytes():
-            return ""
         return f"f32 needs {needed / 2**20:,.0f} MiB more, and would not fit in memory"
 
-    def _compiled(self, subject: Subject, perturb: bool) -> tuple[Probe, int]:
-        if subject.has_nested:
-            subject = subject.under(spares_nested=True)
+    def _in_f32(self, subject: Subject, *further: Pass) -> tuple[Subject, Outcome]:
+        budget = self._budgets[0]
+        subject = with_nested_as_written(subject, budget)
         sampler = subject.sampler(self._arguments, unrounded=True)
-        outcome = in_f32(subject, [Reference(perturb), sampler], self._budget)
-        is_paced = any(each.code == PACED for each in outcome.decisions)
-        options = self._options | (
-            options_for_barriers(subject.devices.platform) if is_paced else {}
-        )
-        probe = Probe(subject.computation, outcome.module, options)
+        passes = [*[Reference()] * (not self.is_exact), *further, sampler]
+        return subject, in_f32(subject, passes, budget)
+
+    def _compiled(self, subject: Subject, outcome: Outcome) -> _Reference:
+        rewrites = outcome.changes.rewrites
+        is_paced = Rewrite.RECOMPUTATION in rewrites
+        for_barriers = options_for_barriers(subject.devices.platform) if is_paced else {}
+        probe = Probe(subject.computation, outcome.module, self._options | for_barriers)
+        needed = outcome.memory.temporaries if outcome.memory else 0
         if (used := memory_analysis(probe.executable)) is not None:
-            return probe, sum(counted_sizes(used)) - used.argument_size_in_bytes
-        return probe, outcome.memory.temporaries if outcome.memory else 0
+            needed = sum(counted_sizes(used)) - used.argument_size_in_bytes
+        is_rewritten = bool((rewrites | subject.record.nested_rewrites) - _STAND_INS)
+        return _Reference(probe, needed, is_rewritten)
+
+
+def with_nested_as_written(subject: SomeSubject, budget: Budget) -> SomeSubject:
+    """The decorated functions inside it round nothing, and are tiled only under a budget."""
+    if not subject.has_nested:
+        return subject
+    if budget != "off":
+        return subject.under(spares_nested=True)
+    policy = dataclasses.replace(subject.settings.policy, memory_budget="off")
+    return subject.under(spares_nested=True, policy=policy, disabled=frozenset(Rewrite))
 
 
 def in_f32(subject: Subject, passes: Sequence[Pass], budget: Budget) -> Outcome:
-    """Its program after `passes`, and then tiled and recomputed as the lowered one may be."""
+    """Its program after `passes`. Unless the budget is "off", it is then tiled and recomputed."""
     report, policy = subject.record.report, subject.settings.policy
     target: Any = "cpu" if subject.devices.platform == "cpu" else report.target
     *tiling, _ = FitMemory(budget, target, memory=policy.memory).stages()
     has_onednn = any(each.code == ONEDNN for each in report.decisions)
-    stages = [*subject.silencing(), *passes, *tiling, *[Convolutions("cpu")] * has_onednn]
+    convolutions = (SlowConvolutions if budget == "off" else Convolutions)("cpu")
+    stages = [*subject.silencing(), *passes, *tiling, *[convolutions] * has_onednn]
+    disabled = subject.settings.disabled
+    if budget == "off":
+        # Widened, a 16-bit program may outgrow itself. Then its casts are made where they are used.
+        is_widened = subject.analyse(lambda program: program.has_dtype(FORMATS))
+        allowed = _STAND_INS | ({Rewrite.RECOMPUTATION} if is_widened else set())
+        budget, disabled = "auto", disabled | frozenset(Rewrite) - allowed
     stages.append(FitMemory(budget, target, memory=False))
-    caller = Caller(report.name, runs_here=has_onednn)
+    caller = Caller(report.name, runs_here=has_onednn, disabled=disabled)
     return run_passes(subject.record.original, stages, caller=caller)
 
 
@@ -132,11 +205,18 @@ def did_not_run(error: Exception) -> str:
     return f"its f32 form did not run ({type(error).__name__}: {cause})"
 
 
-def _budget_for(subject: Subject) -> Budget:
-    record = subject.record
-    if record.budget != "auto" or (memory := record.report.memory) is None:
-        return record.budget
-    return int(_MEMORY_SHARE * memory.total) + _MEMORY_SLACK
+def _budgets_for(subject: Subject) -> tuple[list[Budget], float]:
+    """Those to try for the reference, in turn, and the temporary bytes that the policy allows it
+    as written."""
+    record, asked = subject.record, subject.settings.policy.memory_budget
+    if record.budget == "off" or (memory := record.report.memory) is None:
+        return ["off"], math.inf
+    fitted = record.budget
+    if fitted == "auto":
+        fitted = int(_MEMORY_SHARE * memory.total) + _MEMORY_SLACK
+    most = math.inf if asked == "auto" else memory.temporaries + _MEMORY_SLACK
+    most = asked - memory.arguments if isinstance(asked, int) else most
+    return list(dict.fromkeys(["off", fitted, "min"])), most
 
 
 def _arguments_on_the_host(program: Program) -> set[int]:

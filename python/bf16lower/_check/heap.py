@@ -1,4 +1,4 @@
-"""Keep what the compiler has freed from counting towards the first call's peak memory."""
+"""Keep what a compile or a reference has freed from counting towards the call's peak memory."""
 
 import contextlib
 import ctypes

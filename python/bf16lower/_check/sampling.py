@@ -73,7 +73,12 @@ class Probe:
             self.executable, self._run = _compat.compile_twin(computation, module, types, options)
 
     def __call__(self, inputs: Sequence[Any]) -> list[jax.Array]:
-        with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+        with (
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.transfer_guard("allow"),
+            returning_memory(),
+        ):
             return jax.block_until_ready(self._run(*inputs))  # type: ignore[no-any-return]
 
 

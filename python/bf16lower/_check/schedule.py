@@ -22,7 +22,7 @@ class Course:
     cost: float = 0  # The seconds of its last check, without compiling.
     excess: float | None = None  # The worst error so far, as a multiple of what is allowed.
     is_over: bool = False  # It was wrong and that has been said, or it can never be judged.
-    is_raising: bool = False  # Its last check raised, so its next call must be checked too.
+    is_owed: bool = False  # Its last check raised, or was interrupted, so its next call is checked.
     sizes: dict[int, float] = field(default_factory=dict)  # `Judge.sizes`.
     stall: Any = None  # Follows the weights whose gradients it returns.
 
@@ -55,7 +55,7 @@ class Schedule:
 
     def is_due(self, course: Course) -> bool:
         is_in_round = self.calls <= self._closes and course not in self._done
-        return is_in_round or course.is_raising or not course.calls
+        return is_in_round or course.is_owed or not course.calls
 
     def take(self, course: Course) -> None:
         """Its turn in this round has come."""
@@ -63,8 +63,8 @@ class Schedule:
         course.calls += 1
 
     def affords(self, course: Course) -> bool:
-        is_owed = course.excess is None and course.runs <= _MOST_RETRIES
-        if self._period or is_owed or course.is_raising:
+        is_unjudged = course.excess is None and course.runs <= _MOST_RETRIES
+        if self._period or is_unjudged or course.is_owed:
             return True
         is_quick = course.cost < _QUICK_SECONDS * (_START_UP if course.runs == 1 else 1)
         return is_quick or self._spent + course.cost < _MOST_SHARE * self.calls * course.seconds

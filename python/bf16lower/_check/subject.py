@@ -134,9 +134,9 @@ class Subject(abc.ABC):
         run = self.tried(self.computation)
         return lambda: run(self.inputs)
 
-    def tried(self, computation: Any) -> Callable[[Sequence[Any]], list[Digest]]:
+    def tried(self, computation: Any, *further: Pass) -> Callable[[Sequence[Any]], list[Digest]]:
         """One with the same results as its own, as a function of its inputs."""
-        passes = [*self.silencing(), self.sampler()]
+        passes = [*self.silencing(), *further, self.sampler()]
         probe = Probe(computation, run_passes(_compat.module_of(computation), passes).module)
         return lambda inputs: self.sampling.read(probe(inputs))[0]
 
@@ -148,9 +148,10 @@ class Subject(abc.ABC):
         results = tuple(tokens + number for number in self.sampling.shapes)
         return SampleResults(tokens, results, self.sampling.most, tuple(arguments), unrounded)
 
-    def spared(self) -> Self | None:
-        """One that can be tried out after this call is made, if that takes no large copy."""
-        if self.has_refs or sum(x.nbytes for x in self.donated) > _MOST_COPIED_BYTES:
+    def spared(self, room: int = 0) -> Self | None:
+        """One that can be tried out after this call is made, if the copies that it takes are small
+        or fit in `room`."""
+        if self.has_refs or sum(x.nbytes for x in self.donated) > max(room, _MOST_COPIED_BYTES):
             return None
         copies = {id(leaf): copy_of(leaf) for leaf in self.donated}
         return self.with_leaves(lambda x: copies.get(id(x), x)) if copies else self

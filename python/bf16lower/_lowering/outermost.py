@@ -25,6 +25,7 @@ from bf16lower._lowering.target import (
 )
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.decisions import ONEDNN
+from bf16lower_passes.exact import Changes
 from bf16lower_passes.report import Report
 from bf16lower_passes.rewrites.onednn_trials import can_be_saved
 
@@ -125,7 +126,8 @@ def _rewrite(
     if any(each.code == ONEDNN for each in report.decisions):
         portable = functools.partial(rewrite_for, rewritten.budget, is_saved=True)
         record.for_saving = lambda: None if can_be_saved() else portable().module or original
-    record.changes = functools.reduce(operator.or_, (n.changes for n in nested), rewritten.changes)
+    inside = functools.reduce(operator.or_, (each.changes for each in nested), Changes())
+    record.changes, record.nested_rewrites = inside | rewritten.changes, inside.rewrites
     record.budget = rewritten.budget
     record.has_nested, record.lowering_report = bool(nested), report
 

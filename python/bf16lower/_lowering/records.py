@@ -18,7 +18,7 @@ from bf16lower._lowering.marks import Form, Mark
 from bf16lower._warnings import FALLBACK, STAGE, fallback, warn, warn_of_fallback
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.decisions import OVER_BUDGET, Decision, whereabouts
-from bf16lower_passes.exact import Changes
+from bf16lower_passes.exact import Changes, Rewrite
 from bf16lower_passes.report import Report
 
 HOOK_WAS_BYPASSED = "JAX lowered it without our passes"
@@ -53,6 +53,7 @@ class Record:
     changes: Changes = field(default_factory=Changes)  # With those of the functions inside it.
     original: Any = None  # JAX's module. Any decorated functions inside it are rewritten already.
     has_nested: bool = False
+    nested_rewrites: frozenset[Rewrite] = frozenset()  # Those that `original` has had.
     budget: Budget = "auto"  # The one that the passes aimed for.
     # Gives a module to serialize in place of the one that runs, or None if that one will do.
     for_saving: Callable[[], Any] = lambda: None

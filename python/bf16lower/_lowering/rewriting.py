@@ -14,9 +14,9 @@ from bf16lower._lowering.target import Surroundings
 from bf16lower._warnings import STAGE, warn_of_fallback
 from bf16lower_passes.analysis.program import Caller
 from bf16lower_passes.budgets import Budget
-from bf16lower_passes.decisions import PACED, Decision, MissingKeyError
+from bf16lower_passes.decisions import PACED, REPORT_A_BUG, Decision, MissingKeyError
 from bf16lower_passes.declarations import Convolutions, FitMemory, LegalizeCpu, Pass, Pipeline
-from bf16lower_passes.exact import Changes
+from bf16lower_passes.exact import Changes, Rewrite
 from bf16lower_passes.ir.locations import NARROW_SCOPE
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.report import Report
@@ -67,7 +67,7 @@ def rewrite(
     try:
         outcome = _run(entry.module, pipeline, caller, settings)
         module = entry.finish(outcome.module) if outcome.changed else None
-        decisions = (*_tracing_decisions(entry), *outcome.decisions)
+        decisions = (*_tracing_decisions(entry), *outcome.decisions, *_disabled(settings))
         changes, memory = outcome.changes, outcome.memory
     except MissingKeyError:
         raise
@@ -152,3 +152,11 @@ def _tracing_decisions(entry: Entry) -> Iterator[Decision]:
         reason = f"JAX cannot trace it in bf16 ({error}), so it was traced with f32 arguments"
         remedy = "cast the operands of that op to one dtype that it takes"
         yield Decision(STAGE, "widened", "", reason, remedy, code="traced-in-f32")
+
+
+def _disabled(settings: Settings) -> Iterator[Decision]:
+    if settings.disabled:
+        is_all = len(settings.disabled) == len(Rewrite)
+        names = "every exact rewrite" if is_all else ", ".join(sorted(settings.disabled))
+        reason = f"{names} is turned off, since the result was wrong with it"
+        yield Decision(STAGE, "kept", "", reason, REPORT_A_BUG, code="rewrite-off")

@@ -1,16 +1,20 @@
 """`--check`: run a module before and after the passes, and compare the results."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis import program as analysis
 from bf16lower_passes.analysis.results import result_kinds
+from bf16lower_passes.decisions import REPORT_A_BUG
+from bf16lower_passes.declarations import Pass
 from bf16lower_passes.ir.inlining import copy_module
-from bf16lower_passes.judging import Digest, Expected, Judge, Verdict
+from bf16lower_passes.judging import Digest, ExactJudge, Expected, Judge, Verdict
 from bf16lower_passes.pipeline import Outcome, run_passes
+from bf16lower_passes.transforms.perturb import Perturb
 from bf16lower_passes.transforms.reference import Reference
 from bf16lower_tools.arguments import Request
 from bf16lower_tools.checking.execution import array_arguments, execute, host_devices
@@ -42,12 +46,14 @@ def check(program: Program, outcome: Outcome, request: Request) -> tuple[str, li
         inputs = [*inputs, np.zeros(2, np.uint32)]
     arguments = zip(inputs, array_arguments(outcome.module), strict=True)
     inputs = [array.astype(signature.dtype_of(argument.type)) for array, argument in arguments]
-    with explained("the rewritten module does not run", "report this as a bug in bf16lower"):
+    with explained("the rewritten module does not run", REPORT_A_BUG):
         after = execute(outcome.module, inputs, platforms)
 
     is_stochastic = any(each.action == "rounded" for each in outcome.decisions)
+    is_exact = outcome.changes.are_exact and host_devices(1)[0].platform == "cpu"
+    make_judge = functools.partial(ExactJudge if is_exact else Judge, tolerance=request.tolerance)
     verdicts, excused = _verdicts(
-        program.module, given, platforms, before, after, request.tolerance, is_stochastic
+        program.module, given, platforms, before, after, make_judge, is_stochastic
     )
     findings = []
     if not all(map(_is_finite, before)):
@@ -62,6 +68,8 @@ def check(program: Program, outcome: Outcome, request: Request) -> tuple[str, li
         fault = f"is off by {worst.error:.2e}, past the tolerance of {request.tolerance:g}"
         fault = worst.fault if worst.error <= request.tolerance else fault
         message = f"{worst.path} {fault}; leave ops in f32 with keep=, or raise --tolerance."
+        if is_exact:
+            message = f"{worst.path} {worst.fault}, although nothing is rounded; {REPORT_A_BUG}."
         findings.append(Diagnostic("error", message))
     return _table(after, verdicts, excused), findings
 
@@ -72,7 +80,7 @@ def _verdicts(
     platforms: Sequence[str],
     before: Arrays,
     after: Arrays,
-    tolerance: float,
+    make_judge: Callable[..., Judge],
     is_stochastic: bool,
 ) -> tuple[list[Verdict], set[str]]:
     """As the decorator's check gives them, and the paths of those that it would not count."""
@@ -95,18 +103,18 @@ def _verdicts(
             Expected(path, v, k, tuple(given[a.number] for a in k.arguments), None, is_stochastic)
             for path, k, v in zip(_result_names(module), kinds, values, strict=True)
         ]
-        return Judge(expected, tolerance, uses_float16=indexed.has_dtype({"f16"}))
+        return make_judge(expected, uses_float16=indexed.has_dtype({"f16"}))
 
-    def in_f32(perturb: bool) -> list[Digest]:
-        reference = run_passes(module, [Reference(perturb)]).module
+    def in_f32(*further: Pass) -> list[Digest]:
+        reference = run_passes(module, [Reference(), *further]).module
         return list(map(Digest.whole, execute(reference, inputs, platforms)))
 
     judge = judge_by(list(map(Digest.whole, before)))
     if judge.excess(results) > 1:
         # The passes may have made a 16-bit program more exact, and so unlike the original.
-        exact = judge_by(in_f32(perturb=False))
+        exact = judge_by(in_f32())
         if exact.excess(results) > 1:
-            exact.ignore_chaos(exact.verdicts(in_f32(perturb=True)), results)
+            exact.ignore_chaos(exact.verdicts(in_f32(Perturb(exact.perturbation))), results)
         judge = judge if exact.excess(results) > 1 else exact
     verdicts = judge.verdicts(results)
     return verdicts, {v.path for v in verdicts} - {v.path for v in judge.counted(results)}

@@ -179,7 +179,7 @@ def source_instruction(program: Program, part: Part, is_derived: bool) -> Instru
     step = steps.step_of(program, part.value)
     if step is None or (_is_costly(node) and not is_derived):
         return None
-    by_axis = {s.output: s for s in steps.step_splits(step, part.value)}
+    by_axis = {s.output: s for s in steps.source_splits(step, part.value)}
     cut = {axis: at for at, axis in enumerate(part.axes) if axis is not None}
     if not by_axis.keys() >= set(cut.values()):
         return None

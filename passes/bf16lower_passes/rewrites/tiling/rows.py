@@ -1,7 +1,7 @@
 """Cut ops along one axis, so that they can run together in one loop, each just once."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bf16lower_passes.analysis.program import Program
@@ -23,15 +23,26 @@ class Tiling:
     units: int  # Into how many equal slices every cut axis can be divided.
 
     @classmethod
-    def along(cls, members: Sequence[Node], value: Value, axis: int) -> "Tiling | None":
-        """The one way to split all of `members` that cuts `value` along `axis`, if there is one."""
+    def along(
+        cls,
+        members: Sequence[Node],
+        value: Value,
+        axis: int,
+        options: Callable[[Node], list[Split]] | None = None,
+    ) -> "Tiling | None":
+        """The one way to split all of `members` that cuts `value` along `axis`, if there is one.
+
+        `options` gives the ways to split an op, in place of those that the table of axes allows.
+        """
         chosen: dict[Node, Split] = {}
         inside = set(members)
 
         def choose(cut: tuple[Value, int]) -> list[tuple[Value, int]]:
             further = []
             for node in inside.intersection((cut[0].producer, *cut[0].users)).difference(chosen):
-                fitting = (split for split in splits(node) if cut in _cuts(node, split))
+                fitting = (
+                    split for split in (options or splits)(node) if cut in _cuts(node, split)
+                )
                 if (split := next(fitting, None)) is not None:
                     chosen[node] = split
                     further += [each for each in _cuts(node, split) if each[0].producer in inside]

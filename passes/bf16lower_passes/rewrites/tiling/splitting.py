@@ -4,11 +4,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from bf16lower_passes.ir.axes import ROWS, Labels, axes_of
-from bf16lower_passes.ir.constants import splat_value
-from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Node
-from bf16lower_passes.ir.op_table import VIEWS, Role
-from bf16lower_passes.ir.walks import origin
+from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.reductions import can_regroup
 
 
 @dataclass(frozen=True)
@@ -40,9 +38,4 @@ def splits(node: Node) -> list[Split]:
 
 def _combines_slices(node: Node) -> bool:
     """Whether slices along an axis that `node` reduces give parts that combine to its result."""
-    if node.name != "reduce":
-        return node.role is Role.CONTRACTION
-    start = origin(node.inputs[-1], VIEWS).producer  # `Scalars` would walk the whole program.
-    starts_at_zero = start.role is Role.CONSTANT and splat_value(start) == 0
-    how = combiner(node)
-    return how in ("maximum", "minimum", "and", "or") or (how == "add" and starts_at_zero)
+    return can_regroup(node) if node.name == "reduce" else node.role is Role.CONTRACTION

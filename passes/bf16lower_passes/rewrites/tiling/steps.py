@@ -52,14 +52,22 @@ def step_splits(step: Step, value: Value) -> list[Split]:
     if node.role in (Role.LINK, Role.IOTA) or node.name == "while":
         alike = [each.shape == value.shape for each in step.inputs]
         return [Split(tuple(axis if is_cut else None for is_cut in alike), axis) for axis in axes]
-    if node.name == "slice":
-        bounds = zip(axes, node.attribute("start_indices"), node.attribute("strides"), strict=True)
-        return [Split((axis,), axis) for axis, start, stride in bounds if (start, stride) == (0, 1)]
     found = splits(node)
     if node.name == "reshape":
         before = node.inputs[0].shape
         return [s for s in found if before[s.inputs[0] or 0] == value.shape[s.output or 0]]
     return found
+
+
+def source_splits(step: Step, value: Value) -> list[Split]:
+    """The ways to compute one tile of `value`, whose inputs may be longer than the tiles cover.
+
+    So a mask may be the corner of a larger table.
+    """
+    if step.node.name != "slice":
+        return step_splits(step, value)
+    bounds = zip(*map(step.node.attribute, ("start_indices", "strides")), strict=True)
+    return [Split((axis,), axis) for axis, pair in enumerate(bounds) if pair == (0, 1)]
 
 
 def copy_step(
@@ -80,12 +88,15 @@ def copy_step(
             ir.DenseElementsAttr.get_splat(like, node.attribute("value").get_splat_value()),
         )
     elif node.name == "slice":
-        bounds = zip(node.attribute("start_indices"), node.attribute("strides"), shape, strict=True)
-        limits = [start + stride * (size - 1) + 1 for start, stride, size in bounds]
+        bounds = zip(node.attribute("limit_indices"), value.shape, shape, strict=True)
+        limits = [limit if new == old else new for limit, old, new in bounds]
         program.set_attribute(copy, "limit_indices", ir.DenseI64ArrayAttr.get(limits))
     elif node.name == "gather":
-        sizes = map(min, node.attribute("slice_sizes"), inputs[0].shape)
-        program.set_attribute(copy, "slice_sizes", ir.DenseI64ArrayAttr.get(list(sizes)))
+        table = zip(
+            node.attribute("slice_sizes"), node.inputs[0].shape, inputs[0].shape, strict=True
+        )
+        sizes = [new if size == old else size for size, old, new in table]
+        program.set_attribute(copy, "slice_sizes", ir.DenseI64ArrayAttr.get(sizes))
     program.inherit_id(copy, node)
     return copy.outputs[node.outputs.index(value)]
 

@@ -39,6 +39,7 @@ from bf16lower_passes.transforms.attention.bias_gradients import (
 from bf16lower_passes.transforms.attention.closed_over import inline_masks
 from bf16lower_passes.transforms.attention.fused import Fuser
 from bf16lower_passes.transforms.attention.operand_order import order_operands
+from bf16lower_passes.transforms.attention.scaled_masks import subtract_largest_exactly
 from bf16lower_passes.transforms.attention.skipping import find_skipping
 from bf16lower_passes.transforms.attention.skipping_loop import SkippingLoop
 from bf16lower_passes.transforms.attention.tile_sizes import choose_grid, is_worth_tiling
@@ -159,6 +160,7 @@ def _rewrite(
         offer.emit()
         return copies
     unfused = "".join(f"; no fused kernel is called, since {each.text}" for each in refusals)
+    subtract_largest_exactly(program, Region.around(scores))
     order_operands(program, Region.around(scores))
     region = Region.around(scores)
     region = sum_devices_last(program, region, sharding) or region

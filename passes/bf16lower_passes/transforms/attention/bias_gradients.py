@@ -8,8 +8,7 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.sharding_propagation import Sharding
 from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
-from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.ir.walks import origin
+from bf16lower_passes.ir.reductions import is_plain_sum
 from bf16lower_passes.rewrites.tiling.region import Region
 from bf16lower_passes.rewrites.tiling.steps import apply, erase_dead
 
@@ -22,8 +21,8 @@ def sum_each_layer_apart(program: Program, region: Region) -> bool:
     has_changed = False
     while pending:
         total = pending.pop()
-        both, start = total.inputs[0].producer, origin(total.inputs[1]).producer
-        if both.name != "add" or len(both.output.users) > 1 or start.role is not Role.CONSTANT:
+        both = total.inputs[0].producer
+        if both.name != "add" or len(both.output.users) > 1:
             continue
         terms = []
         for term in both.inputs:
@@ -72,8 +71,9 @@ def sum_devices_last(program: Program, region: Region, sharding: Sharding) -> Re
 
 
 def _sums_cotangents(region: Region, node: Node) -> bool:
-    is_sum = node.name == "reduce" and node.role is Role.SUM and len(node.outputs) == 1
-    return is_sum and region.is_large(node.inputs[0]) and node.output not in region.inner
+    return (
+        is_plain_sum(node) and region.is_large(node.inputs[0]) and node.output not in region.inner
+    )
 
 
 def _summed(program: Program, place: Place, like: Node, value: Value, axes: list[int]) -> Value:

@@ -14,6 +14,7 @@ from jaxlib.mlir.dialects import stablehlo
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.reductions import is_plain_sum
 
 _FLOATS = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32, "f64": np.float64}
 _SLACK = 1 + 2**-7  # For sums in any order, and for functions that XLA approximates.
@@ -105,9 +106,9 @@ def _dot(node: Node, a: Interval, b: Interval) -> Interval:
 def _reduce(node: Node, terms: Interval, *others: Interval) -> Interval:
     if node.role is Role.EXTREME:
         return _hull(*terms, *others[0])
-    if node.role is not Role.SUM or node.regions[0].terminator.inputs[0].producer.name != "add":
+    if not is_plain_sum(node):
         return anything("f32")
-    return _corners(np.add, _total(terms, node.inputs[0].size // node.output.size), others[0])
+    return _total(terms, node.inputs[0].size // max(node.output.size, 1))
 
 
 def _exponential(node: Node, a: Interval) -> Interval:

@@ -1,16 +1,13 @@
 """A loop whose tiles visit only the keys that their rows need."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Place, Value, tensor
-from bf16lower_passes.ir.walks import walk
+from bf16lower_passes.ir.nodes import Place, Value
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
+from bf16lower_passes.rewrites.loops import all_hold, switch
 from bf16lower_passes.rewrites.tiling import steps
 from bf16lower_passes.rewrites.tiling.loop import Grid, TileLoop
 from bf16lower_passes.rewrites.tiling.recipe import Part, Recipe, Window
@@ -85,44 +82,15 @@ class SkippingLoop(TileLoop):
         shapes = [*map(window.shape, self._results), ()]
         index = apply(program, place, "select", may_skip, chosen, widest)
         results = list(zip(shapes, [*dtypes, "i1"], strict=True))
-        return _switch(program, place, index, len(widths), results, branch)
+        return switch(program, place, index, len(widths), results, branch)
 
     def _all_within(
         self, place: Place, limits: Limits, value_of: Callable[[Part], Value | None]
     ) -> Value:
         from bf16lower_kernels.limits import is_within
 
-        program = self._program
-        holds = program.splat(place, (), "i1", 1)
+        program, tests = self._program, list[Value]()
         for value, (low, high) in {value_of(part): pair for part, pair in limits.items()}.items():
             assert value is not None
-            (within,) = call_kernel(program, place, is_within, [value], low=low, high=high)
-            for flag in walk([within], lambda v: [i for i in v.producer.inputs if i.dtype == "i1"]):
-                if flag.producer.name == "compare":
-                    program.mark(flag.producer, Mark.SHORTCUT)
-            holds = apply(program, place, "and", holds, within)
-        return holds
-
-
-def _switch(
-    program: Program,
-    place: Place,
-    index: Value,
-    count: int,
-    results: Sequence[tuple[steps.Shape, str]],
-    build: Callable[[Place, int], list[Value]],
-) -> list[Value]:
-    """A `case` with `count` branches, each of which `build` fills."""
-
-    def empty(region: ir.Region) -> None:
-        with ir.InsertionPoint(region.blocks.append()):
-            stablehlo.return_([index.handle] * len(results))
-
-    types = [tensor(shape, dtype) for shape, dtype in results]
-    with place.location:
-        node = program.create(place, "case", [index], types, regions=[empty] * count)
-    for number, body in enumerate(node.regions):
-        inside = Place(ir.InsertionPoint(body.terminator.op), body, place.location)
-        for link, value in zip(node.links, build(inside, number), strict=True):
-            program.set_input(link, number, value)
-    return [link.output for link in node.links]
+            tests += call_kernel(program, place, is_within, [value], low=low, high=high)
+        return all_hold(program, place, tests)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from bf16lower_passes.ir.axes import ROWS, Labels, axes_of
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import ELEMENTWISE, Role
+from bf16lower_passes.ir.reductions import is_plain_sum
 from bf16lower_passes.ir.shardings import CONSTRAINTS, Axes, Dims, Mesh, Shape
 
 # Beside elementwise ops and sums, those that get a plan. XLA's partitioner splits the others.
@@ -55,7 +56,7 @@ class Plan:
 
 def labels_for(node: Node) -> tuple[dict[int, Labels], Labels] | None:
     """The labels of the operands that may have to be sent, by number, and of the result."""
-    is_sum = node.role in (Role.SUM, Role.SCATTER_ADD)
+    is_sum = is_plain_sum(node) or node.role is Role.SCATTER_ADD
     if not (is_sum or node.role in ELEMENTWISE or node.name in _PLANNED):
         return None
     if (axes := axes_of(node)) is None:

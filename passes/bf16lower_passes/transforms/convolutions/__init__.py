@@ -3,7 +3,7 @@
 from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
-from bf16lower_passes.declarations import Convolutions
+from bf16lower_passes.declarations import Convolutions, SlowConvolutions
 from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.marks import Mark
@@ -31,6 +31,9 @@ def run(program: Program, options: Convolutions) -> None:
         if keep.is_settled(node) or node.has(Mark.LEGAL):
             continue
         obstacle = obstacle_to_onednn(program, node, options.convolution)
+        if not obstacle and isinstance(options, SlowConvolutions):
+            geometry = region(node).geometry
+            obstacle = None if geometry.groups > 1 or len(geometry.spans) == 3 else _NO_GAIN
         if not obstacle:
             obstacle = lack_of_onednn(program, "f32") if gains(region(node)) else _NO_GAIN
         if obstacle:

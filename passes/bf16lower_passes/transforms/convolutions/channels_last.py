@@ -16,7 +16,8 @@ from bf16lower_passes.analysis.host_memory import host_values
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.nodes import Node, Place, Value
-from bf16lower_passes.ir.op_table import BITWISE, BRANCHES, ELEMENTWISE, Role
+from bf16lower_passes.ir.op_table import BITWISE, BRANCHES, ELEMENTWISE, POOLING, Role
+from bf16lower_passes.ir.reductions import can_regroup
 from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.transforms.convolutions.geometry import axes_of, geometry_of, set_axes
 
@@ -72,7 +73,7 @@ class _Plan:
         order = _order(value, channels)
         for node in filter(self._is_open, (value.producer, *value.users)):
             is_result = node is value.producer
-            if _is_aligned(node) and node not in self._read:
+            if _is_aligned(node) and _keeps_windows(node, order) and node not in self._read:
                 self._read[node] = order
                 self._held.update(dict.fromkeys(node.outputs, order))
                 arrays = (each for each in (*node.inputs, *node.outputs) if each.shape)
@@ -100,7 +101,7 @@ class _Plan:
         return is_plain and node.attribute("sdy.sharding") is None
 
     def _takes_any_order(self, node: Node) -> bool:
-        is_reduction = node.name == "reduce" and len(node.outputs) == 1
+        is_reduction = node.name == "reduce" and can_regroup(node)
         is_known = is_reduction or node.name == "broadcast_in_dim" or node in self._convolutions
         return is_known and self._is_open(node)
 
@@ -136,6 +137,16 @@ def _is_aligned(node: Node) -> bool:
     is_known = node.role in ELEMENTWISE or node.role in (Role.COMPARE, Role.BUFFER)
     # A branch's index, a window's start value and a slice's corner are scalars.
     return (is_known or node.name in _ALIGNED) and bool(node.outputs)
+
+
+def _keeps_windows(node: Node, order: Order) -> bool:
+    """Whether a pooling op gives the same in `order`. The first of tied elements wins, so the axes
+    of its window must not change places."""
+    if node.name not in POOLING or (node.name == "reduce_window" and can_regroup(node)):
+        return True
+    window = node.attribute("window_dimensions") or [1] * len(order)
+    spread = [axis for axis in order if window[axis] > 1]
+    return spread == sorted(spread)
 
 
 def _before_broadcast(node: Node, channels: range) -> Iterator[tuple[Value, range]]:

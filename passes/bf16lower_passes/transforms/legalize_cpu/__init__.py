@@ -7,6 +7,7 @@ from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Node, Place, Value, with_dtype
 from bf16lower_passes.ir.op_table import HALF, VIEWS, Role
+from bf16lower_passes.ir.reductions import is_plain_sum
 from bf16lower_passes.ir.walks import downstream, origin, with_roles
 from bf16lower_passes.rewrites.retype import retype
 from bf16lower_passes.targets import HARDWARE, has_early_cpu_backend
@@ -102,11 +103,11 @@ def _carry_stacks_as_integers(program: Program) -> None:
 
 
 def _adds_received_rows(node: Node) -> bool:
-    if node.name != "reduce" or node.role is not Role.SUM:
+    if not is_plain_sum(node) or len(node.attribute("dimensions")) != 1:
         return False
     decoded = origin(node.inputs[0], (Role.CAST,)).producer
     is_wire = decoded.name == "bitcast_convert" and decoded.inputs[0].producer.has(Mark.WIRE)
-    return is_wire and node.inputs[0].size <= _MOST_UNROLLED_ROWS * node.output.size
+    return is_wire and 0 < node.inputs[0].size <= _MOST_UNROLLED_ROWS * node.output.size
 
 
 def _add_row_by_row(program: Program, node: Node) -> None:

@@ -9,11 +9,10 @@ import numpy as np
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.exact import Rewrite, exact
-from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
-from bf16lower_passes.ir.op_table import POOLING, VIEWS, Role
-from bf16lower_passes.ir.walks import origin
+from bf16lower_passes.ir.op_table import POOLING, Role
+from bf16lower_passes.ir.reductions import starts_at
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
 
 _FEWEST_ELEMENTS = 2**16
@@ -64,20 +63,17 @@ def _is_small_window(node: Node) -> bool:
 
 def _is_max_pool(node: Node) -> bool:
     is_maximum = node.name == "reduce_window" and combiner(node) == "maximum"
-    return is_maximum and _starts_at(node, -math.inf)
+    return is_maximum and starts_at(node, -math.inf)
 
 
 def _is_max_pool_gradient(node: Node) -> bool:
     if node.name != "select_and_scatter" or any(map(any, _padding(node))):
         return False  # For a CPU, JAX pads beforehand.
     select, scatter = map(_only_op, node.regions)
-    keeps_first = select is not None and " GE>" in str(select.attribute("comparison_direction"))
-    return keeps_first and scatter is not None and scatter.name == "add" and _starts_at(node, 0)
-
-
-def _starts_at(node: Node, number: float) -> bool:
-    start = origin(node.inputs[-1], VIEWS).producer
-    return start.role is Role.CONSTANT and splat_value(start) == number
+    if select is None or scatter is None or "TOTALORDER" in str(select.attribute("compare_type")):
+        return False
+    keeps_first = " GE>" in str(select.attribute("comparison_direction"))
+    return keeps_first and scatter.name == "add" and starts_at(node, 0)
 
 
 def _listed(node: Node, name: str) -> tuple[int, ...]:

@@ -3,6 +3,9 @@
 XLA fuses into a sum only the ops that nothing else reads, and writes all others out in f32. So each
 sum gets ops of its own. Factors that are the same for all its terms come out of it, and then the
 five sums of a batch norm's gradient are three. After a matmul it costs memory as often as not.
+
+A program may scale its terms to keep their sum in range. So each total is tested as the program
+runs, and one that has left the range is taken again as it was written.
 """
 
 import functools
@@ -16,17 +19,20 @@ from bf16lower_passes.decisions import Reason
 from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.contraction import is_onednn_call
-from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.marks import Mark
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, Role
+from bf16lower_passes.ir.reductions import is_plain_sum
 from bf16lower_passes.ir.walks import origin
+from bf16lower_passes.rewrites.kernel_calls import call_kernel
+from bf16lower_passes.rewrites.loops import all_hold, switch
 
 _FEWEST_ELEMENTS = 2**17
 _FEWEST_TERMS = 64
 _MOST_OPS = 12  # From a sum back to an array, which also bounds the recursion.
 _MOST_PRODUCTS = 4
-_MOST_FACTORS = 3
+_MOST_FACTORS = 2
+_LEAST_TOTAL = 2.0**-80  # Of products. What underflows is then under its last bit.
 _MOVES = (Role.LAYOUT, Role.EXTRACT, Role.CAST, Role.ASSEMBLE)
 _REASON = Reason("sum-fused", "it is summed straight from a convolution's stored result")
 
@@ -71,17 +77,12 @@ def fuse_sums(program: Program) -> None:
 
 
 def _is_large_sum(node: Node) -> bool:
-    if node.name != "reduce" or node.has(Mark.LEGAL) or combiner(node) != "add":
+    if node.has(Mark.LEGAL) or not is_plain_sum(node):
         return False
-    terms, start = node.inputs
+    terms = node.inputs[0]
     is_large = terms.size >= max(_FEWEST_ELEMENTS, _FEWEST_TERMS * node.output.size)
     is_plain = terms.dtype == "f32" and terms.is_static and node.attribute("sdy.sharding") is None
-    return (
-        is_large
-        and is_plain
-        and start.producer.role is Role.CONSTANT
-        and splat_value(start.producer) == 0
-    )
+    return is_large and is_plain
 
 
 class _Sum:
@@ -100,10 +101,48 @@ class _Sum:
         if not all(product.varying for product in products):
             return
         program.record("rewritten", node, _REASON)
-        parts = map(self._value_of, products)
-        program.replace(node.output, functools.reduce(functools.partial(self._op, "add"), parts))
+        if any(each.times or each.over for each in products):
+            total = self._scaled(products)
+        else:  # Then there is one.
+            total = self._shared_total(products[0])
+            total = self._op("negate", total) if products[0].is_negative else total
+        program.replace(node.output, total)
         program.erase(node)
         program.erase_unused([operand])
+
+    def _scaled(self, products: list[_Product]) -> Value:
+        """The factors are applied in f64, where they cannot leave the range."""
+        from bf16lower_kernels.limits import can_be_scaled
+
+        program, place, parts, tests = self._program, self._place, [], list[Value]()
+        for product in products:
+            pair = program.convert(place, self._shared_total(product), "f64"), self._factor(product)
+            least = _LEAST_TOTAL if len(product.varying) > 1 else 0.0
+            tests += call_kernel(program, place, can_be_scaled, pair, least=least)
+            parts.append(self._op("multiply", *pair))
+        total = functools.reduce(functools.partial(self._op, "add"), parts)
+        total = program.convert(place, total, "f32")
+        leaves = {value for product in products for value in product.varying}
+
+        def branch(inside: Place, is_in_range: int) -> list[Value]:
+            return [total if is_in_range else self._as_written(inside, leaves)]
+
+        index = program.convert(place, all_hold(program, place, tests), "i32")
+        return switch(program, place, index, 2, [(total.shape, "f32")], branch)[0]
+
+    def _as_written(self, place: Place, leaves: set[Value]) -> Value:
+        """The sum once more, from the arrays that the shared totals read."""
+        program = self._program
+
+        @functools.cache
+        def copy(value: Value) -> Value:
+            node = value.producer
+            if value in leaves or self._is_fixed(value):
+                return self._own_copy(place, value)
+            inputs = list(map(copy, node.inputs))
+            return program.clone(place, node, inputs, [value.handle.type]).output
+
+        return self._sum_of(place, copy(self._node.inputs[0]))
 
     def _expanded(self, value: Value, depth: int) -> list[_Product]:
         node, whole = value.producer, [_Product((value,))]
@@ -147,32 +186,43 @@ class _Sum:
         sizes = zip(node.attribute("broadcast_dimensions"), node.inputs[0].shape, strict=True)
         return all(size == 1 for axis, size in sizes if axis in self._axes)
 
-    def _value_of(self, product: _Product) -> Value:
-        key = (self._node.block, self._axes, frozenset(Counter(product.varying).items()))
-        if key not in self._taken.totals:
-            self._taken.totals[key] = self._total(product.varying)
-        result = self._taken.totals[key]
-        for name, factors in (("multiply", product.times), ("divide", product.over)):
-            for factor in factors:
-                result = self._op(name, result, self._one_of(factor))
-        return self._op("negate", result) if product.is_negative else result
+    def _factor(self, product: _Product) -> Value:
+        program, place = self._program, self._place
+        factor = program.splat(
+            place, self._node.output.shape, "f64", -1 if product.is_negative else 1
+        )
+        for name, values in (("multiply", product.times), ("divide", product.over)):
+            for value in values:
+                factor = self._op(name, factor, program.convert(place, self._one_of(value), "f64"))
+        return factor
 
-    def _total(self, factors: tuple[Value, ...]) -> Value:
+    def _shared_total(self, product: _Product) -> Value:
+        factors = product.varying
+        key = (self._node.block, self._axes, frozenset(Counter(factors).items()))
+        if key not in self._taken.totals:
+            copies = {
+                factor: self._own_copy(self._place, factor) for factor in dict.fromkeys(factors)
+            }
+            multiply = functools.partial(self._op, "multiply")
+            terms = functools.reduce(multiply, (copies[factor] for factor in factors))
+            self._taken.totals[key] = self._sum_of(self._place, terms)
+        return self._taken.totals[key]
+
+    def _sum_of(self, place: Place, terms: Value) -> Value:
         program, node = self._program, self._node
-        copies = {factor: self._own_copy(factor) for factor in dict.fromkeys(factors)}
-        multiply = functools.partial(self._op, "multiply")
-        terms = functools.reduce(multiply, (copies[factor] for factor in factors))
-        total = program.clone(self._place, node, [terms, node.inputs[1]], [node.output.handle.type])
+        zero = program.zeros(place, (), terms.dtype)
+        total = program.clone(place, node, [terms, zero], [node.output.handle.type])
         program.mark(total, Mark.LEGAL)
         return total.output
 
-    def _own_copy(self, value: Value) -> Value:
+    def _own_copy(self, place: Place, value: Value) -> Value:
         """The barriers keep XLA from merging it with the original."""
-        program, place, node = self._program, self._place, value.producer
+        program, node = self._program, value.producer
         if self._is_shifted(node) and node.role is Role.ARITHMETIC:
-            inputs = list(map(self._own_copy, node.inputs))
+            inputs = [self._own_copy(place, each) for each in node.inputs]
         elif node.name == "broadcast_in_dim" or _is_widening(node):
-            inputs = [self._behind_a_new_barrier(node.inputs[0])]
+            is_apart = place is not self._place  # XLA merges nothing into a branch.
+            inputs = [node.inputs[0] if is_apart else self._behind_a_new_barrier(node.inputs[0])]
         else:
             return value
         return program.clone(place, node, inputs, [value.handle.type]).output

@@ -1,30 +1,25 @@
 """Make the program that results are judged against: all in f32, with exact matmuls."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from bf16lower_passes.analysis.arithmetic import Arithmetic
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.declarations import Pass, UpcastSoftmaxXent
 from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir import contraction
-from bf16lower_passes.ir.nodes import Node, Place, Value
+from bf16lower_passes.ir.nodes import Node
+from bf16lower_passes.ir.nodes import Place as Place
+from bf16lower_passes.ir.nodes import Value as Value
 from bf16lower_passes.ir.op_table import HALF, Role
-from bf16lower_passes.rewrites.kernel_calls import call_kernel
+from bf16lower_passes.rewrites.kernel_calls import map_kernel
 from bf16lower_passes.rewrites.widen_all import widen_all
 
 
 @dataclass(frozen=True)
 class Reference(Pass):
-    """Its results are rounded once, to the types that they had.
-
-    With `perturb`, its inputs are changed in their last few bits, to see whether f32 repeats.
-    """
+    """Its results are rounded once, to the types that they had."""
 
     stem = "reference"
-
-    perturb: bool = False
 
     def stages(self) -> tuple[Pass, ...]:
         # That pass gives a 16-bit random draw more bits, and both programs must draw alike.
@@ -39,31 +34,11 @@ def run(program: Program, options: Reference) -> None:
     for value in filter(dtypes.__contains__, meant):
         format = FORMATS[dtypes[value]]
         bits = {"exponent": format.exponent_bits, "mantissa": format.mantissa_bits}
-        _map(program, value, probes.round_to, **bits)
-    contractions = program.with_role(Role.CONTRACTION)
-    for node in contractions:
+        map_kernel(program, value, probes.round_to, **bits)
+    for node in program.with_role(Role.CONTRACTION):
         if all(value.dtype == "f32" for value in node.inputs[:2]):
             program.remove_attribute(node, "algorithm")
             program.set_attribute(node, "precision_config", contraction.highest_precision(node))
-    if options.perturb:
-        given = [value for entry in program.entries for value in entry.body.arguments]
-        widened = [
-            user.output for v in given if v.dtype in FORMATS for user in v.users if _casts(user)
-        ]
-        inputs = [value for value in given + widened if value.dtype == "f32" and value.shape]
-        # A program that makes all its data from a seed has only its matmuls to perturb.
-        for value in inputs or [node.output for node in contractions if node.output.dtype == "f32"]:
-            _map(program, value, probes.perturb)
-
-
-def _casts(node: Node) -> bool:
-    return node.role is Role.CAST
-
-
-def _map(program: Program, value: Value, kernel: Callable[..., Any], **static: int) -> None:
-    users = list(value.users)
-    (mapped,) = call_kernel(program, Place.after(value), kernel, [value], **static)
-    program.replace(value, mapped, users)
 
 
 def _is_meant(program: Program, cast: Node) -> bool:

@@ -31,6 +31,7 @@ from bf16lower_passes.targets import HARDWARE, Hardware
 from bf16lower_passes.transforms.tile_logits.large_sums import add_in_slices
 from bf16lower_passes.transforms.tile_logits.on_devices import run_on_each_device
 from bf16lower_passes.transforms.tile_logits.row_lookups import batch_by_rows
+from bf16lower_passes.transforms.tile_logits.sliced_rows import slice_rows_last
 
 FEWEST_TILES = 4
 FEWEST_LOGITS = 2**24  # With room to spare. Tiles compute nothing twice, so they pay early.
@@ -169,11 +170,24 @@ def _tile_on_each_device(
 def _tile_rows(
     program: Program, head: Node, members: list[Node], followers: list[Node], sizes: _Sizes
 ) -> None:
-    axes = contraction.dot_axes(head)
-    candidates = (Tiling.along(members, head.output, a) for a in range(len(axes.free[0])))
-    count = contraction.extent(head).m
+    axes, count = range(len(contraction.dot_axes(head).free[0])), contraction.extent(head).m
     rows = sizes.rows(contraction.extent(head))
-    options = [(t, t.step_for(rows / count)) for t in candidates if t and t.units >= FEWEST_TILES]
+
+    def is_too_large(tiling: Tiling, step: int) -> bool:
+        return tiling.units < FEWEST_TILES or step * count > 2 * rows * tiling.units
+
+    def tilings() -> list[tuple[Tiling, int]]:
+        candidates = (Tiling.along(members, head.output, axis) for axis in axes)
+        return [(t, t.step_for(rows / count)) for t in candidates if t and t.units > 1]
+
+    options = tilings()
+    for axis in axes if all(is_too_large(*option) for option in options) else ():
+        logits = head.output
+        if (extended := slice_rows_last(program, members, logits, axis) or logits) is not logits:
+            head = extended.producer
+            members, followers = with_ops_between(program, head.block, large_region(extended))
+            options = tilings()
+            break
     if not options:
         obstacle = next((node.name for node in members if not splits(node)), None)
         why = f"a {obstacle} of them cannot be split" if obstacle else "an op needs all their rows"
@@ -181,11 +195,18 @@ def _tile_rows(
         program.record("kept", head, Reason("logits-whole", text, "use linear_cross_entropy"))
         return
     # Tiles that are small enough, then no odd one at the end, then the outermost axis.
-    tiling, step = min(
-        options, key=lambda o: (o[1] * count > 2 * rows * o[0].units, o[0].units % o[1] > 0)
-    )
+    tiling, step = min(options, key=lambda o: (is_too_large(*o), o[0].units % o[1] > 0))
     text = f"its logits and their loss are computed {step * count // tiling.units:,} rows at a time"
     program.record("rewritten", head, Reason("logits-tiled", text))
-    logits = head.output.size * step // tiling.units
-    for total in tiling.apply(program, step, followers):
-        add_in_slices(program, total, logits)
+    logits_in_a_tile, name = head.output.size * step // tiling.units, program.ids.get(head)
+    earlier, said = set(program.with_role(Role.CONTRACTION)), len(program.decisions)
+    totals = tiling.apply(program, step, followers)
+    # A sequence may be cut where a batch of them cannot, as when its rows are flattened.
+    for copy in program.with_role(Role.CONTRACTION) if is_too_large(tiling, step) else ():
+        if copy not in earlier and copy.outputs and program.ids.get(copy) == name:
+            _tile(program, copy, sizes)
+    # The report says only how small the tiles have become.
+    tiled = [each for each in program.decisions[said - 1 :] if each.code == "logits-tiled"]
+    program.decisions[said - 1 :] = tiled[-1:]
+    for total in totals:
+        add_in_slices(program, total, logits_in_a_tile)

@@ -30,13 +30,14 @@ def batch_by_rows(program: Program, node: Node) -> bool:
         and numbers.index_vector_dim == last
         and joined.name == "concatenate"
         and joined.attribute("dimension").value == last
-        and len(joined.inputs) == rank
+        and [column.shape[last] for column in joined.inputs] == [1] * rank
     ):
         return False
     batching: dict[int, int] = {}  # From an axis of the table to one of the indices.
     for axis, column in enumerate(joined.inputs[:-1]):
         at = _counted_axis(program, column)
-        if at is not None and at not in batching.values() and column.shape[at] == table.shape[axis]:
+        is_free = at not in (last, *batching.values())
+        if at is not None and is_free and column.shape[at] == table.shape[axis]:
             batching[axis] = at
     if not batching:
         return False

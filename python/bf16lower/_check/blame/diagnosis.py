@@ -13,7 +13,8 @@ from bf16lower._check.subject import Subject
 from bf16lower._check.trials import Trials
 from bf16lower._check.watching import state_numbers, updated_leaves
 from bf16lower._lowering.marks import without_rounding
-from bf16lower_passes.decisions import Decision, Source, whereabouts
+from bf16lower_passes.decisions import REPORT_A_BUG, Decision, Source, whereabouts
+from bf16lower_passes.exact import Rewrite
 from bf16lower_passes.judging import Judge, Verdict
 from bf16lower_passes.policy import MEAN_SUFFIX, Policy
 
@@ -21,6 +22,7 @@ from bf16lower_passes.policy import MEAN_SUFFIX, Policy
 _MARGIN = 0.5
 _MOST_NAMED_OPS = 8
 _FEWEST_FLOPS_FOR_MEANS = 2**26  # A smaller matmul is as quick in f32.
+_AS_WRITTEN = f'use the policy "float32", and {REPORT_A_BUG}'
 _OP_NAMES = {"dot_general": "matmul", "dot": "matmul", "select": "factorization"}
 
 
@@ -42,6 +44,8 @@ def diagnose(
     verdict, unrounded = judgment.worst, without_rounding(subject.settings.policy)
     assert verdict is not None
     fault = f"{subject.settings.name}'s {verdict.path} {verdict.fault}"
+    if subject.record.examiner.is_exact:
+        return Diagnosis(f"{fault}, although nothing is rounded", _AS_WRITTEN)
     if dtype := judgment.judge.too_coarse_dtype(judgment.results, verdict):
         remedy = "compute and return it in f32, as by passing f32 arguments"
         return Diagnosis(f"{fault}, since {dtype} cannot hold that", remedy)
@@ -61,6 +65,21 @@ def diagnose(
             fault += ", although the same call is right from the state that it returned"
             remedy = f"if the loss falls as in f32, raise the tolerance; or use {_shown(unrounded)}"
     return Diagnosis(fault, remedy)
+
+
+def blame_rewrites(
+    subject: Subject, judgment: Judgment, faulty: frozenset[Rewrite], is_redone: bool
+) -> Diagnosis:
+    """For a result that is right without the `faulty` rewrites."""
+    verdict = judgment.worst
+    assert verdict is not None
+    names = ", ".join(each for each in Rewrite if each in faulty & subject.record.changes.rewrites)
+    which = "this call has the right result" if is_redone else "only later calls are right"
+    return Diagnosis(
+        f"{subject.settings.name}'s {verdict.path} {verdict.fault}, from a fault in bf16lower's "
+        f"rewriting ({names}). That is now turned off for this function, and {which}",
+        f"please {REPORT_A_BUG}",
+    )
 
 
 def _search(trials: Trials, judge: Judge, verdict: Verdict, fault: str) -> Diagnosis:
@@ -95,8 +114,7 @@ def _search(trials: Trials, judge: Judge, verdict: Verdict, fault: str) -> Diagn
             remedy = f"pass state={numbers} to precision_lower"
     line = worst_line(trials, judge)
     if line is None:
-        remedy = 'use the policy "float32", and report this as a bug in bf16lower'
-        return Diagnosis(fault, remedy, maker.source if maker else None)
+        return Diagnosis(fault, _AS_WRITTEN, maker.source if maker else None)
     fault += f", mostly from the program's own 16-bit arithmetic{_at(line)}"
     return Diagnosis(fault, remedy, line.source)
 
