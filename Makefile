@@ -11,7 +11,7 @@ PYTHON ?= $(or $(NEW_PYTHON),$(OLD_PYTHON),$(error bf16lower needs Python 3.11 o
 # pip compiles nothing, so Python must keep what it compiles: the tests start it hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-newest conformance bench models
+.PHONY: demo test test-oldest test-newest conformance replay fuzz bench models
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
@@ -19,6 +19,7 @@ demo: .venv-demo/installed
 # the code that differs between versions. WHOLE=1 runs everything on both.
 BY_VERSION = tests/driver tests/devices/test_platforms.py tests/check/test_check_is_harmless.py \
 	tests/convolutions/test_trust.py tests/test_decoding.py tests/memory/test_budgets.py \
+	tests/exact/test_known_faults.py \
 	tests/tool/test_opt_formats.py tests/tool/test_opt_exports.py
 test:
 	@$(PYTHON) -c ''
@@ -32,12 +33,21 @@ test-oldest test-newest: test-%: .venv-%/installed
 	$(or $(TYPES_$*),.venv-$*/bin/mypy --cache-dir build/mypy-$*)
 	.venv-$*/bin/lit --succinct --verbose lit_tests
 	.venv-$*/bin/pytest -q -n 2 --dist loadfile -o cache_dir=build/pytest-$* $(PYTEST_FLAGS) $(TESTS_$*)
+	.venv-$*/bin/pytest -q -o cache_dir=build/pytest-$* --noconftest tests/defaults
 
 # JAX's own tests, with the decorator wherever they call jax.jit. END=oldest picks the other JAX.
 END ?= newest
 NO_JAX_TESTS = $(error Set JAX_TESTS to the tests folder of a checkout of JAX)
 conformance: .venv-$(END)/installed
 	.venv-$(END)/bin/python tests/conformance/run.py '$(or $(JAX_TESTS),$(NO_JAX_TESTS))' $(FILES)
+
+# Where the passes' output differs from that of an earlier commit.
+replay: .venv-$(END)/installed
+	.venv-$(END)/bin/python tests/replay/replay.py '$(or $(BASE),$(error Set BASE to a commit))' \
+		$(if $(ONLY),--only '$(ONLY)')
+
+fuzz: .venv-$(END)/installed
+	.venv-$(END)/bin/python tests/exact/fuzz_rewrites.py $(if $(COUNT),--count $(COUNT))
 
 # Every contestant's allocator keeps freed memory, as under the launcher.
 KEEP_FREED = MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_ARENA_MAX=1

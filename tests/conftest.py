@@ -18,6 +18,7 @@ if "split_count" not in (flags := os.getenv("XLA_FLAGS", "")):  # Flags are in t
     os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {flags}"
 gc.set_threshold(100_000)  # By default, tracing sets off a collection every few ops.
 
+collect_ignore = ["defaults"]  # They run in a process of their own, with none of this.
 CACHE = Path(__file__).parents[1] / "build" / "compiled"
 
 
