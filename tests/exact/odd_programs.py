@@ -104,7 +104,12 @@ def logits(draw, x):
     if draw.random() < 0.2:
         z = jax.nn.log_softmax(z)
     if z.shape[1] > 3:
-        z = z[:, draw.pick(slice(None), slice(-1), slice(-1), slice(1, None), slice(1, -2))]
+        rows = draw.pick(slice(None), slice(-1), slice(-1), slice(1, None), slice(1, -2))
+        z = draw.pick(
+            *[lambda: z[:, rows]] * 4,
+            lambda: lax.dynamic_slice_in_dim(z, draw.pick(0, 1, 9), z.shape[1] - 2, 1),
+            lambda: jnp.split(z, [1, z.shape[1] - 1], 1)[1],
+        )()
     z = draw.odd(1, z.reshape(-1, z.shape[-1]) if draw.random() < 0.4 else z)
     scores = draw.odd(2, jax.nn.log_softmax(z))
     labels = jnp.int32(abs(draw.array(*scores.shape[:-1])) * 9) % scores.shape[-1]

@@ -13,7 +13,9 @@ from miscompiles import IMAGES, KERNEL, MISCOMPILES, QKV, convolve, last_query_d
 from bf16lower import Policy, PrecisionWarning, precision_lower
 from bf16lower._check import checker, subject
 from bf16lower._check.devices import Devices
+from bf16lower_passes.analysis.results import ResultKind
 from bf16lower_passes.exact import Rewrite
+from bf16lower_passes.judging import Digest, ExactJudge, Expected
 from support import ALL, error, normal, on_x86
 
 pytestmark = [on_x86, pytest.mark.checked, pytest.mark.onednn]
@@ -164,6 +166,25 @@ def test_what_f32_cannot_repeat_is_no_fault_of_a_rewrite(name):
     lowered = precision_lower(fun, F32)
     assert error(lowered(*UNEVEN)[1], jax.jit(fun)(*UNEVEN)[1]) > 1e-4
     assert "result[1] is chaotic" in lowered.report(*UNEVEN).check
+
+
+@pytest.mark.parametrize("scale", [1, 1e4])
+def test_nor_is_a_residual_that_is_exactly_zero_as_written(scale):
+    def leak(*args):
+        def causal(length):
+            return jax.nn.dot_product_attention(*(x[:, :length] for x in args), is_causal=True)
+
+        return jnp.abs(causal(1024)[:, :512] - causal(512)).max()
+
+    q, k, v = (normal(1, 1024, 4, 16, seed=seed) for seed in range(3))
+    assert 0 < precision_lower(leak, F32)(q, k, scale * v) < 1e-5 * scale  # A warning is an error.
+
+
+def test_nor_are_pixels_that_are_one_off():
+    want = Digest.whole(np.arange(200, dtype=np.uint8))
+    judge = ExactJudge([Expected("pixels", want, ResultKind())], Policy().tolerance)
+    assert judge.excess([Digest.whole(want.sample + 1)]) == 0
+    assert judge.excess([Digest.whole(want.sample + 2)]) > 1
 
 
 def test_nor_is_a_near_tie_that_falls_the_other_way():

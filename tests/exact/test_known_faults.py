@@ -187,6 +187,10 @@ def flattened(z, y):
 NEXT_TOKEN = {
     "sliced": lambda z, y: by_label(z[:, :-1], y[:, 1:]).mean(),
     "flattened": flattened,
+    "split": lambda z, y: by_label(jnp.split(z, [2047], 1)[0], y[:, 1:]).mean(),
+    "dynamic slice": lambda z, y: by_label(
+        lax.dynamic_slice_in_dim(z, 1, 2047, 1), y[:, 1:]
+    ).mean(),
     "after the softmax": lambda z, y: (
         -jnp.take_along_axis(jax.nn.log_softmax(z)[:, :-1], y[:, 1:, None], -1).mean()
     ),

@@ -1,8 +1,12 @@
 """The judge of a program that rounds nothing. Only the order of its additions may differ."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from bf16lower_passes.judging.gaps import Digest, Expected
+import numpy as np
+
+from bf16lower_passes.judging.gaps import Digest, Expected, Gaps, is_inexact
 from bf16lower_passes.judging.judge import Judge
 from bf16lower_passes.judging.steps import Step, leaf_errors
 from bf16lower_passes.judging.verdicts import Finding, Verdict, percent
@@ -35,12 +39,33 @@ class ExactJudge(Judge):
         is_step = [each.kind.measure == "direction" for each in self._expected]
         steps = (verdict.excess for verdict, flag in zip(noise, is_step, strict=True) if flag)
         of_steps = max(steps, default=0)  # Those are judged as one.
-        self.ignored = {
+        self.ignored |= {
             ours.path
             for ours, chance, flag in zip(self.verdicts(lowered), noise, is_step, strict=True)
             if 1 < ours.excess <= _BEYOND_NOISE * (of_steps if flag else chance.excess)
         }
-        self._ever_spoiled = {verdict.path for verdict in noise if verdict.is_spoiled}
+        self._ever_spoiled |= {verdict.path for verdict in noise if verdict.is_spoiled}
+
+    def ignore_own_noise(self, lowered: Sequence[Digest], perturbed: Sequence[Digest]) -> None:
+        """The same, for the results that perturbed inputs move as far in the lowered program."""
+        moved = []
+        for before, after, each in zip(lowered, perturbed, self._expected, strict=True):
+            sample = each.value.sample
+            if is_inexact(sample.dtype):
+                with np.errstate(all="ignore"):
+                    sample = sample + np.nan_to_num(
+                        after.sample - before.sample, posinf=0, neginf=0
+                    )
+            moved.append(replace(each.value, sample=sample))
+        self.ignore_chaos(self.verdicts(moved), lowered)
+
+    def _judge_forward(
+        self, number: int, gaps: Gaps, error: float, scale: float
+    ) -> Iterator[Finding]:
+        is_whole = not is_inexact(gaps.expected.value.sample.dtype)
+        # XLA truncates a float to an integer in some fusions, and rounds it in others.
+        is_off_by_one = is_whole and np.abs(gaps.rounded_gap).max() <= 1
+        return super()._judge_forward(number, gaps, error, math.inf if is_off_by_one else scale)
 
     def _findings_of_steps(
         self, steps: Mapping[int, Step], floors: Mapping[int, float]

@@ -16,6 +16,8 @@ from bf16lower_passes.policy import Policy
 # A result that is truly zero, as some gradients are, is measured against its siblings.
 _SIBLING_SHARE = 1e-3
 _MOST_FOR_A_SCALAR = 0.1  # A score is not zero beside a price.
+# A residual may be exactly zero in one order of additions, and so have no size to be measured by.
+_NOISE_OF_A_ZERO = 1e-5
 # A loss or a gradient that training has taken towards zero, against the most that it has been.
 _EARLIER_SHARE = 0.1
 # The share of a discrete result that may differ, as a multiple of the tolerance.
@@ -172,6 +174,7 @@ class Judge:
             if gaps.size == 1 and self._trains:
                 scale = self._scale_of_a_metric(number, scale, kind.may_flip)
             fault += f", whose size is {gaps.norm:.2g}" if gaps.size == 1 else ""
+            scale = scale or _NOISE_OF_A_ZERO * math.sqrt(gaps.exact.size) / self._tolerance
             smooth = ratio(math.sqrt(squares(gaps.smooth_gap)), scale)
             yield Finding(smooth / self._tolerance, "distance", fault)
             yield from findings_by_use(gaps, self._lenience)

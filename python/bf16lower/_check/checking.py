@@ -13,7 +13,7 @@ from bf16lower._check.examiner import Examiner, Postponed, Unjudged, did_not_run
 from bf16lower._check.heap import returning_memory
 from bf16lower._check.schedule import Course
 from bf16lower._check.subject import Subject
-from bf16lower_passes.judging import Digest, Judge, Verdict
+from bf16lower_passes.judging import Digest, ExactJudge, Judge, Verdict
 
 # f32 may take three times as long, and the check is to add about a minute at most.
 LONGEST_CALL_SECONDS = 20.0
@@ -113,9 +113,12 @@ class Checking:
                 subject, its_judge = found
                 examiner = self.subject.record.examiner
                 judge.ignore_chaos(its_judge.verdicts(examiner.perturbed(subject)), results)
-                wrong = {verdict.path for verdict in judge.counted(results) if verdict.is_wrong}
-                if examiner.is_exact and wrong and not examiner.is_wrong_again(subject, judge):
-                    judge.ignored |= wrong
+                if (
+                    isinstance(judge, ExactJudge)
+                    and its_judge is judge
+                    and judge.excess(results) > 1
+                ):
+                    examiner.ignore_chance(subject, judge, results)
 
     def _may_be_long(self, examiner: Examiner, trusts_a_guess: bool) -> bool:
         """Then the call is made first, to time it."""

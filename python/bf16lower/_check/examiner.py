@@ -109,13 +109,14 @@ class Examiner:
         """What the reference gives from inputs that differ in their last few bits."""
         return self._sampling.read(self._perturbed_probe(subject)(subject.inputs))[0]
 
-    def is_wrong_again(self, subject: Subject, judge: Judge) -> bool:
-        """Whether the call is wrong from perturbed inputs too. A near tie that fell the other way
-        is then no tie any more."""
+    def ignore_chance(self, subject: Subject, judge: ExactJudge, results: list[Digest]) -> None:
+        """Leave out the errors that do not come again from perturbed inputs, as a miscompile's do.
+        Rounding noise is then drawn anew, and a near tie is no tie any more."""
+        again = subject.tried(subject.computation, Perturb(judge.perturbation))(subject.inputs)
+        judge.ignore_own_noise(results, again)
         other = self._judge_by(self._perturbed_probe(subject), subject, judge.sizes)
-        other.ignored = judge.ignored
-        run = subject.tried(subject.computation, Perturb(judge.perturbation))
-        return other.excess(run(subject.inputs)) > 1
+        repeated = {verdict.path for verdict in other.verdicts(again) if verdict.is_wrong}
+        judge.ignored |= {v.path for v in judge.verdicts(results) if v.is_wrong} - repeated
 
     def _judge_by(self, probe: Probe, subject: Subject, earlier: Mapping[int, float]) -> Judge:
         digests, samples = self._sampling.read(probe(subject.inputs))

@@ -96,7 +96,7 @@ def _why_unchecked(settings: Settings, changes: Changes) -> str:
         return "nothing is rounded to 16 bits, or rewritten"
     if settings.policy.check == "off":
         return 'the policy has check="off"'
-    return "that takes a call with real arrays, outside any other jit"
+    return "that takes a direct call with real arrays, outside any other jit"
 
 
 def _passes(pipeline: Pipeline, settings: Settings) -> Sequence[Pass]:

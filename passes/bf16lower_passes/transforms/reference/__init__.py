@@ -8,8 +8,6 @@ from bf16lower_passes.declarations import Pass, UpcastSoftmaxXent
 from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node
-from bf16lower_passes.ir.nodes import Place as Place
-from bf16lower_passes.ir.nodes import Value as Value
 from bf16lower_passes.ir.op_table import HALF, Role
 from bf16lower_passes.rewrites.kernel_calls import map_kernel
 from bf16lower_passes.rewrites.widen_all import widen_all

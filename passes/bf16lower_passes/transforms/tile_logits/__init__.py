@@ -31,7 +31,7 @@ from bf16lower_passes.targets import HARDWARE, Hardware
 from bf16lower_passes.transforms.tile_logits.large_sums import add_in_slices
 from bf16lower_passes.transforms.tile_logits.on_devices import run_on_each_device
 from bf16lower_passes.transforms.tile_logits.row_lookups import batch_by_rows
-from bf16lower_passes.transforms.tile_logits.sliced_rows import slice_rows_last
+from bf16lower_passes.transforms.tile_logits.sliced_rows import slice_rows_last, spell_as_slices
 
 FEWEST_TILES = 4
 FEWEST_LOGITS = 2**24  # With room to spare. Tiles compute nothing twice, so they pay early.
@@ -81,7 +81,8 @@ def _heads(program: Program, options: TileLogits, keep: Keep) -> tuple[list[Node
     sizes, heads = _Sizes(HARDWARE[options.target], room.largest_array), []
     for node in program.with_role(Role.CONTRACTION):
         if _is_head(node, sizes) and room.may_be_crowded_by(node.output, FEWEST_LOGITS):
-            region = large_region(node.output)
+            while spell_as_slices(program, region := large_region(node.output)):
+                pass  # Each joins further ops to the region.
             if any(map(_is_softmax, region)) and not any(map(keep.covers, region)):
                 is_due = room.is_crowded_by(node.output, FEWEST_LOGITS)
                 heads += [node] * (is_due or _is_sharded_otherwise(program, node))

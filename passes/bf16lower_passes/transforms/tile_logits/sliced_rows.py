@@ -5,7 +5,7 @@ and the pad of its gradient run on all rows, and the rows that were sliced off a
 rows are combined.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from jaxlib.mlir import ir
 
@@ -17,6 +17,7 @@ from bf16lower_passes.rewrites.tiling.rows import Tiling
 from bf16lower_passes.rewrites.tiling.splitting import Split, splits
 from bf16lower_passes.rewrites.tiling.steps import apply, copy_step
 
+_SLICINGS = ("slice", "dynamic_slice", "dynamic_update_slice", "concatenate")
 _PAD_EDGES = ("edge_padding_low", "edge_padding_high")
 
 
@@ -41,6 +42,49 @@ def slice_rows_last(program: Program, members: Sequence[Node], logits: Value, ax
     for node in reversed(tiling.splits):
         program.erase(node)
     return whole[logits]
+
+
+@exact(Rewrite.SLICED_ROWS)
+def spell_as_slices(program: Program, region: Iterable[Node]) -> bool:
+    """Turn `dynamic_slice` at a constant place, `split`, and their gradients into slices and pads.
+    Returns whether there were any."""
+    known, version = program.scalars.known, program.version
+    for node in sorted((each for each in region if each.name in _SLICINGS), key=program.rank):
+        if node.name == "slice" and not node.output.users:
+            program.erase(node)
+        elif found := _constant_offset(node, known):
+            (value, axis, start), place, unread = found, Place.before(node), list(node.inputs)
+            spare = node.output.shape[axis] - value.shape[axis]
+            if spare < 0:
+                made = program.slice(place, value, axis, start, node.output.shape[axis])
+            else:
+                zero = program.zeros(place, (), value.dtype)
+                made = program.pad(place, value, zero, axis, start, spare - start)
+            program.replace(node.output, made)
+            program.erase(node)
+            program.erase_unused(unread)
+    return program.version > version
+
+
+def _constant_offset(node: Node, known: Mapping[Value, float]) -> tuple[Value, int, int] | None:
+    """If `node` only crops one array along one axis, or puts it among zeros: that array, the axis,
+    and where the shorter of the two begins."""
+    if node.name == "concatenate":
+        axis = node.attribute("dimension").value
+        given = [at for at, value in enumerate(node.inputs) if known.get(value) != 0]
+        start = sum(value.shape[axis] for value in node.inputs[: given[0]]) if given else 0
+        return (node.inputs[given[0]], axis, start) if len(given) == 1 else None
+    if node.name == "dynamic_slice":
+        value, *corner = node.inputs
+    elif node.name == "dynamic_update_slice" and known.get(node.inputs[0]) == 0:
+        _, value, *corner = node.inputs
+    else:
+        return None
+    spares = [abs(a - b) for a, b in zip(value.shape, node.output.shape, strict=True)]
+    axes = [axis for axis, spare in enumerate(spares) if spare]
+    if len(axes) != 1 or (index := known.get(corner[axes[0]])) is None:
+        return None
+    return value, axes[0], int(min(max(index, 0), spares[axes[0]]))
 
 
 def _splits_with_shifts(node: Node) -> list[Split]:
