@@ -1,13 +1,13 @@
-"""The packages stay small, and their imports point one way."""
+"""Imports point one way, and each pass has a file with its name."""
 
 import ast
 import graphlib
 import re
-from collections import Counter
 from pathlib import Path
 
+from bf16lower_passes import declarations
+
 ROOT = Path(__file__).parents[1]
-MOST_MODULES = 16
 PASSES = "bf16lower_passes"
 # From the bottom up. A module may import from its own layer and from those before it.
 LAYERS = [
@@ -18,7 +18,7 @@ LAYERS = [
     [f"{PASSES}.sensitivity"],
     [f"{PASSES}.rewrites"],
     [f"{PASSES}.transforms"],
-    [f"{PASSES}.pipeline", f"{PASSES}.report", f"{PASSES}.judging"],
+    [f"{PASSES}.pipeline", f"{PASSES}.report", f"{PASSES}.check"],
     ["bf16lower._compat", "bf16lower._warnings", "bf16lower._numerics"],
     ["bf16lower._lowering"],
     ["bf16lower._jitting"],
@@ -55,6 +55,11 @@ def imports_of(path):
 
 IMPORTS = {name: imports_of(path) for name, path in FILES.items()}
 EDGES = [(name, other) for name, others in IMPORTS.items() for other in sorted(others)]
+PASS_MODULES = {
+    f"{PASSES}.transforms.{each.family}.{each.stem}"
+    for each in (*declarations.PASSES, declarations.ShrinkLayers)
+    if each is not declarations.Pipeline
+}
 
 
 def layer(name):
@@ -66,9 +71,9 @@ def layer(name):
     return max(found, default=len(LAYERS))  # `bf16lower` itself only gathers the public names.
 
 
-def test_no_folder_is_crowded():
-    counts = Counter(path.parent for path in FILES.values())
-    assert {folder: count for folder, count in counts.items() if count > MOST_MODULES} == {}
+def test_each_pass_is_in_a_file_with_its_name():
+    assert PASS_MODULES - FILES.keys() == set()
+    assert [name for name in PASS_MODULES if FILES[name].name == "__init__.py"] == []
 
 
 def test_there_is_no_import_cycle():
@@ -80,6 +85,10 @@ def test_no_import_points_up():
 
 
 def test_no_pass_imports_another():
+    assert [(name, other) for name, other in EDGES if other in PASS_MODULES] == []
+
+
+def test_no_family_of_passes_imports_another():
     def owner(name):
         return name.split(".")[2] if name.startswith(f"{PASSES}.transforms.") else None
 

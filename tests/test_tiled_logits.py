@@ -10,7 +10,7 @@ from jax import P
 
 from bf16lower import Policy, keep_f32, precision_lower, to_bf16
 from bf16lower_passes.targets import HARDWARE
-from bf16lower_passes.transforms import tile_logits
+from bf16lower_passes.transforms.memory import tile_logits
 from support import ALL, decisions, error, normal
 
 F32 = Policy(matmul="off")

@@ -18,7 +18,7 @@ import optax
 from benchmarks.check.programs import JOBS, Job
 from benchmarks.harness import tables
 from bf16lower import Policy, PrecisionWarning, precision_lower, to_bf16
-from bf16lower._check.checking import Checking
+from bf16lower._check.checked_call import CheckedCall
 from bf16lower_passes.report.summary import Totals
 
 LIMITS = ("distance", "variation", "neighbours", "nats", "change", "direction", "size", "leaf")
@@ -67,9 +67,9 @@ def train(job: Job, in_bf16: bool, steps: int, period: int) -> tuple[float, floa
 
 def measured(job: Job, *settings: Any) -> tuple[tuple[float, ...], dict[str, float], list[str]]:
     """What `train` gives; the worst error of each kind, as a share of its limit; the warnings."""
-    worst, judgment_of = defaultdict[str, float](float), Checking.judgment
+    worst, judgment_of = defaultdict[str, float](float), CheckedCall.judgment
 
-    def noted(checking: Checking) -> Any:
+    def noted(checking: CheckedCall) -> Any:
         judgment = judgment_of(checking)
         for verdict in judgment.judge.counted(judgment.results):
             for each in verdict.findings:
@@ -77,7 +77,7 @@ def measured(job: Job, *settings: Any) -> tuple[tuple[float, ...], dict[str, flo
         return judgment
 
     with (
-        mock.patch.object(Checking, "judgment", noted),
+        mock.patch.object(CheckedCall, "judgment", noted),
         warnings.catch_warnings(record=True, action="always", category=PrecisionWarning) as said,
     ):
         figures = train(job, *settings)

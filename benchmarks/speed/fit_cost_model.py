@@ -1,4 +1,4 @@
-"""Fit the constants of `bf16lower_passes.transforms.autocast.cost_model` to this CPU.
+"""Fit the constants of `bf16lower_passes.transforms.precision.cost_model` to this CPU.
 
 Each shape is timed in f32, and narrowed, with its casts. The best constants are those whose choices
 lose the least time against always choosing the faster, where a slowdown counts threefold.
@@ -15,7 +15,7 @@ from benchmarks.harness import tables
 from benchmarks.harness.timing import race
 from bf16lower import Policy, precision_lower
 from bf16lower_passes.ir.contraction import Extent
-from bf16lower_passes.transforms.autocast import cost_model
+from bf16lower_passes.transforms.precision import cost_model
 
 SHAPES = [
     *(Extent(1, m, k, k) for k in (128, 512, 2048) for m in (1, 8, 32, 64, 128, 256, 1024)),

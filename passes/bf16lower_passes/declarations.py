@@ -1,10 +1,11 @@
 """Each pass, declared once: its flag, options, help and reference page come from here.
 
 This module imports neither JAX nor MLIR, so that `bf16-opt --help` answers at once. A pass's
-code is the `run` function of the package in `transforms/` that its `stem` names.
+code is the `run` function in `transforms/<family>/<stem>.py`.
 """
 
 import dataclasses
+import importlib
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -45,6 +46,12 @@ class Pass:
     """A pass's declaration. Its fields are its options, and its docstring is its help."""
 
     stem: ClassVar[str]
+    family: ClassVar[str]
+
+    def run(self, program: Any) -> None:
+        """Edit an `analysis.Program`."""
+        module = importlib.import_module(f"{__package__}.transforms.{self.family}.{self.stem}")
+        module.run(program, self)
 
     @classmethod
     def flag(cls) -> str:
@@ -66,7 +73,7 @@ class Autocast(Pass):
     With bf16 operands, `--bf16-store-activations` follows unless `memory` is false.
     """
 
-    stem = "autocast"
+    family, stem = "precision", "autocast"
 
     compute: Compute = _option("compute")
     matmul: Matmul = _option("matmul")
@@ -93,7 +100,7 @@ class StoreActivations(Pass):
     and go on only to another narrowed operand, or to an optimizer's step.
     """
 
-    stem = "store_activations"
+    family, stem = "precision", "store_activations"
 
     keep: tuple[str, ...] = _option("keep")
     state: tuple[int, ...] | None = _option("state")
@@ -109,7 +116,7 @@ class UpcastSoftmaxXent(Pass):
     `--bf16-tile-logits` follows unless `memory` is false.
     """
 
-    stem = "upcast_softmax_xent"
+    family, stem = "precision", "upcast_softmax_xent"
 
     widen_results: bool = _option("widen_results")
     keep: tuple[str, ...] = _option("keep")
@@ -128,7 +135,7 @@ class UpcastSoftmaxXent(Pass):
 class TileLogits(Pass):
     """Compute a large head, its softmax loss and their gradients a few rows at a time."""
 
-    stem = "tile_logits"
+    family, stem = "memory", "tile_logits"
 
     keep: tuple[str, ...] = _option("keep")
     target: Target = _option("target")
@@ -144,7 +151,7 @@ class Attention(Pass):
     kernel. Such a module runs only on that kind of device.
     """
 
-    stem = "attention"
+    family, stem = "attention", "attention"
 
     target: Target = _option("target")
     attention: AttentionMode = _option("attention")
@@ -161,7 +168,7 @@ class Collectives(Pass):
     Sums are added in f32, except among up to 8 GPUs, which use their own bf16 collectives.
     """
 
-    stem = "collectives"
+    family, stem = "collectives", "collectives"
 
     min_collective_bytes: int = _option("min_collective_bytes")
     keep: tuple[str, ...] = _option("keep")
@@ -177,7 +184,7 @@ class StochasticRound(Pass):
     That is state in bf16, float16 or an 8-bit float, or whose update ends in `reduce_precision`.
     """
 
-    stem = "stochastic_round"
+    family, stem = "precision", "stochastic_round"
 
     rounding: Rounding = _option("rounding")
     keep: tuple[str, ...] = _option("keep")
@@ -198,7 +205,7 @@ class Convolutions(Pass):
     `convolution=onednn`.
     """
 
-    stem = "convolutions"
+    family, stem = "cpu", "convolutions"
 
     target: Literal["cpu", "cpu-bf16"] = _cpu_target()
     convolution: ConvolutionMode = _option("convolution")
@@ -219,7 +226,7 @@ class LegalizeCpu(Pass):
     which takes less memory to compile.
     """
 
-    stem = "legalize_cpu"
+    family, stem = "cpu", "legalize_cpu"
 
     target: Literal["cpu", "cpu-bf16"] = _cpu_target()
     barriers: Literal["auto", "on", "off"] = _option("barriers")
@@ -234,7 +241,7 @@ class FitMemory(Pass):
     bodies of scans, run again in the backward pass.
     """
 
-    stem = "fit_memory"
+    family, stem = "memory", "fit_memory"
 
     memory_budget: Budget = _option("memory_budget")
     target: Target = _option("target")
@@ -250,7 +257,7 @@ class FitMemory(Pass):
 class ShrinkLayers(FitMemory):
     """The part of that pass that writes loops, and so runs before the passes for a CPU."""
 
-    stem = "shrink_layers"
+    family, stem = "memory", "shrink_layers"
 
     @classmethod
     def flag(cls) -> str:
@@ -268,7 +275,7 @@ class StoreState(Pass):
     the signature, so it is never part of the pipeline.
     """
 
-    stem = "store_state"
+    family, stem = "precision", "store_state"
 
     state: tuple[int, ...] | None = _option("state")
     seed: int | None = _option("seed")
@@ -282,7 +289,7 @@ class StoreConstants(Pass):
     good, so it is never part of the pipeline.
     """
 
-    stem = "store_constants"
+    family, stem = "precision", "store_constants"
 
     min_bytes: int = field(default=2**14, metadata={"help": "smaller constants stay as they are"})
     keep: tuple[str, ...] = _option("keep")

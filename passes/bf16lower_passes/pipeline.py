@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -10,9 +9,9 @@ from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.memory import Liveness
-from bf16lower_passes.analysis.memory.summary import footprint
+from bf16lower_passes.analysis.memory.liveness import footprint
 from bf16lower_passes.analysis.program import Caller, Program
-from bf16lower_passes.analysis.results import rounds_anything
+from bf16lower_passes.analysis.rounding import rounds_anything
 from bf16lower_passes.decisions import Decision, PassError, Reason
 from bf16lower_passes.declarations import FitMemory, Pass
 from bf16lower_passes.exact import Changes
@@ -62,7 +61,7 @@ def _run_stages(
         program.temporaries_as_written = before.temporaries
     for stage in stages:
         program.stage = stage.flag()
-        importlib.import_module(f"{__package__}.transforms.{stage.stem}").run(program, stage)
+        stage.run(program)
         if after_stage is not None:
             after_stage(stage, program.module if program.version else module)
     for option in ("keep", "narrow"):

@@ -9,9 +9,9 @@ from jax.experimental import io_callback
 from jaxlib.mlir import ir
 
 from bf16lower import Policy, PrecisionWarning, precision_lower, to_bf16
-from bf16lower._check import checking, devices
-from bf16lower._check.effort import options_for_one_run
-from bf16lower._driver import route
+from bf16lower._check import checked_call, devices
+from bf16lower._check.reference import options_for_one_run
+from bf16lower._driver import routing
 from bf16lower_passes.analysis.program import Program
 from support import ALL, error, normal, said_by_two_processes, same_bits
 
@@ -92,7 +92,7 @@ def test_later_calls_take_jaxs_fast_path(dtype, monkeypatch):
     for args in calls * 5:  # The check comes again at calls 2, 4 and 8.
         lowered(*args)
     misses = []
-    monkeypatch.setattr(route.Route, "_call_uncached", lambda *_: misses.append(1))
+    monkeypatch.setattr(routing.Route, "_call_uncached", lambda *_: misses.append(1))
     for args in calls * 2:
         lowered(*args)
     assert not misses and is_checked(lowered, *calls[0])
@@ -131,7 +131,7 @@ def test_it_is_skipped_where_f32_would_not_fit(monkeypatch, donated):
 
 
 def test_a_long_call_is_not_run_again(monkeypatch, compiles):
-    monkeypatch.setattr(checking, "LONGEST_CALL_SECONDS", 0)
+    monkeypatch.setattr(checked_call, "LONGEST_CALL_SECONDS", 0)
     lowered = precision_lower(lambda w, x: x @ w, ALL)
     compiles.clear()
     lowered(W, X)

@@ -12,9 +12,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 from bf16lower import Policy, PrecisionWarning, compare, precision_lower, stochastic_round
-from bf16lower._check import checking, examiner, sampling, subject
+from bf16lower._check import calls, checked_call, reference, sampling
 from bf16lower._check.devices import Devices
-from bf16lower._check.schedule import Course, Schedule
+from bf16lower._check.schedule import CheckHistory, Schedule
 from support import ALL, BF16, error, normal, said_by_two_processes
 
 pytestmark = pytest.mark.checked
@@ -31,8 +31,10 @@ def check_of(lowered, *args):
 @pytest.fixture
 def references(monkeypatch):
     """Gains an entry each time that a reference runs. No check counts as slow."""
-    runs, judge = [], examiner.Examiner.judge
-    monkeypatch.setattr(examiner.Examiner, "judge", lambda *a: runs.append(1) or judge(*a))
+    runs, judge = [], reference.CompiledReference.judge
+    monkeypatch.setattr(
+        reference.CompiledReference, "judge", lambda *a: runs.append(1) or judge(*a)
+    )
     monkeypatch.setattr("bf16lower._check.schedule._QUICK_SECONDS", 60)
     return runs
 
@@ -41,8 +43,8 @@ def references(monkeypatch):
 def all_large(monkeypatch):
     """Small arrays are sampled, and are not copied."""
     monkeypatch.setattr(sampling.Sampling.of.__func__, "__defaults__", (2048,))
-    monkeypatch.setattr(subject, "_MOST_COPIED_BYTES", 0)
-    monkeypatch.setattr(subject, "copy_of", None)
+    monkeypatch.setattr(calls, "_MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr(calls, "copy_of", None)
 
 
 def checked_calls(call, references, count):
@@ -68,13 +70,13 @@ def test_signatures_that_take_turns_are_each_checked_again(references):
 
 
 def test_slow_checks_wait_until_they_are_a_twentieth_of_the_running_time():
-    schedule, course, due = Schedule(None), Course(seconds=1, excess=0), []
+    schedule, history, due = Schedule(None), CheckHistory(seconds=1, excess=0), []
     for _ in range(2000):
         schedule.advance()
-        if schedule.is_due(course):
-            schedule.take(course)
-            if not course.runs or schedule.affords(course):
-                schedule.charge(course, 3)
+        if schedule.is_due(history):
+            schedule.take(history)
+            if not history.runs or schedule.affords(history):
+                schedule.charge(history, 3)
                 due.append(schedule.calls)
     assert due == [1, 64, 128, 256, 512, 1024]
 
@@ -139,8 +141,8 @@ def test_a_slow_start_does_not_turn_the_check_off(monkeypatch):
     def fun(w, x):
         return (jax.pure_callback(late, jax.typeof(x), x) + 300) @ w
 
-    monkeypatch.setattr(checking, "LONGEST_CALL_SECONDS", 0.3)
-    monkeypatch.setattr(examiner, "estimated_seconds", lambda *_: (0, True))
+    monkeypatch.setattr(checked_call, "LONGEST_CALL_SECONDS", 0.3)
+    monkeypatch.setattr(reference, "estimated_seconds", lambda *_: (0, True))
     step = precision_lower(fun, ALL)
     step(CENTRED, X)
     assert "one call takes more" in check_of(step, W, X)
@@ -152,7 +154,7 @@ def test_a_wrong_result_stays_wrong_if_the_test_for_chaos_fails(monkeypatch):
     def out_of_memory(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
 
-    monkeypatch.setattr(examiner.Examiner, "perturbed", out_of_memory)
+    monkeypatch.setattr(reference.CompiledReference, "perturbed", out_of_memory)
     with pytest.raises(PrecisionWarning, match="away from f32's"):
         precision_lower(lambda w, x: x @ w, RAISE)(CENTRED, X + 300)
 

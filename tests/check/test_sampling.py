@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from bf16lower import precision_lower
-from bf16lower._check import heap
+from bf16lower._check import sampling
 from bf16lower._check.devices import Devices
 from bf16lower._check.sampling import Sampling
 from bf16lower_kernels.sampling import sample
@@ -59,7 +59,7 @@ def test_what_a_long_compile_has_freed_goes_back_to_the_system():
         with open("/proc/self/statm") as figures:
             return int(figures.read().split()[1]) * 4096
 
-    with heap.returning_memory():
+    with sampling.returning_memory():
         pieces = [b"1" * (2**15 + n % 2) for n in range(2**12)]
         del pieces[:-1]  # The last keeps the heap from shrinking.
         time.sleep(0.3)

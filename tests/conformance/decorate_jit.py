@@ -27,7 +27,7 @@ def decorate_users_jits():
     from bf16lower import precision_lower
     from bf16lower._driver.everywhere import replacing_jit
     from bf16lower._driver.function import LoweredFunction
-    from bf16lower._driver.router import Router
+    from bf16lower._driver.routing import Router
 
     # JAX's tests fail on any warning, so they notice a fallback. This one is as documented.
     Router._warn_of_disabled_jit = lambda self: None

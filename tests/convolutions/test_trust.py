@@ -13,7 +13,7 @@ from jax import export, lax
 from jax.experimental import serialize_executable
 
 from bf16lower import Policy, precision_lower, to_bf16
-from bf16lower_passes.rewrites import onednn_trials
+from bf16lower_passes.rewrites import onednn
 from support import decisions, error, normal, on_x86
 
 pytestmark = [
@@ -41,9 +41,9 @@ def declines(policy=None):
 @pytest.fixture
 def no_trials_yet():
     def forget():
-        onednn_trials.absence.cache_clear()
-        onednn_trials.fault_of.cache_clear()
-        onednn_trials._worker(os.getpid()).stop()
+        onednn.absence.cache_clear()
+        onednn.fault_of.cache_clear()
+        onednn._worker(os.getpid()).stop()
 
     forget()
     yield
@@ -57,15 +57,15 @@ def test_the_shape_that_onednn_gets_wrong():
 
 
 def a_call(**window):
-    call = onednn_trials._simple_call("f32")
+    call = onednn._simple_call("f32")
     config = json.loads(call.config)
     config["onednn_conv_config"]["window"] |= window
     return dataclasses.replace(call, config=json.dumps(config))
 
 
 def test_a_call_that_aborts_ends_only_the_trial():
-    assert "it failed" in onednn_trials.fault_of(a_call(pad_left=(5, 5))).text
-    assert onednn_trials.fault_of(a_call()) is None
+    assert "it failed" in onednn.fault_of(a_call(pad_left=(5, 5))).text
+    assert onednn.fault_of(a_call()) is None
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ import pytest
 from jax import lax
 
 from bf16lower import Policy, PrecisionWarning, precision_lower
-from bf16lower._check.checking import Checking
-from bf16lower._driver.route import Route
+from bf16lower._check.checked_call import CheckedCall
+from bf16lower._driver.routing import Route
 from bf16lower._lowering.hooks import exact_constants
 from support import ALL, BF16, error, f64, normal, said_by_two_processes
 
@@ -63,10 +63,10 @@ def test_no_thread_gets_a_wrong_result_while_another_checks(mode, shares_a_decor
 
     policy, judged, is_judging = (
         Policy(matmul="all", check=mode),
-        Checking.judgment,
+        CheckedCall.judgment,
         threading.Event(),
     )
-    monkeypatch.setattr(Checking, "judgment", lambda *args: is_judging.set() or judged(*args))
+    monkeypatch.setattr(CheckedCall, "judgment", lambda *args: is_judging.set() or judged(*args))
     step = precision_lower(head, policy)
 
     def call(number):

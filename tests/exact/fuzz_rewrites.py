@@ -33,21 +33,21 @@ TOLERANCE = 1e-4
 BEYOND_NOISE, PERTURBATIONS = 10, 6
 REFUSED = "programs that jax.jit cannot compile"
 THRESHOLDS = {
-    "analysis.memory.room._SMALLEST_BYTES": 0,
+    "analysis.memory.budget._SMALLEST_BYTES": 0,
     "transforms.attention.tile_sizes._FEWEST_ROWS": 2,
-    "transforms.fit_memory.tape._SMALLEST_BYTES": 16,
-    "transforms.legalize_cpu._FEWEST_ELEMENTS": 0,
-    "transforms.legalize_cpu.lookups._FEWEST_ELEMENTS": 0,
-    "transforms.legalize_cpu.pooling._FEWEST_ELEMENTS": 0,
-    "transforms.legalize_cpu.sums._FEWEST_ELEMENTS": 0,
-    "transforms.legalize_cpu.sums._FEWEST_TERMS": 2,
-    "transforms.legalize_cpu.transposed_operands._FEWEST_ELEMENTS": 0,
-    "transforms.shrink_layers.large_weights._SMALLEST_COPY": 0,
-    "transforms.shrink_layers.large_weights._SLICE_BYTES": 2048,
-    "transforms.shrink_layers.wide_layers._FEWEST_ROWS": 2,
-    "transforms.tile_logits.FEWEST_LOGITS": 0,
-    "transforms.tile_logits._FEWEST_ROWS": 1,
-    "transforms.tile_logits.large_sums._SLICE_ELEMENTS": 12,
+    "transforms.memory.tape._SMALLEST_BYTES": 16,
+    "transforms.cpu.legalize_cpu._FEWEST_TABLE_USES": 0,
+    "transforms.cpu.legalize_cpu._SMALLEST_TABLE": 0,
+    "transforms.cpu.pooling._FEWEST_ELEMENTS": 0,
+    "transforms.cpu.sums._FEWEST_ELEMENTS": 0,
+    "transforms.cpu.sums._FEWEST_TERMS": 2,
+    "transforms.cpu.legalize_cpu._SMALLEST_SWAPPED": 0,
+    "transforms.memory.shrink_layers._SMALLEST_COPY": 0,
+    "transforms.memory.shrink_layers._SLICE_BYTES": 2048,
+    "transforms.memory.shrink_layers._FEWEST_ROWS": 2,
+    "transforms.memory.tile_logits.FEWEST_LOGITS": 0,
+    "transforms.memory.tile_logits._FEWEST_ROWS": 1,
+    "transforms.memory.tile_logits._SLICE_ELEMENTS": 12,
 }
 
 

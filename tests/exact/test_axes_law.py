@@ -17,7 +17,7 @@ from bf16lower_passes.ir.axes import TABLE, axes_of
 from bf16lower_passes.ir.nodes import Place, tensor
 from bf16lower_passes.ir.op_table import BITWISE
 from bf16lower_passes.rewrites.tiling.rows import Tiling
-from bf16lower_passes.rewrites.tiling.splitting import splits
+from bf16lower_passes.rewrites.tiling.splitting import cut_axes, splits
 from bf16lower_passes.rewrites.tiling.steps import Step, step_splits
 from bf16lower_tools import compat
 from bf16lower_tools.checking.execution import execute
@@ -232,9 +232,7 @@ def samples_of(name, pool):
 
 
 def cut_lengths(node, split):
-    axes = (*split.inputs, *[split.output] * len(node.outputs))
-    pairs = zip((*node.inputs, *node.outputs), axes, strict=True)
-    return {value.shape[axis] for value, axis in pairs if axis is not None}
+    return {value.shape[axis] for value, axis in cut_axes(node, split)}
 
 
 @pytest.fixture(autouse=True)

@@ -11,11 +11,12 @@ import pytest
 from miscompiles import IMAGES, KERNEL, MISCOMPILES, QKV, convolve, last_query_dropped
 
 from bf16lower import Policy, PrecisionWarning, precision_lower
-from bf16lower._check import checker, subject
+from bf16lower._check import calls, checker
 from bf16lower._check.devices import Devices
-from bf16lower_passes.analysis.results import ResultKind
+from bf16lower_passes.check.gaps import Digest, Expected
+from bf16lower_passes.check.judge import ExactJudge
+from bf16lower_passes.check.result_kinds import ResultKind
 from bf16lower_passes.exact import Rewrite
-from bf16lower_passes.judging import Digest, ExactJudge, Expected
 from support import ALL, error, normal, on_x86
 
 pytestmark = [on_x86, pytest.mark.checked, pytest.mark.onednn]
@@ -73,19 +74,19 @@ def test_an_error_that_bf16_would_be_allowed_is_too_much():
 @pytest.mark.parametrize("has_room", [True, False])
 def test_donated_state_is_updated_once_and_a_print_happens_once(has_room, monkeypatch):
     if not has_room:
-        monkeypatch.setattr(subject.Subject, "spared", lambda *_: None)
-    calls = []
+        monkeypatch.setattr(calls.ReplayableCall, "with_donated_args_copied", lambda *_: None)
+    prints = []
 
     def step(state, k, v):
         if not has_room:
-            jax.debug.callback(lambda: calls.append(1))
+            jax.debug.callback(lambda: prints.append(1))
         return state + last_query_dropped(jnp.pad(state, ((0, 0), (0, 1), (0, 0))), k, v)
 
     state = QKV[0][:, 1:]
     with SLICE.present(), pytest.warns(PrecisionWarning, match=BUG):
         got = precision_lower(step, F32, donate_argnums=0)(given := state + 0, *QKV[1:])
     jax.effects_barrier()
-    assert len(calls) == (not has_room) and given.is_deleted()
+    assert len(prints) == (not has_room) and given.is_deleted()
     assert error(got, step(state, *QKV[1:])) < 1e-5
 
 
@@ -136,7 +137,7 @@ def test_a_budget_that_the_program_as_written_meets_leaves_the_reference_alone()
 
 
 def test_a_rewrite_is_not_turned_off_if_the_program_would_then_not_fit(monkeypatch):
-    monkeypatch.setattr("bf16lower._check.blame.rewrites.USABLE_SHARE", 0)
+    monkeypatch.setattr("bf16lower._check.diagnosis.USABLE_SHARE", 0)
     with SLICE.present(), pytest.warns(PrecisionWarning, match="nothing is rounded.*as a bug"):
         precision_lower(fresh(last_query_dropped), F32)(*QKV)
 
@@ -228,7 +229,7 @@ def test_a_check_that_is_interrupted_before_its_verdict_is_made_again(monkeypatc
         lowered(w)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            subject.Sampling, "digests", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt)
+            calls.Sampling, "digests", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt)
         )
         lowered(w + 300)
     with pytest.warns(PrecisionWarning):

@@ -43,5 +43,5 @@ def test_a_failure_is_shrunk_to_the_step_that_causes_it(monkeypatch):
 
 
 def test_a_function_that_cannot_be_lowered_is_a_failure(monkeypatch):
-    monkeypatch.setattr("bf16lower_passes.transforms.autocast.run", None)
+    monkeypatch.setattr("bf16lower_passes.transforms.precision.autocast.run", None)
     assert "cannot lower" in fault_of(random_case(0))

@@ -15,7 +15,8 @@ from pathlib import Path
 from jaxlib.mlir import ir
 from opt_runner import ROOT, attempt, opt, the_error
 
-from bf16lower_passes.judging import Digest, Expected, Judge
+from bf16lower_passes.check.gaps import Digest, Expected
+from bf16lower_passes.check.judge import Judge
 from bf16lower_passes.targets import ACCELERATORS, TARGETS
 from bf16lower_tools import compat
 from bf16lower_tools.checking.execution import execute

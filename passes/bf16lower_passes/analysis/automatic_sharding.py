@@ -3,8 +3,12 @@
 from enum import Enum, auto
 
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.sharding_propagation import states_automatic_shardings
-from bf16lower_passes.ir.nodes import Block
+from bf16lower_passes.analysis.sharding_propagation import (
+    Propagation,
+    Sharding,
+    states_automatic_shardings,
+)
+from bf16lower_passes.ir.nodes import Block, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.replica_groups import device_counts
 from bf16lower_passes.ir.shardings import Mesh, enclosing_mesh, free_axes
@@ -63,3 +67,12 @@ def mesh_around(program: Program, block: Block) -> Mesh | None:
 
 def _enclosing_mesh(program: Program, block: Block) -> Mesh | None:
     return enclosing_mesh(block, program.module)
+
+
+def sharding_of(program: Program, value: Value) -> Sharding | None:
+    """How the partitioner will split `value`, or None if that cannot be known here."""
+    kind = automatic_sharding(program, value.block)
+    if kind in (AutomaticSharding.NONE, AutomaticSharding.UNSTATED):
+        return Sharding.replicated(value)
+    is_known = kind is AutomaticSharding.STATED and program.analysis(Propagation).succeeded
+    return program.analysis(Propagation).of(value) if is_known else None

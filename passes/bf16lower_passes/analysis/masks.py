@@ -3,9 +3,15 @@
 A cast of such a value saturates. Any other value overflows, so that a test for infinities sees it.
 """
 
-from bf16lower_passes.analysis.huge_constants import huge_constants
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir import locations
+from bf16lower_passes.ir.constants import f32_table
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import PLAIN, Role
 from bf16lower_passes.ir.walks import downstream, origin, other_input, results_of
@@ -37,3 +43,20 @@ def masked_values(program: Program, limit: float) -> set[Value]:
     masked = downstream(results_of(huge_constants(program, limit)), keeps_mask) - scalars.uniform
     extreme = results_of(huge_constants(program, max(limit, _ONLY_MASKS)))
     return masked | downstream(extreme, lambda node, _: node.role in PLAIN)
+
+
+# Which values would overflow a narrower format, as far as the program's constants tell.
+
+
+def huge_constants(program: Program, limit: float) -> list[Node]:
+    """The constants that hold a finite number past `limit`, such as a mask."""
+    known = program.scalars.known
+
+    def is_huge(constant: Node) -> bool:
+        table = f32_table(constant)
+        if table is None:
+            return limit < abs(known.get(constant.output, 0)) < math.inf
+        outside = table[(table > limit) | (table < -limit)]
+        return bool(np.isfinite(outside).any())
+
+    return list(filter(is_huge, program.with_role(Role.CONSTANT)))

@@ -12,7 +12,7 @@ from bf16lower_passes.analysis.scalars import Scalars
 from bf16lower_passes.decisions import Action, Decision, Reason
 from bf16lower_passes.exact import Rewrite, RewriteLog
 from bf16lower_passes.ir import locations, weights
-from bf16lower_passes.ir.editor import Editor
+from bf16lower_passes.ir.builder import Builder
 from bf16lower_passes.ir.inlining import inline_calls
 from bf16lower_passes.ir.nodes import Block, Node, Value
 from bf16lower_passes.ir.op_table import Role
@@ -81,7 +81,7 @@ class Entry:
         return None
 
 
-class Program(Editor):
+class Program(Builder):
     """A module under edit, with its calls inlined, its cached analyses and its decisions."""
 
     def __init__(self, module: ir.Module, caller: Caller | None = None) -> None:

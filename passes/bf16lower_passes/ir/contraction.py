@@ -8,8 +8,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.decisions import Reason
-from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import ASSUMED_DYNAMIC_SIZE, Node
+from bf16lower_passes.ir.nodes import ASSUMED_DYNAMIC_SIZE, Mark, Node
 
 ASKS_FOR_PRECISION = Reason(
     "precision", "the program asks for its precision", "drop its precision setting"

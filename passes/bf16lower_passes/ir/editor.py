@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-import numpy as np
 from jaxlib.mlir import ir
 
 from bf16lower_passes.ir.graph import Graph, identity
 from bf16lower_passes.ir.inlining import nested_ops
-from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Block, Node, Place, Value, size_of, tensor, with_dtype
+from bf16lower_passes.ir.nodes import Block, Mark, Node, Place, Value, size_of, tensor, with_dtype
 from bf16lower_passes.ir.op_table import FLOAT_BYTES, RETYPABLE, Role
 from bf16lower_passes.ir.walks import walk
 
@@ -91,92 +89,6 @@ class Editor(Graph):
         for result, type_ in zip(op.results, types, strict=True):
             result.set_type(type_)
         return self._adopt(op, place)
-
-    def convert(self, place: Place, value: Value, dtype: str) -> Value:
-        if value.dtype == dtype:
-            return value
-        return self.create(place, "convert", [value], [self._with_dtype(value, dtype)]).output
-
-    def bitcast(self, place: Place, value: Value, dtype: str) -> Value:
-        types = [self._with_dtype(value, dtype)]
-        return self.create(place, "bitcast_convert", [value], types).output
-
-    def reshape(self, place: Place, value: Value, shape: Sequence[int]) -> Value:
-        if value.shape == tuple(shape):
-            return value
-        return self.create(place, "reshape", [value], [tensor(list(shape), value.dtype)]).output
-
-    def transpose(self, place: Place, value: Value, order: Sequence[int]) -> Value:
-        if list(order) == sorted(order):
-            return value
-        type_ = tensor([value.shape[axis] for axis in order], value.dtype)
-        permutation = {"permutation": ir.DenseI64ArrayAttr.get(list(order))}
-        return self.create(place, "transpose", [value], [type_], permutation).output
-
-    def slice(self, place: Place, value: Value, axis: int, start: int, count: int) -> Value:
-        if count == value.shape[axis]:
-            return value
-        starts, limits = [0] * len(value.shape), list(value.shape)
-        starts[axis], limits[axis] = start, start + count
-        bounds = {"start_indices": starts, "limit_indices": limits, "strides": [1] * len(starts)}
-        attributes = {name: ir.DenseI64ArrayAttr.get(numbers) for name, numbers in bounds.items()}
-        type_ = tensor([*value.shape[:axis], count, *value.shape[axis + 1 :]], value.dtype)
-        return self.create(place, "slice", [value], [type_], attributes).output
-
-    def pad(self, place: Place, value: Value, fill: Value, axis: int, low: int, high: int) -> Value:
-        if low == high == 0:
-            return value
-        edges = {"edge_padding_low": low, "edge_padding_high": high, "interior_padding": 0}
-        attributes = {
-            name: ir.DenseI64ArrayAttr.get([width * (a == axis) for a in range(len(value.shape))])
-            for name, width in edges.items()
-        }
-        shape = [size + (low + high) * (a == axis) for a, size in enumerate(value.shape)]
-        return self.create(
-            place, "pad", [value, fill], [tensor(shape, value.dtype)], attributes
-        ).output
-
-    def concatenate(self, place: Place, values: Sequence[Value], axis: int) -> Value:
-        if len(values) == 1:
-            return values[0]
-        shape = list(values[0].shape)
-        shape[axis] = sum(value.shape[axis] for value in values)
-        along = {"dimension": ir.IntegerAttr.get(ir.IntegerType.get_signless(64), axis)}
-        return self.create(
-            place, "concatenate", values, [tensor(shape, values[0].dtype)], along
-        ).output
-
-    def broadcast(
-        self, place: Place, value: Value, shape: Sequence[int], axes: Sequence[int] = ()
-    ) -> Value:
-        """`value`, repeated to `shape`, with its own dimensions at `axes`."""
-        attributes = {"broadcast_dimensions": ir.DenseI64ArrayAttr.get(list(axes))}
-        types = [tensor(list(shape), value.dtype)]
-        return self.create(place, "broadcast_in_dim", [value], types, attributes).output
-
-    def barrier(self, place: Place, value: Value) -> Value:
-        return self.barriers(place, [value])[0]
-
-    def barriers(self, place: Place, values: Sequence[Value]) -> list[Value]:
-        """One barrier for all of them, so that none is ready before the others."""
-        types = [value.handle.type for value in values]
-        fence = self.create(place, "optimization_barrier", values, types)
-        return [link.output for link in fence.links]
-
-    def constant(self, place: Place, array: np.ndarray | np.generic) -> Value:
-        attribute = ir.DenseElementsAttr.get(np.asarray(array), signless=array.dtype.kind != "u")
-        return self.create(place, "constant", [], [attribute.type], {"value": attribute}).output
-
-    def zeros(self, place: Place, shape: Sequence[int], dtype: str) -> Value:
-        return self.splat(place, shape, dtype, 0)
-
-    def splat(self, place: Place, shape: Sequence[int], dtype: str, number: int) -> Value:
-        if dtype.startswith("complex"):  # It has no scalar attribute.
-            return self.convert(place, self.splat(place, shape, "f32", number), dtype)
-        type_ = tensor(list(shape), dtype)
-        element = ir.Attribute.parse(f"{number}{'' if 'i' in dtype else '.0'} : {dtype}")
-        attributes = {"value": ir.DenseElementsAttr.get_splat(type_, element)}
-        return self.create(place, "constant", [], [type_], attributes).output
 
     def set_input(self, node: Node, index: int, value: Value) -> None:
         holder, operand = node.wire(index)

@@ -9,8 +9,7 @@ from jaxlib.mlir import ir
 
 from bf16lower_passes.ir import op_table
 from bf16lower_passes.ir.constants import splat_value
-from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Block, Node, Value, size_of
+from bf16lower_passes.ir.nodes import Block, Mark, Node, Value, size_of
 from bf16lower_passes.ir.op_table import Role
 
 _LINKED = op_table.ISOLATED | {"while", "optimization_barrier", "func.call"}

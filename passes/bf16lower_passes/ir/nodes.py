@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, NamedTuple, TypeVar
 
 from jaxlib.mlir import ir
 
-from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.op_table import Role, element_bytes
 
 # Stands for a dimension that is known only at run time, where a decision needs a size.
 ASSUMED_DYNAMIC_SIZE = 128
 METADATA = "mhlo.frontend_attributes"
+_HOST_TRANSFERS = frozenset({"send", "recv", "infeed", "outfeed"})
 _HAVE_OWN_METADATA = frozenset({"func.call", "custom_call", "while", "case", "if"})
 
 Fact = TypeVar("Fact")
@@ -36,6 +37,11 @@ class Value:
     @property
     def is_static(self) -> bool:
         return all(size >= 0 for size in self.shape)
+
+    @property
+    def bytes(self) -> int:
+        """The size of the whole array, however it is sharded."""
+        return self.size * element_bytes(self.dtype)
 
 
 def size_of(shape: tuple[int, ...]) -> int:
@@ -83,6 +89,12 @@ class Node:
         if self.role is not Role.LINK:
             return False
         return len(self.inputs) == 1 or (self.name == "while" and self.inputs[1].producer is self)
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether it talks to the host, or is a custom call that declares a side effect."""
+        flag = self.attribute("has_side_effect") if self.name == "custom_call" else None
+        return self.name in _HOST_TRANSFERS or bool(flag is not None and flag.value)
 
     def wire(self, index: int) -> tuple[Node, int]:
         """The op that holds input `index`, and as which operand."""
@@ -175,3 +187,23 @@ def tensor(shape: tuple[int, ...] | list[int], dtype: str) -> ir.Type:
 def with_dtype(value: Value, dtype: str) -> ir.Type:
     encoding = value.handle.type.encoding
     return ir.RankedTensorType.get(list(value.shape), element_type(dtype), encoding)
+
+
+# The attributes by which a pass tells later passes, or its own second run, what it did.
+
+
+class Mark(StrEnum):
+    """A boolean attribute on an op. `Editor.mark` sets one, and `Node.has` tests it."""
+
+    NARROWED = "bf16lower.narrowed"  # Its operands were f32, and its result is yet to be judged.
+    STORED = "bf16lower.stored"  # Its result was f32, so devices must not add it up in bf16.
+    SHORT = "bf16lower.short"  # It has HIGHEST precision as that is free, and does not need it.
+    EDGE = "bf16lower.edge"  # A cast at the edge of a region that a pass retyped.
+    TILED = "bf16lower.tiled"  # A contraction that runs on one tile.
+    SHORTCUT = "bf16lower.shortcut"  # A test of whether work can be skipped. No result hangs on it.
+    WIRE = "bf16lower.wire"  # A collective that --bf16-collectives wrote.
+    NOISE = "bf16lower.noise"  # A barrier that keeps a word of the noise out of XLA's fusions.
+    SOLVER = "bf16lower.solver"  # It stands at the edge of a solver that is written out as loops.
+    PACED = "bf16lower.paced"  # A barrier that holds ops back until their results are needed.
+    REPEATED = "bf16lower.repeated"  # A copy of a forward op, in the backward pass.
+    LEGAL = "bf16lower.legal"  # An op that --bf16-legalize-cpu wrote.

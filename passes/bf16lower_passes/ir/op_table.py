@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import ClassVar
 
@@ -133,3 +134,9 @@ RETYPABLE = MOVEMENT | ELEMENTWISE | REDUCTIONS | SCATTERS | {Role.COMPARE}
 
 HALF = frozenset({"bf16", "f16"})  # What matmuls and wires are narrowed to.
 FLOAT_BYTES = {dtype: format.bytes for dtype, format in FORMATS.items()} | {"f32": 4, "f64": 8}
+
+
+@functools.cache
+def element_bytes(dtype: str) -> int:
+    bits = re.search(r"\d+", dtype)
+    return -(-int(bits[0]) // 8) * (2 if dtype.startswith("complex") else 1) if bits else 0

@@ -1,14 +1,14 @@
 """Shardy's meshes and shardings as plain values, and the ops that carry them."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
-from bf16lower_passes.ir.editor import Editor
+from bf16lower_passes.ir.builder import BuildBody, Builder
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value, tensor
 
 Axes = tuple[str, ...]
@@ -88,19 +88,19 @@ def enclosing_mesh(block: Block, module: ir.Module) -> Mesh | None:
     return None
 
 
-def constrain(editor: Editor, place: Place, value: Value, mesh: Mesh, dims: Dims) -> Value:
+def constrain(builder: Builder, place: Place, value: Value, mesh: Mesh, dims: Dims) -> Value:
     attributes = {"sharding": mesh.sharding(dims)}
     types = [value.handle.type]
-    return editor.create(place, "sdy.sharding_constraint", [value], types, attributes).output
+    return builder.create(place, "sdy.sharding_constraint", [value], types, attributes).output
 
 
 def on_each_device(
-    editor: Editor,
+    builder: Builder,
     place: Place,
     mesh: Mesh,
     inputs: Sequence[tuple[Value, Dims]],
     results: Sequence[tuple[Shape, str, Dims]],
-    build: Callable[[Place, list[Value]], Sequence[Value]],
+    build: BuildBody,
 ) -> list[Value]:
     """A `shard_map` over every free axis. `build` makes the shards of `results` from those of
     `inputs`, of which there is at least one."""
@@ -115,18 +115,7 @@ def on_each_device(
         "manual_axes": sdy.ManualAxesAttr.get(axes),
     }
 
-    def empty_body(region: ir.Region) -> None:
-        local = [tensor(mesh.local(value.shape, dims), value.dtype) for value, dims in inputs]
-        block = region.blocks.append(*local, arg_locs=[place.location] * len(local))
-        stand_ins, point = [block.arguments[0]] * len(results), ir.InsertionPoint(block)
-        ir.Operation.create("sdy.return", operands=stand_ins, loc=place.location, ip=point)
-
+    local = [tensor(mesh.local(value.shape, dims), value.dtype) for value, dims in inputs]
     types = [tensor(shape, dtype) for shape, dtype, _ in results]
     operands = [value for value, _ in inputs]
-    node = editor.create(place, MANUAL, operands, types, attributes, [empty_body])
-    (body,) = node.regions
-    inside = Place(ir.InsertionPoint(body.terminator.op), body, place.location)
-    exits = node.links[len(inputs) :]
-    for link, shard in zip(exits, build(inside, list(body.arguments)), strict=True):
-        editor.set_input(link, 0, shard)
-    return [link.output for link in exits]
+    return builder.create_with_bodies(place, MANUAL, operands, types, attributes, [(local, build)])

@@ -6,8 +6,7 @@ They cross loops, branches and calls, and none of them recurses.
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Node, Value
+from bf16lower_passes.ir.nodes import Mark, Node, Value
 from bf16lower_passes.ir.op_table import (
     BROADCASTS,
     COLLECTIVES,

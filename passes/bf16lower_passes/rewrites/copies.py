@@ -15,19 +15,17 @@ from bf16lower_passes.analysis.memory.steps import (
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import RECOMPUTED, Reason
 from bf16lower_passes.ir.contraction import is_onednn_call
-from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import METADATA, Block, Node, Place, Value
+from bf16lower_passes.ir.nodes import METADATA, Block, Mark, Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
 
-# These have effects, or draws that may depend on how their copy is sharded.
-_ONLY_ONCE = frozenset({"send", "recv", "infeed", "outfeed", "rng", "rng_bit_generator"})
-_ONLY_ONCE |= {"async_start", "async_done"}
+# Draws that may depend on how their copy is sharded, and the halves of one collective.
+_ONLY_ONCE = frozenset({"rng", "rng_bit_generator", "async_start", "async_done"})
 
 
 def is_repeatable(program: Program, node: Node) -> bool:
     """Whether a copy gives the same results, and does nothing else."""
     inner = nested_in(program, node) if bodies_of(node) else ()
-    return all(_is_pure(program, each) for each in (node, *inner))
+    return all(not each.has_effect and _is_pure(program, each) for each in (node, *inner))
 
 
 def _is_pure(program: Program, node: Node) -> bool:
@@ -37,9 +35,8 @@ def _is_pure(program: Program, node: Node) -> bool:
         return bool(node.attribute("name").value.startswith("chlo."))
     if node.name == "custom_call":  # One that we do not know may be a callback.
         is_known = node.role is not Role.OTHER or is_onednn_call(node)
-        has_effect = getattr(node.attribute("has_side_effect"), "value", False)
         is_placed = node.role is Role.LAYOUT and node.attribute(METADATA) is not None
-        return is_known and not (has_effect or is_placed)
+        return is_known and not is_placed
     return node.name not in _ONLY_ONCE and all(value.dtype for value in node.outputs)
 
 

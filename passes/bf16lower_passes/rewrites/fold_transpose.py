@@ -19,12 +19,21 @@ def absorb_transpose(program: Program, dot: Node) -> Node:
     is_plain = dot.attribute("sdy.sharding") is None and not contraction.asks_for_precision(dot)
     if list(transpose.attribute("permutation")) != swapped or not is_plain:
         return dot
-    types: list[ir.Type] = [transpose.output.handle.type]
-    turned = program.clone(Place.before(dot), dot, dot.inputs[::-1], types)
-    numbers = stablehlo.DotDimensionNumbers.get(*axes.batch[::-1], *axes.contracted[::-1])
-    program.set_attribute(turned, "dot_dimension_numbers", numbers)
-    program.inherit_id(turned, dot)
+    turned = swapped_copy(program, dot, transpose.output.handle.type)
     program.replace(transpose.output, turned.output)
     program.erase(transpose)
     program.erase(dot)
     return turned
+
+
+def swapped_copy(program: Program, dot: Node, type_: ir.Type) -> Node:
+    """A copy of `dot` with its operands in the other order, and so its free axes too."""
+    axes = contraction.dot_axes(dot)
+    copy = program.clone(Place.before(dot), dot, dot.inputs[::-1], [type_])
+    numbers = stablehlo.DotDimensionNumbers.get(*axes.batch[::-1], *axes.contracted[::-1])
+    program.set_attribute(copy, "dot_dimension_numbers", numbers)
+    if (precisions := dot.attribute("precision_config")) is not None:
+        program.set_attribute(copy, "precision_config", ir.ArrayAttr.get(list(precisions)[::-1]))
+    program.remove_attribute(copy, "sdy.sharding")
+    program.inherit_id(copy, dot)
+    return copy

@@ -12,7 +12,7 @@ from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.shardings import CONSTRAINTS, MANUAL, per_value
 from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.rewrites.copies import copy_ops
-from bf16lower_passes.rewrites.tiling.large_regions import with_ops_between
+from bf16lower_passes.rewrites.tiling.rows import with_ops_between
 from bf16lower_passes.rewrites.tiling.steps import owner_of
 
 _JOINED = Reason("shard-maps-joined", "its forward and backward passes now share one shard_map")
@@ -91,12 +91,13 @@ def _join(program: Program, first: Node, second: Node, followers: list[Node]) ->
             if any(user not in second.links for user in value.users):
                 outputs[value] = sharding
 
-    def empty_body(region: ir.Region) -> None:
-        types = [arguments[0].handle.type for arguments in inputs.values()]
-        block = region.blocks.append(*types, arg_locs=[place.location] * len(types))
-        stand_ins = [next(iter(inputs))[0].handle] * len(outputs)
-        point = ir.InsertionPoint(block)
-        ir.Operation.create("sdy.return", operands=stand_ins, loc=place.location, ip=point)
+    def build(inside: Place, arguments: list[Value]) -> list[Value]:
+        pairs = zip(inputs.values(), arguments, strict=True)
+        copies = {old: new for olds, new in pairs for old in olds}
+        copy_ops(program, inside, program.ops_of(first.regions[0])[:-1], copies)
+        copies |= {argument: copies[value] for argument, value in handed.items()}
+        copy_ops(program, inside, program.ops_of(second.regions[0])[:-1], copies)
+        return [copies[inner[value]] for value in outputs]
 
     attributes = {
         "in_shardings": sdy.TensorShardingPerValueAttr.get([sharding for _, sharding in inputs]),
@@ -104,17 +105,12 @@ def _join(program: Program, first: Node, second: Node, followers: list[Node]) ->
         "manual_axes": first.attribute("manual_axes"),
     }
     operands, types = [value for value, _ in inputs], [value.handle.type for value in outputs]
-    joined = program.create(place, MANUAL, operands, types, attributes, [empty_body])
-    (body,) = joined.regions
-    inside = Place(ir.InsertionPoint(body.terminator.op), body, place.location)
-    pairs = zip(inputs.values(), body.arguments, strict=True)
-    copies = {old: new for arguments, new in pairs for old in arguments}
-    copy_ops(program, inside, program.ops_of(first.regions[0])[:-1], copies)
-    copies |= {argument: copies[value] for argument, value in handed.items()}
-    copy_ops(program, inside, program.ops_of(second.regions[0])[:-1], copies)
-    for link, value in zip(joined.links[len(inputs) :], outputs, strict=True):
-        program.set_input(link, 0, copies[inner[value]])
-        program.replace(value, link.output, [u for u in value.users if u not in second.links])
+    local = [arguments[0].handle.type for arguments in inputs.values()]
+    joined = program.create_with_bodies(
+        place, MANUAL, operands, types, attributes, [(local, build)]
+    )
+    for value, new in zip(outputs, joined, strict=True):
+        program.replace(value, new, [user for user in value.users if user not in second.links])
     for node in followers:
         program.move_before(node, second)
     program.erase(second)

@@ -7,8 +7,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
+from bf16lower_passes.ir.builder import BuildBody
+from bf16lower_passes.ir.nodes import Mark, Node, Place, Value, tensor
 from bf16lower_passes.ir.walks import walk
 
 
@@ -47,18 +47,12 @@ def switch(
 ) -> list[Value]:
     """A `case` with `count` branches, each of which `build` fills."""
 
-    def empty(region: ir.Region) -> None:
-        with ir.InsertionPoint(region.blocks.append()):
-            stablehlo.return_([index.handle] * len(results))
+    def branch(number: int) -> BuildBody:
+        return lambda inside, _: build(inside, number)
 
     types = [tensor(shape, dtype) for shape, dtype in results]
-    with place.location:
-        node = program.create(place, "case", [index], types, regions=[empty] * count)
-    for number, body in enumerate(node.regions):
-        inside = Place(ir.InsertionPoint(body.terminator.op), body, place.location)
-        for link, value in zip(node.links, build(inside, number), strict=True):
-            program.set_input(link, number, value)
-    return [link.output for link in node.links]
+    bodies = [((), branch(number)) for number in range(count)]
+    return program.create_with_bodies(place, "case", [index], types, {}, bodies)
 
 
 def all_hold(program: Program, place: Place, tests: Sequence[Value]) -> Value:
@@ -68,5 +62,5 @@ def all_hold(program: Program, place: Place, tests: Sequence[Value]) -> Value:
             program.mark(flag.producer, Mark.SHORTCUT)
     holds = program.splat(place, (), "i1", 1)
     for test in tests:
-        holds = program.create(place, "and", [holds, test], [test.handle.type]).output
+        holds = program.apply(place, "and", holds, test)
     return holds

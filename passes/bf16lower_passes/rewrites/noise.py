@@ -6,11 +6,10 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.program import Entry, Program
-from bf16lower_passes.analysis.state.cuts import format_of_cut
-from bf16lower_passes.analysis.state.step_counters import step_counters
+from bf16lower_passes.analysis.rounding import format_of_cut
+from bf16lower_passes.analysis.state.arguments import step_counters
 from bf16lower_passes.formats import BF16, FORMATS
-from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Block, Node, Place, Value, tensor
+from bf16lower_passes.ir.nodes import Block, Mark, Node, Place, Value, tensor
 from bf16lower_passes.ir.op_table import BRANCHES, ISOLATED
 from bf16lower_passes.ir.shardings import enclosing_mesh, manual_axes, manual_computations
 from bf16lower_passes.rewrites.kernel_calls import call_kernel, call_shared_kernel

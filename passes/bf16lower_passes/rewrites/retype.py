@@ -8,9 +8,8 @@ from bf16lower_passes.analysis.host_memory import host_values
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import MULTIPLIED_IN_F32, Reason
 from bf16lower_passes.formats import FORMATS
-from bf16lower_passes.ir.editor import Editor
-from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Block, Node, Place, Value, is_edge
+from bf16lower_passes.ir.builder import Builder
+from bf16lower_passes.ir.nodes import Block, Mark, Node, Place, Value, is_edge
 from bf16lower_passes.ir.op_table import MOVEMENT, RETYPABLE, Role
 from bf16lower_passes.ir.walks import is_ranking, origin, readers, walk
 
@@ -44,13 +43,13 @@ def _comparator(ranking: Node, whole: bool) -> list[Node]:
     return nodes
 
 
-def marked_cast(editor: Editor, place: Place, value: Value, dtype: str) -> Value:
+def marked_cast(editor: Builder, place: Place, value: Value, dtype: str) -> Value:
     cast = editor.convert(place, value, dtype)
     editor.mark(cast.producer, Mark.EDGE)
     return cast
 
 
-def round_afterwards(editor: Editor, node: Node) -> Value:
+def round_afterwards(editor: Builder, node: Node) -> Value:
     """Give a contraction an f32 result. Returns the bf16 cast of it that its readers now get."""
     result, users = node.output, list(node.output.users)
     editor.set_dtype(result, "f32")
@@ -59,7 +58,7 @@ def round_afterwards(editor: Editor, node: Node) -> Value:
     return narrow
 
 
-def widen_rounded(editor: Editor, place: Place, operand: Value) -> Value:
+def widen_rounded(editor: Builder, place: Place, operand: Value) -> Value:
     """Where XLA fuses a cast into the matmul, it drops f32 → bf16 → f32. Whether it does depends on
     what else reads the value, so the rounding is stated again in a form that it keeps."""
     wide, source = editor.convert(place, operand, "f32"), origin(operand).producer

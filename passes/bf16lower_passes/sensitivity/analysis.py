@@ -9,8 +9,7 @@ from bf16lower_passes.decisions import Reason
 from bf16lower_passes.formats import Format
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.locations import CODING_SCOPE, name_of
-from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Node, Value
+from bf16lower_passes.ir.nodes import Mark, Node, Value
 from bf16lower_passes.ir.op_table import COLLECTIVES, PLAIN, Role
 from bf16lower_passes.ir.walks import (
     downstream,

@@ -8,13 +8,11 @@ from typing import Any
 
 import jax
 
-from bf16lower._check.blame.diagnosis import Diagnosis, blame_rewrites, diagnose
-from bf16lower._check.blame.rewrites import faulty_rewrites
-from bf16lower._check.checking import NOT_MADE, NOTHING_TO_JUDGE, Checking, Judgment
-from bf16lower._check.examiner import Postponed, Unjudged
-from bf16lower._check.schedule import NEVER, Course, Schedule
-from bf16lower._check.subject import Subject
-from bf16lower._check.trials import Trials
+from bf16lower._check.calls import DirectCall, ReplayableCall
+from bf16lower._check.checked_call import NOT_MADE, NOTHING_TO_JUDGE, CheckedCall, Judgment
+from bf16lower._check.diagnosis import Diagnosis, blame_rewrites, diagnose, faulty_rewrites
+from bf16lower._check.reference import Postponed, Unjudged
+from bf16lower._check.schedule import NEVER, CheckHistory, Schedule
 from bf16lower._check.watching import Stall, Watch, state_fault, suspects_of
 from bf16lower._warnings import STAGE, PrecisionWarning, warn
 from bf16lower_passes.decisions import Decision
@@ -42,50 +40,50 @@ class Checker:
         # By the processes that make the calls. Each of them must count the same ones.
         self._schedules: dict[Hashable, Schedule] = {}
         # A record may be lost in one process of a job, as to `jax.clear_caches`, and these are not.
-        self._shared_courses: dict[Hashable, Course] = {}
-        self._owed: set[Course] = set()  # Those that JAX has cached.
+        self._shared_histories: dict[Hashable, CheckHistory] = {}
+        self._owed: set[CheckHistory] = set()  # Those that JAX has cached.
         self._watches: dict[Hashable, Watch] = {}  # By their suspects.
         self._remedies: dict[Hashable, Diagnosis] = {}  # That have been warned of.
 
-    def count(self, subject: Subject) -> None:
+    def count(self, subject: ReplayableCall) -> None:
         """A call that JAX has not cached, or that `calls_left` has sent here."""
         with self._lock:
             self._settle()
             self._standing(subject)[0].advance()
             self._settle()
 
-    def is_due(self, subject: Subject) -> bool:
+    def is_due(self, subject: ReplayableCall) -> bool:
         record = subject.record
         if not record.is_checkable:
             return False
-        schedule, course = self._standing(subject)
-        return record.is_being_checked or schedule.is_due(course)
+        schedule, history = self._standing(subject)
+        return record.is_being_checked or schedule.is_due(history)
 
-    def checked_call(self, subject: Subject) -> Any:
+    def checked_call(self, subject: ReplayableCall) -> Any:
         """What the call returns, or what the repaired function does. Hold the record's lock."""
-        record, (schedule, course) = subject.record, self._standing(subject)
-        said, checking = (record.check, record.findings), Checking(subject, course)
+        record, (schedule, history) = subject.record, self._standing(subject)
+        said, checked = (record.check, record.findings), CheckedCall(subject, history)
         record.check = record.check or "not checked: its first call has not ended"
         record.is_being_checked = True
         try:
-            schedule.take(course)
-            self._look_for_stalls(subject, course)
+            schedule.take(history)
+            self._look_for_stalls(subject, history)
             if subject.lasting_effect is not None:
                 self._conclude(subject, f"not checked: {subject.lasting_effect.reason}")
                 return subject.make()
-            if course.is_over:
+            if history.is_over:
                 return subject.make()
-            if subject.devices.any(not schedule.affords(course)):
-                return checking.make()
-            repaired = self._act_on(checking)
-            return checking.make() if repaired is None else repaired.make()
+            if subject.devices.any(not schedule.affords(history)):
+                return checked.make()
+            repaired = self._act_on(checked)
+            return checked.make() if repaired is None else repaired.make()
         except KeyboardInterrupt:  # It may have had no verdict, so the next call is checked.
-            course.is_over, course.is_owed = False, True
-            self._owed.add(course)
+            history.is_over, history.is_owed = False, True
+            self._owed.add(history)
             raise
         except BaseException:
-            if checking.returned is NOT_MADE and not course.is_owed:
-                course.calls -= 1
+            if checked.returned is NOT_MADE and not history.is_owed:
+                history.calls -= 1
             raise
         finally:
             record.is_being_checked = False
@@ -94,23 +92,23 @@ class Checker:
             if said != (record.check, record.findings):
                 record.announce()
 
-    def check_now(self, trials: Trials) -> None:
+    def check_now(self, trials: DirectCall) -> None:
         """The same, on a run that leaves no trace."""
         with trials.record.lock:
             if effect := trials.lasting_effect:
                 name = trials.settings.name
                 raise ValueError(f"{name} cannot be checked: {effect.reason}; use compare.")
-            schedule, course = self._standing(trials)
-            course.excess, course.is_over = None, False
-            schedule.take(course)
+            schedule, history = self._standing(trials)
+            history.excess, history.is_over = None, False
+            schedule.take(history)
             try:
-                self._act_on(Checking(trials, course, is_asked=True))
+                self._act_on(CheckedCall(trials, history, is_asked=True))
             finally:
                 with self._lock:
                     self._settle()
                 trials.record.announce()
 
-    def watch(self, trials: Trials) -> None:
+    def watch(self, trials: DirectCall) -> None:
         """Before a call. If that ends the watch, act on what it shows."""
         record, mode = trials.record, trials.settings.policy.check
         if found := record.watch.follow(trials):
@@ -121,22 +119,22 @@ class Checker:
                 self.repairs = self.repairs | {"state": numbers}
             _tell(finding, mode, is_repaired)
 
-    def _standing(self, subject: Subject) -> tuple[Schedule, Course]:
+    def _standing(self, subject: ReplayableCall) -> tuple[Schedule, CheckHistory]:
         record = subject.record
-        if record.course is None:
-            course, processes = Course(), None
+        if record.history is None:
+            history, processes = CheckHistory(), None
             if jax.process_count() > 1 and subject.devices.are_shared:
                 avals, processes = (
                     tuple(map(str, subject.jaxpr.in_avals)),
                     subject.devices.processes,
                 )
                 call = subject.settings.policy, subject.static_part, avals, processes
-                course = self._shared_courses.setdefault(call, course)
-                if course.calls:
+                history = self._shared_histories.setdefault(call, history)
+                if history.calls:
                     record.check = "not checked: a job checks each shape only once, and on schedule"
             period = subject.settings.policy.check_every
-            record.course = self._schedules.setdefault(processes, Schedule(period)), course
-        return record.course  # type: ignore[no-any-return]
+            record.history = self._schedules.setdefault(processes, Schedule(period)), history
+        return record.history  # type: ignore[no-any-return]
 
     def _settle(self) -> None:
         """Count the calls that went straight to JAX's cache, and say how many more may."""
@@ -146,63 +144,63 @@ class Checker:
         is_plain = len(schedules) == 1 and not self._owed
         self.calls_left = self._granted = schedules[0].calls_left if is_plain else 0
 
-    def _look_for_stalls(self, subject: Subject, course: Course) -> None:
-        if course.calls > 1 and not course.is_owed:
-            course.stall = course.stall or Stall(subject)
-            if finding := course.stall.follow(subject):
+    def _look_for_stalls(self, subject: ReplayableCall, history: CheckHistory) -> None:
+        if history.calls > 1 and not history.is_owed:
+            history.stall = history.stall or Stall(subject)
+            if finding := history.stall.follow(subject):
                 subject.record.findings += (finding,)
                 _tell(finding, subject.settings.policy.check, is_repaired=False)
 
-    def _act_on(self, checking: Checking) -> Subject | None:
+    def _act_on(self, checked: CheckedCall) -> ReplayableCall | None:
         """Returns the repaired call, if that is to be made in place of this one."""
-        subject, (schedule, course) = checking.subject, self._standing(checking.subject)
-        was_cached = course.excess is not None
-        course.is_owed = False
-        self._owed.discard(course)
+        subject, (schedule, history) = checked.subject, self._standing(checked.subject)
+        was_cached = history.excess is not None
+        history.is_owed = False
+        self._owed.discard(history)
         try:
-            judgment = checking.judgment()
+            judgment = checked.judgment()
         except Unjudged as why:
-            course.is_over = not isinstance(why, Postponed) and course.excess is None
+            history.is_over = not isinstance(why, Postponed) and history.excess is None
             self._conclude(subject, f"not checked: {why}")
             return None
-        schedule.charge(course, judgment.seconds)
+        schedule.charge(history, judgment.seconds)
         judge, worst = judgment.judge, judgment.worst
         if worst is None or not worst.is_wrong:
-            course.sizes = judge.sizes
+            history.sizes = judge.sizes
             if worst is not None and not judge.has_zero_update:
-                course.excess = max(course.excess or 0, worst.excess)
+                history.excess = max(history.excess or 0, worst.excess)
             subject.record.findings = _without_faults(subject.record.findings)
-            line = _all_is_well(judgment, course.excess)
-            if line.startswith("checked") and subject.record.examiner.is_rewritten:
+            line = _all_is_well(judgment, history.excess)
+            if line.startswith("checked") and subject.record.reference.is_rewritten:
                 line += _REWRITTEN
             self._conclude(subject, line)
             return None
         if subject.settings.policy.check == "raise":
-            course.is_owed = True
-            self._owed.update([course] if was_cached else [])
+            history.is_owed = True
+            self._owed.update([history] if was_cached else [])
         try:
-            return self._mend(checking, judgment)
+            return self._mend(checked, judgment)
         except KeyboardInterrupt:  # A search takes long, and the verdict stands without it.
             with contextlib.suppress(PrecisionWarning):
                 _tell(_finding(diagnose(subject, judgment, None)), "warn", is_repaired=False)
             raise
 
-    def _mend(self, checking: Checking, judgment: Judgment) -> Subject | None:
-        subject, mode = checking.subject, checking.subject.settings.policy.check
-        _, course = self._standing(subject)
+    def _mend(self, checked: CheckedCall, judgment: Judgment) -> ReplayableCall | None:
+        subject, mode = checked.subject, checked.subject.settings.policy.check
+        _, history = self._standing(subject)
         assert judgment.worst is not None
         # Other shapes of one program go wrong alike, and one search and one warning serve them.
         kind = subject.static_part, judgment.worst.path
-        told = None if checking.is_asked or mode == "raise" else self._remedies.get(kind)
+        told = None if checked.is_asked or mode == "raise" else self._remedies.get(kind)
         told = None if told and told.policy and mode == "repair" else told
-        seconds = min(course.seconds, judgment.seconds)
+        seconds = min(history.seconds, judgment.seconds)
         is_quick = not subject.devices.any(seconds > LONGEST_SEARCHED_CALL_SECONDS)
-        may_search = told is None and (is_quick or checking.is_asked or mode == "repair")
+        may_search = told is None and (is_quick or checked.is_asked or mode == "repair")
         evidence, has_rewrites = None, bool(subject.record.changes.rewrites)
         with contextlib.suppress(jax.errors.JaxRuntimeError):
-            evidence = checking.evidence(judgment.judge) if may_search or has_rewrites else None
+            evidence = checked.evidence(judgment.judge) if may_search or has_rewrites else None
         if evidence and (faulty := faulty_rewrites(*evidence, judgment.judge)):
-            return self._turn_off(faulty, checking, judgment, evidence[0])
+            return self._turn_off(faulty, checked, judgment, evidence[0])
         found = diagnose(subject, judgment, evidence if may_search else None)
         advice = told or found
         finding = _finding(dataclasses.replace(advice, fault=found.fault))
@@ -211,42 +209,48 @@ class Checker:
             repaired = self._repair(subject, subject, finding, policy=found.policy)
         else:
             self._conclude(subject, "checked against f32, and wrong", finding)
-            course.is_over = mode != "raise"
+            history.is_over = mode != "raise"
         self._remedies[kind] = advice
         if told is None:
             _tell(finding, mode, is_repaired=repaired is not None)
         return repaired
 
     def _turn_off(
-        self, faulty: frozenset[Rewrite], checking: Checking, judgment: Judgment, stand_in: Subject
-    ) -> Subject | None:
+        self,
+        faulty: frozenset[Rewrite],
+        checked: CheckedCall,
+        judgment: Judgment,
+        stand_in: ReplayableCall,
+    ) -> ReplayableCall | None:
         """If the call has consumed its arguments, only `stand_in` can be lowered anew."""
-        subject, spare = checking.subject, checking.spare
+        subject, spare = checked.subject, checked.spare
         finding = _finding(blame_rewrites(subject, judgment, faulty, is_redone=spare is not None))
         disabled = subject.settings.disabled | faulty
         repaired = self._repair(subject, spare or stand_in, finding, disabled=disabled)
         _tell(finding, subject.settings.policy.check, is_repaired=False)
         return repaired if spare else None
 
-    def _repair(self, wrong: Subject, call: Subject, finding: Decision, **changes: Any) -> Subject:
+    def _repair(
+        self, wrong: ReplayableCall, call: ReplayableCall, finding: Decision, **changes: Any
+    ) -> ReplayableCall:
         """`call` under other settings, which all later calls get."""
         repaired = call.under(**changes)
-        schedule, course = self._standing(repaired)
-        schedule.take(course)
+        schedule, history = self._standing(repaired)
+        schedule.take(history)
         self._conclude(repaired, "checked against f32: it was wrong, and is repaired", finding)
         self.repairs = self.repairs | changes
         wrong.record.is_replaced = True
         repaired.record.announce()
         return repaired
 
-    def _conclude(self, subject: Subject, line: str, fault: Decision | None = None) -> None:
+    def _conclude(self, subject: ReplayableCall, line: str, fault: Decision | None = None) -> None:
         record = subject.record
         if fault is not None:
             record.findings = (*_without_faults(record.findings), fault)
         is_first = not record.check.startswith("checked")
         # Signatures that differ only in a batch's size pass the same state on to each other.
         if (
-            isinstance(subject, Trials)
+            isinstance(subject, DirectCall)
             and not record.watch
             and self._standing(subject)[1].calls == 1
         ):

@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 import jax
 
 from bf16lower import _compat
-from bf16lower._check.examiner import in_f32, with_nested_as_written
+from bf16lower._check.calls import DirectCall, copy_of, names_in
+from bf16lower._check.reference import in_f32, with_nested_as_written
 from bf16lower._check.sampling import Sampling
-from bf16lower._check.subject import copy_of
-from bf16lower._check.trials import Trials, names_in
 from bf16lower._lowering.fitting import counted_sizes, memory_analysis
 from bf16lower._lowering.records import quietly
-from bf16lower_passes.analysis.results import rounds_anything
+from bf16lower_passes.analysis.rounding import rounds_anything
 from bf16lower_passes.budgets import Budget
+from bf16lower_passes.check.gaps import Expected, Verdict
+from bf16lower_passes.check.judge import Judge
+from bf16lower_passes.check.reference import Reference
 from bf16lower_passes.decisions import MULTIPLIED_IN_F32
-from bf16lower_passes.judging import Expected, Judge, Verdict
 from bf16lower_passes.pipeline import run_passes
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.targets import HARDWARE, detect_target
-from bf16lower_passes.transforms.reference import Reference
 
 _SHOWN_RESULTS = 12
 _MOST_COMPARED_ELEMENTS = 2**26  # More than that are sampled.
@@ -120,7 +120,7 @@ class Run(NamedTuple):
     seconds: float
 
 
-class WholeTrials(Trials):
+class ComparedCall(DirectCall):
     """For `compare` and `tune`, which time the real programs and show their whole results. So each
     run takes copies of donated arguments, and gives refs their values back."""
 
@@ -176,7 +176,7 @@ def largest_error(verdicts: Sequence[Verdict]) -> float:
     return max((verdict.error for verdict in verdicts), default=0.0)
 
 
-def comparison_of(trials: WholeTrials, own_results: Callable[[Any], Any]) -> Comparison:
+def comparison_of(trials: ComparedCall, own_results: Callable[[Any], Any]) -> Comparison:
     """`own_results` picks what the user's function returned from all that a run returns."""
     programs = trials.original(), trials.compiled(trials.lowering)
     original = functools.partial(trials.run, programs[0])
@@ -196,7 +196,7 @@ def comparison_of(trials: WholeTrials, own_results: Callable[[Any], Any]) -> Com
     )
 
 
-def _memory(trials: Trials, programs: Sequence[Any]) -> tuple[int, int]:
+def _memory(trials: DirectCall, programs: Sequence[Any]) -> tuple[int, int]:
     before, after = map(memory_analysis, programs)
     if before is not None and after is not None:
         return sum(counted_sizes(before)), sum(counted_sizes(after))
@@ -205,7 +205,7 @@ def _memory(trials: Trials, programs: Sequence[Any]) -> tuple[int, int]:
     return estimate.arguments_before + estimate.temporaries_before, estimate.total
 
 
-def _is_emulated(trials: Trials) -> bool:
+def _is_emulated(trials: DirectCall) -> bool:
     device = _compat.devices_of(trials.computation)[0]  # The report's target may be another.
     hardware = HARDWARE[detect_target(device.platform, device)]
     has_dots = hardware.has_f16_dots if trials.uses_float16 else hardware.has_bf16_dots
@@ -217,7 +217,7 @@ def _is_emulated(trials: Trials) -> bool:
 
 
 def _race(
-    trials: Trials, original: Callable[[], Run], lowered: Callable[[], Run]
+    trials: DirectCall, original: Callable[[], Run], lowered: Callable[[], Run]
 ) -> tuple[float, float]:
     """The two take turns, so that a change in the machine's load falls on both."""
     rounds: list[tuple[float, float]] = []

@@ -1,8 +1,14 @@
 """Take only what the judge needs of a program's results, while they are still on the device."""
 
+from __future__ import annotations
+
+import contextlib
+import ctypes
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+import platform
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,11 +17,10 @@ from jaxlib.mlir import ir
 
 from bf16lower import _compat
 from bf16lower._check.devices import Devices
-from bf16lower._check.heap import returning_memory
 from bf16lower._lowering.entry import main_of
 from bf16lower_kernels import sampling
+from bf16lower_passes.check.gaps import Digest
 from bf16lower_passes.formats import numpy_name
-from bf16lower_passes.judging import Digest
 
 MOST_ELEMENTS = 2**21  # Of all results together.
 _FEWEST_ELEMENTS = 2**10  # Of each.
@@ -35,7 +40,7 @@ class Sampling:
     devices: Devices
 
     @classmethod
-    def of(cls, results: Sequence[Any], devices: Devices, total: int = MOST_ELEMENTS) -> "Sampling":
+    def of(cls, results: Sequence[Any], devices: Devices, total: int = MOST_ELEMENTS) -> Sampling:
         """For arrays, or their types. What the small ones leave of `total` goes to the others."""
         shapes = {n: tuple(x.shape) for n, x in enumerate(results) if _is_numeric(x)}
         sizes, most = sorted(map(math.prod, shapes.values()), reverse=True), total
@@ -112,3 +117,17 @@ def _digest_on_device(array: Any, most: int) -> list[jax.Array]:
 @jax.jit(static_argnums=1)
 def _digest(array: jax.Array, most: int) -> list[jax.Array]:
     return [sampling.sample(array, most), sampling.count_non_finite(array)]
+
+
+# Keep what a compile or a reference has freed from counting towards the call's peak memory.
+
+_FEWEST_SECONDS = 0.25  # A quicker compile leaves little, and a trim walks the whole heap.
+
+
+@contextlib.contextmanager
+def returning_memory() -> Iterator[None]:
+    """XLA frees hundreds of MiB in small pieces, which glibc holds, and cannot use for arrays."""
+    start = time.perf_counter()
+    yield
+    if time.perf_counter() - start > _FEWEST_SECONDS and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

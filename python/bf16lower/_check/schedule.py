@@ -13,7 +13,7 @@ _WINDOW = 8  # The calls in which a function's other signatures may turn up, to 
 
 
 @dataclass(eq=False)
-class Course:
+class CheckHistory:
     """How the checks of one signature have gone."""
 
     calls: int = 0  # Those at which it was due.
@@ -34,8 +34,8 @@ class Schedule:
         self.calls = 0
         self._period, self._spent = period, 0.0
         self._next, self._closes = 1 + (period or 1), 0
-        self._known: set[Course] = set()
-        self._done: set[Course] = set()  # In the latest round.
+        self._known: set[CheckHistory] = set()
+        self._done: set[CheckHistory] = set()  # In the latest round.
 
     @property
     def calls_left(self) -> int:
@@ -53,22 +53,22 @@ class Schedule:
             self._known, self._done = self._done or self._known, set()
             self._closes = self.calls + _WINDOW
 
-    def is_due(self, course: Course) -> bool:
-        is_in_round = self.calls <= self._closes and course not in self._done
-        return is_in_round or course.is_owed or not course.calls
+    def is_due(self, history: CheckHistory) -> bool:
+        is_in_round = self.calls <= self._closes and history not in self._done
+        return is_in_round or history.is_owed or not history.calls
 
-    def take(self, course: Course) -> None:
+    def take(self, history: CheckHistory) -> None:
         """Its turn in this round has come."""
-        self._done.add(course)
-        course.calls += 1
+        self._done.add(history)
+        history.calls += 1
 
-    def affords(self, course: Course) -> bool:
-        is_unjudged = course.excess is None and course.runs <= _MOST_RETRIES
-        if self._period or is_unjudged or course.is_owed:
+    def affords(self, history: CheckHistory) -> bool:
+        is_unjudged = history.excess is None and history.runs <= _MOST_RETRIES
+        if self._period or is_unjudged or history.is_owed:
             return True
-        is_quick = course.cost < _QUICK_SECONDS * (_START_UP if course.runs == 1 else 1)
-        return is_quick or self._spent + course.cost < _MOST_SHARE * self.calls * course.seconds
+        is_quick = history.cost < _QUICK_SECONDS * (_START_UP if history.runs == 1 else 1)
+        return is_quick or self._spent + history.cost < _MOST_SHARE * self.calls * history.seconds
 
-    def charge(self, course: Course, seconds: float) -> None:
-        self._spent += seconds if course.runs else 0
-        course.cost, course.runs = seconds, course.runs + 1
+    def charge(self, history: CheckHistory, seconds: float) -> None:
+        self._spent += seconds if history.runs else 0
+        history.cost, history.runs = seconds, history.runs + 1

@@ -11,14 +11,14 @@ import jax
 from jax.extend.source_info_util import current_name_stack
 
 from bf16lower import _compat
+from bf16lower._check.calls import ReplayableCall
 from bf16lower._check.checker import Checker
-from bf16lower._check.subject import Subject
 from bf16lower._jitting.call import places_of
 from bf16lower._lowering import hooks
 from bf16lower._lowering.marks import Mark, Settings
 from bf16lower._lowering.outermost import record_for
 from bf16lower._lowering.records import Record, quietly
-from bf16lower_passes.analysis.results import ResultKind
+from bf16lower_passes.check.result_kinds import ResultKind
 
 # The caller may be testing it for infinities, to find a float16 loss scale.
 _GRADIENT = ResultKind("direction", is_linear=True, handles_overflow=True)
@@ -72,7 +72,7 @@ def _may_check(settings: Settings) -> bool:
     return is_wanted and not hooks.fault_under_transforms()
 
 
-class TransformedCall(Subject):
+class TransformedCall(ReplayableCall):
     """`params` are those of JAX's equation for a marked jit."""
 
     def __init__(

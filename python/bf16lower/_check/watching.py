@@ -14,15 +14,15 @@ import ml_dtypes
 import numpy as np
 
 from bf16lower import _compat
+from bf16lower._check.calls import DirectCall, ReplayableCall
 from bf16lower._check.sampling import Sampling
-from bf16lower._check.subject import Subject
-from bf16lower._check.trials import Trials
 from bf16lower._jitting.jit_options import signature_of
 from bf16lower._jitting.tagging import is_bf16, is_narrow
 from bf16lower._warnings import STAGE
-from bf16lower_passes.analysis.state.updates import updated_arguments
+from bf16lower_passes.analysis.state.arguments import updated_arguments
+from bf16lower_passes.check.gaps import Digest, Expected
+from bf16lower_passes.check.judge import Judge
 from bf16lower_passes.decisions import Decision, Source
-from bf16lower_passes.judging import Digest, Expected, Judge
 
 STREAK = 32
 LARGEST_CHANGE = 1 / 16
@@ -40,13 +40,13 @@ class Suspect(NamedTuple):
     source: Source | None  # Of the result that is computed from it.
 
 
-def updated_leaves(trials: Trials) -> dict[int, Suspect]:
+def updated_leaves(trials: DirectCall) -> dict[int, Suspect]:
     """The narrow arguments that a result of their type is computed from, by their places."""
     updated = trials.analyse(updated_arguments) if any(map(_is_narrow_array, trials.leaves)) else {}
     return {n: Suspect(p, updated[p]) for n, p in enumerate(trials.paths) if p in updated}
 
 
-def suspects_of(trials: Trials) -> dict[int, Suspect]:
+def suspects_of(trials: DirectCall) -> dict[int, Suspect]:
     """Those of them that the report says nothing of."""
     if trials.settings.state is not None:
         return {}
@@ -73,7 +73,7 @@ class Watch:
     def is_over(self) -> bool:
         return not self._doubts or self.has_given_up
 
-    def follow(self, trials: Trials) -> dict[int, Suspect]:
+    def follow(self, trials: DirectCall) -> dict[int, Suspect]:
         """Note a call's arguments. Once some have come back often enough, that ends the watch, and
         gives those that are state."""
         self._calls += 1
@@ -97,7 +97,7 @@ class Watch:
         self._results = {id(x): (n, weakref.ref(x)) for n, x in leaves if isinstance(x, jax.Array)}
 
 
-def state_fault(trials: Trials, found: dict[int, Suspect]) -> tuple[Decision, tuple[int, ...]]:
+def state_fault(trials: DirectCall, found: dict[int, Suspect]) -> tuple[Decision, tuple[int, ...]]:
     """The warning about these arguments, and the `state=` that mends it, if one does."""
     (number, first), *others = found.items()
     more, dtype = f" (and {len(others)} more)" if others else "", _dtype_name(trials.leaves[number])
@@ -113,7 +113,7 @@ def state_fault(trials: Trials, found: dict[int, Suspect]) -> tuple[Decision, tu
     return Decision(STAGE, "warning", "", fault, remedy, code="watched-state", **place), numbers
 
 
-def state_numbers(trials: Trials, places: Sequence[int]) -> tuple[int, ...]:
+def state_numbers(trials: DirectCall, places: Sequence[int]) -> tuple[int, ...]:
     """What `state=` must be, to name the leaves at `places` beside the state that is known."""
     known = set(trials.record.report.state)
     wanted = {*places, *(n for n, path in enumerate(trials.paths) if path in known)}
@@ -128,7 +128,7 @@ def state_numbers(trials: Trials, places: Sequence[int]) -> tuple[int, ...]:
 class Stall:
     """Follows the narrow weights whose gradients a function gives, from one check to the next."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: ReplayableCall) -> None:
         leaves = subject.leaves
         narrow = [
             n for n, x in enumerate(leaves) if _is_narrow_array(x) and x.size >= _FEWEST_ELEMENTS
@@ -142,7 +142,7 @@ class Stall:
         self._numbers = sorted(narrow, key=lambda number: -leaves[number].size)[:_MOST_WEIGHTS]
         self._olds: dict[int, Digest] = {}
 
-    def follow(self, subject: Subject) -> Decision | None:
+    def follow(self, subject: ReplayableCall) -> Decision | None:
         """The warning, once."""
         olds, self._olds = self._olds, _digests(subject, self._numbers)
         moves = {n: _moves(old.sample, self._olds[n].sample) for n, old in olds.items()}
@@ -172,7 +172,7 @@ def _moves(old: np.ndarray, new: np.ndarray) -> tuple[float, int]:
     return float(chances.sum()), int(np.count_nonzero(change[larger]))
 
 
-def _digests(subject: Subject, numbers: Sequence[int]) -> dict[int, Digest]:
+def _digests(subject: ReplayableCall, numbers: Sequence[int]) -> dict[int, Digest]:
     if not numbers:
         return {}
     leaves = [subject.leaves[number] for number in numbers]

@@ -41,7 +41,7 @@ def cudnn_version() -> int | None:
     return None
 
 
-def first_to_say(key: str, text: str) -> str:
+def agree_across_processes(key: str, text: str) -> str:
     """The text that some process of the job first gave for `key`. It waits for none of them."""
     client = private("distributed").global_state.client
     if client is None:  # As on a TPU pod whose runtime joins the hosts by itself.

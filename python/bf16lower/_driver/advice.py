@@ -11,12 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from bf16lower._check.trials import Trials
+from bf16lower._check.calls import DirectCall
 from bf16lower._jitting.jit_options import replacing
 from bf16lower._numerics.casts import to_bf16
 from bf16lower._numerics.moments import FEWEST_ELEMENTS
 from bf16lower_kernels.eight_bits import BLOCK
-from bf16lower_passes.analysis.state.roles import argument_roles
+from bf16lower_passes.analysis.state.arguments import argument_roles
 from bf16lower_passes.decisions import RECOMPUTED, NextStep
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.report import Report
@@ -57,7 +57,7 @@ class _Argument:
         return bool(self.is_state or is_model) and 2 * wide > self.bytes()
 
 
-def next_steps(trials: Trials, options: dict[str, Any], may_edit: bool) -> tuple[NextStep, ...]:
+def next_steps(trials: DirectCall, options: dict[str, Any], may_edit: bool) -> tuple[NextStep, ...]:
     """`options` are the decorator's. With `may_edit`, `trials` has the user's own arguments."""
     report = trials.record.report
     if report.memory is None or report.memory.total < _FEWEST_BYTES:
@@ -69,7 +69,7 @@ def next_steps(trials: Trials, options: dict[str, Any], may_edit: bool) -> tuple
 
 
 class _Adviser:
-    def __init__(self, trials: Trials, options: dict[str, Any]) -> None:
+    def __init__(self, trials: DirectCall, options: dict[str, Any]) -> None:
         self._trials, self._options, self._report = trials, options, trials.record.report
         assert self._report.memory is not None
         self._total = self._report.memory.total
@@ -156,7 +156,7 @@ class _Adviser:
         trials, before = self._trials, self._report
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
             arguments = replacing(trials.args, trials.kwargs, given)
-            after = Trials(trials.forms.under(**changes), *arguments, None).record.report
+            after = DirectCall(trials.forms.under(**changes), *arguments, None).record.report
             if after.memory is not None and _warnings(after) <= _warnings(before):
                 saved = self._total - after.memory.total
                 faster = 1 - _time(after) / _time(before) if _time(before) else 0.0

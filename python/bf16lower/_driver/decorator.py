@@ -1,16 +1,24 @@
 """`precision_lower`, which stands in for `jax.jit`."""
 
+from __future__ import annotations
+
+import functools
 import inspect
 import numbers
+import types
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, overload
 
-from bf16lower._driver.unlowered import UnloweredFunction
+import jax
+
 from bf16lower._jitting.jit_options import check_option_names, signature_of, unwrap
+from bf16lower._jitting.policies import get_policy
 from bf16lower._lowering import hooks
 from bf16lower._numerics.casts import check_callable
 from bf16lower._numerics.keys import is_step
+from bf16lower._warnings import warn_of_fallback
 from bf16lower_passes.policy import Policy, as_policy
+from bf16lower_passes.report import Report
 from bf16lower_passes.targets import Target, check_target
 
 if TYPE_CHECKING:
@@ -22,11 +30,11 @@ _UNSET: Any = object()
 @overload
 def precision_lower(  # type: ignore[overload-overlap]
     fun: Policy | str | None = ..., /, **options: Any
-) -> Callable[[Callable[..., Any]], "LoweredFunction"]: ...
+) -> Callable[[Callable[..., Any]], LoweredFunction]: ...
 @overload
 def precision_lower(
     fun: Callable[..., Any], policy: Policy | str | None = None, **options: Any
-) -> "LoweredFunction": ...
+) -> LoweredFunction: ...
 def precision_lower(
     fun: Any = _UNSET,
     policy: Policy | str | None = None,
@@ -89,3 +97,33 @@ def _check_reserved_name(fun: Callable[..., Any], lowered: type) -> None:
             "precision_lower keeps the argument rounding_key for itself and would not pass it on; "
             "give the function's parameter another name."
         )
+
+
+# What the decorator returns on a JAX whose private names have moved.
+
+
+class UnloweredFunction:
+    """`jax.jit`'s function, which also takes the calls that a lowered one takes."""
+
+    def __init__(
+        self, fun: Callable[..., Any], policy: Policy | None, options: Any, cause: Exception
+    ) -> None:
+        functools.update_wrapper(self, fun, updated=())
+        self.rounding_step = 0
+        self._jitted, self._policy = jax.jit(fun, **options), policy
+        self._name = getattr(fun, "__qualname__", repr(fun))
+        self._warning = warn_of_fallback(self._name, f"jax {jax.__version__}: {cause}")
+
+    def __call__(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Any:
+        return self._jitted(*args, **kwargs)
+
+    def report(self, /, *args: Any, **kwargs: Any) -> Report:
+        return Report(self._name, self._policy or get_policy(), "any target", (self._warning,))
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_jitted":
+            raise AttributeError(name)
+        return getattr(self._jitted, name)

@@ -6,11 +6,11 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from bf16lower._check.comparison import Comparison, WholeTrials, comparison_of
-from bf16lower._check.trials import Trials
+from bf16lower._check.calls import DirectCall
+from bf16lower._check.comparison import ComparedCall, Comparison, comparison_of
 from bf16lower._driver import pickling
 from bf16lower._driver.advice import next_steps
-from bf16lower._driver.router import Router
+from bf16lower._driver.routing import Router
 from bf16lower._driver.stages import Traced
 from bf16lower._jitting import bodies, frameworks, jit_options
 from bf16lower._jitting.counter import Counter
@@ -86,7 +86,7 @@ class LoweredFunction:
         """Run the check now, and return what `compare` does. No argument is consumed or changed."""
         key = self._counter.step if rounding_key is None else rounding_key
         trials, own_results = self._trials(args, kwargs, key)
-        self._route().checker.check_now(Trials(trials.forms, trials.args, trials.kwargs, key))
+        self._route().checker.check_now(DirectCall(trials.forms, trials.args, trials.kwargs, key))
         return comparison_of(trials.under(policy=self.policy), own_results)
 
     def clear_cache(self) -> None:
@@ -126,20 +126,20 @@ class LoweredFunction:
 
     def _trials(
         self, args: Args, kwargs: Kwargs, key: Any = 0, **changes: Any
-    ) -> tuple[WholeTrials, Callable[[Any], Any]]:
+    ) -> tuple[ComparedCall, Callable[[Any], Any]]:
         """Of what a direct call would run, and what picks the user's results from one's."""
         route = self._route()
         boxed = route.box(args, kwargs)
         if not route.holds_nnx_object(args, kwargs):
             try:
-                return WholeTrials(
+                return ComparedCall(
                     route.forms.under(**changes), args, kwargs, key
                 ), lambda each: each
             except TypeError:  # Some leaves must be static, so `jax.jit` would not take these.
                 if not boxed.is_needed:
                     raise
         forms = route.boxed.forms.under(**changes)
-        return WholeTrials(forms, boxed.args, boxed.kwargs, key), boxed.results
+        return ComparedCall(forms, boxed.args, boxed.kwargs, key), boxed.results
 
 
 class UneditedFunction(LoweredFunction):

@@ -13,7 +13,7 @@ from bf16lower_passes.decisions import Decision, whereabouts
 from bf16lower_passes.policy import Policy, as_policy
 
 if TYPE_CHECKING:
-    from bf16lower._check.comparison import Comparison, WholeTrials
+    from bf16lower._check.comparison import ComparedCall, Comparison
 
 _MOST_NAMED_OPS = 12
 
@@ -57,8 +57,8 @@ def tune(
     trials, own_results = _trials("tune", fun, args, policy)
     from tqdm.auto import tqdm
 
-    from bf16lower._check.blame.search import KeepSearch
     from bf16lower._check.comparison import largest_error
+    from bf16lower._check.keep_search import KeepSearch
 
     original = own_results(trials.run(trials.original()).returned)
     errors_of = trials.errors_against(original)
@@ -104,7 +104,7 @@ def _one_number(measured: Any) -> float:
 
 def _trials(
     caller: str, fun: Callable[..., Any], args: Sequence[Any], policy: Policy | str | None
-) -> tuple["WholeTrials", Callable[[Any], Any]]:
+) -> tuple["ComparedCall", Callable[[Any], Any]]:
     """A decorator's policy and options are honoured."""
     check_callable(caller, fun)
     if args and isinstance(args[-1], Policy):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from bf16lower import _compat
-from bf16lower._driver.route import Route
+from bf16lower._driver.routing import Route
 from bf16lower._jitting.counter import Counter, Placement, abstract_key, key_of
 from bf16lower._jitting.forms import Args, Forms, Kwargs
 from bf16lower._jitting.frameworks import box_all

@@ -1,10 +1,12 @@
 """Call the user's function between tags, inside a trace. Its results get their types here."""
 
+from __future__ import annotations
+
 import inspect
 import re
 import traceback
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +16,16 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from bf16lower import _compat
-from bf16lower._jitting import kept_ops, result_types
+from bf16lower._jitting import kept_ops
 from bf16lower._jitting.jit_options import ArgumentOptions, replacing
+from bf16lower._lowering.entry import Entry, main_of
 from bf16lower._lowering.hooks import NARROW_DTYPES
 from bf16lower._lowering.marks import Mark, Settings
 from bf16lower._lowering.tags import Tag, register_experimental_rules, tagged
+from bf16lower_passes.analysis.program import Caller, Program
+from bf16lower_passes.analysis.state import State
+from bf16lower_passes.declarations import Pipeline, UpcastSoftmaxXent
+from bf16lower_passes.pipeline import run_passes
 
 _Flat = Callable[..., list[Any]]  # From the leaves of the arguments to those of the results.
 
@@ -116,7 +123,7 @@ class TaggedCall:
         if self._dtype_error:
             run = self._narrowing_results(run)
         if policy.widen_results and policy.upcast:
-            run = _casting(run, self._ask(run, result_types.widened_results), jnp.float32)
+            run = _casting(run, self._ask(run, widened_results), jnp.float32)
         if settings.finds_kept_ops:
             run = kept_ops.keeping(run, self._leaves, self._ask)
         if not (self._dtype_error or may_round(self._traced.jaxpr, settings)):
@@ -204,7 +211,7 @@ class TaggedCall:
         avals = self._traced.jaxpr.out_avals
         wide = {n for n, aval in enumerate(avals) if getattr(aval, "dtype", None) == jnp.float32}
         if any(_is_float_array(jax.typeof(x)) and not is_bf16(x) for x in self._leaves):
-            wide &= self._ask(_casting(run, wide, jnp.bfloat16), result_types.state_results)
+            wide &= self._ask(_casting(run, wide, jnp.bfloat16), state_results)
         return _casting(run, wide, jnp.bfloat16)
 
     def _ask(self, run: _Flat, question: Callable[..., set[Any]]) -> set[Any]:
@@ -237,3 +244,28 @@ def _is_jax_dtype_error(error: Exception) -> bool:
     *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
     is_from_jax = re.match(r"jax(lib)?\.", innermost.f_globals.get("__name__", ""))
     return bool(is_from_jax and re.search("bfloat16|bf16", str(error)))
+
+
+# What the decorator must learn from the passes before it can give its results their types.
+
+
+def widened_results(entry: Entry, pipeline: Pipeline, caller: Caller) -> set[int]:
+    """The results that `widen_results` returns as f32."""
+    upcast = UpcastSoftmaxXent(
+        widen_results=True, keep=pipeline.keep, state=pipeline.state, narrow=pipeline.narrow
+    )
+    rewritten = run_passes(entry.module, [upcast], caller=caller).module
+    before, after = (main_of(module).type.results for module in (entry.module, rewritten))
+    return _numbers(entry, (index for index, kind in enumerate(before) if after[index] != kind))
+
+
+def state_results(entry: Entry, pipeline: Pipeline, caller: Caller) -> set[int]:
+    """The results that are updated bf16 state."""
+    state = State(Program(entry.module, caller), "bf16", pipeline.state)
+    return _numbers(entry, (piece.result for piece in state.pieces))
+
+
+def _numbers(entry: Entry, indices: Iterable[int]) -> set[int]:
+    """From places in the module's signature to places among the function's own results."""
+    tags = (entry.results.get(index) for index in indices)
+    return {tag.number for tag in tags if tag is not None and tag.kind == "result"}

@@ -1,16 +1,23 @@
 """The command line."""
 
+from __future__ import annotations
+
 import argparse
 import atexit
+import ctypes
 import dataclasses
+import importlib.abc
+import importlib.util
 import os
+import platform
 import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import NoReturn
+from types import ModuleType
+from typing import Any, NoReturn
 
 from bf16lower._jitting.policies import get_policy, set_policy
-from bf16lower._launcher.allocator import keep_freed_memory
-from bf16lower._launcher.import_hook import after_import
 from bf16lower._launcher.job import REPORT_SUFFIXES, Job
 from bf16lower._launcher.program import run_as_main
 from bf16lower_passes.budgets import as_budget
@@ -93,3 +100,69 @@ def _report_path(name: str) -> Path:
     if not path.parent.is_dir():
         raise ValueError(f"the directory of the report {name!r} does not exist; create it first")
     return path
+
+
+# Spare a process the page faults of XLA's CPU backend.
+#
+# XLA allocates a call's temporaries afresh, and glibc hands large blocks back to the system, so
+# each call faults all its pages in again.
+
+# Each of glibc's variables, with its number in `mallopt` and the value that keeps freed memory.
+SETTINGS = {
+    "MALLOC_MMAP_MAX_": (-4, 0),
+    "MALLOC_TRIM_THRESHOLD_": (-1, -1),
+    "MALLOC_ARENA_MAX": (-8, 1),  # Any other arena maps its large blocks all the same.
+}
+
+
+def keep_freed_memory() -> None:
+    """Call this before any thread starts. A user's own settings of the allocator stand."""
+    is_set = not SETTINGS.keys().isdisjoint(os.environ)
+    is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    if platform.libc_ver()[0] == "glibc" and not (is_set or is_tuned) and _runs_on_the_cpu():
+        for parameter, value in SETTINGS.values():
+            ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def _runs_on_the_cpu() -> bool:
+    if platforms := os.environ.get("JAX_PLATFORMS"):
+        return platforms.startswith("cpu")
+    return not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+
+
+# Act once a module has been imported, without importing it.
+#
+# JAX reads its environment variables as it is imported, and scripts set them in their first lines.
+
+
+def after_import(name: str, action: Callable[[], None]) -> None:
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _Finder(name, action))
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action = name, action
+        self._is_searching = False
+
+    def find_spec(self, fullname: str, *_: Any) -> ModuleSpec | None:  # type: ignore[override]
+        if fullname != self._name or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(fullname)
+        finally:
+            self._is_searching = False
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_then_act(module: ModuleType) -> None:
+                execute(module)
+                if self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    self._action()
+
+            spec.loader.exec_module = execute_then_act  # type: ignore[method-assign]
+        return spec

@@ -29,7 +29,9 @@ def device_limit(platform: str, device: Any, count: int) -> int | None:
     else:
         limit = _stated_limit(device)
     if count > 1 and jax.process_count() > 1:
-        limit = int(_compat.first_to_say(f"bf16lower/memory/{platform}/{count}", str(limit)))
+        limit = int(
+            _compat.agree_across_processes(f"bf16lower/memory/{platform}/{count}", str(limit))
+        )
     return limit or None
 
 

@@ -27,7 +27,7 @@ from bf16lower_passes.budgets import Budget
 from bf16lower_passes.decisions import ONEDNN
 from bf16lower_passes.exact import Changes
 from bf16lower_passes.report import Report
-from bf16lower_passes.rewrites.onednn_trials import can_be_saved
+from bf16lower_passes.rewrites.onednn import can_be_saved
 
 # Each is told the name and the jaxpr of every program that is about to run without our passes.
 unmarked_listeners: list[Callable[[str, Any], None]] = []
@@ -106,7 +106,7 @@ def _rewrite(
     def install(rewritten: Rewritten) -> None:
         is_tuned = rewritten.module and rewritten.changes.rounds and where.runs_here
         ours = compiler_options(where.target) if is_tuned else {}
-        if rewritten.is_squeezed and not where.is_export:
+        if rewritten.needs_barriers and not where.is_export:
             ours |= options_for_barriers(platform)
         _compat.set_module(computation, rewritten.module or original, ours | given)
 

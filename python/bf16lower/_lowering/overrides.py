@@ -19,7 +19,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower import _compat
 from bf16lower_passes.decisions import PassError
-from bf16lower_passes.ir.marks import Mark
+from bf16lower_passes.ir.nodes import Mark
 
 _DROP_THEIR_ALGORITHM = ("conv_general_dilated", "ragged_dot_general")
 # Some platforms have no kernel for these, and get a loop of plain arithmetic.

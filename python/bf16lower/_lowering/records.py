@@ -60,8 +60,8 @@ class Record:
     # Where its check stands.
     check: str = ""
     findings: tuple[Decision, ...] = ()
-    course: Any = None  # The schedule that it is on, and how its checks have gone.
-    examiner: Any = None  # Holds its compiled reference.
+    history: Any = None  # The schedule that it is on, and how its checks have gone.
+    reference: Any = None  # Holds its compiled reference.
     is_being_checked: bool = False
     is_replaced: bool = False  # By the record of a repaired program.
     watch: Any = None  # Follows the arguments that may be state.

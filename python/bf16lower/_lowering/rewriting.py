@@ -14,6 +14,7 @@ from bf16lower._lowering.target import Surroundings
 from bf16lower._warnings import STAGE, warn_of_fallback
 from bf16lower_passes.analysis.program import Caller
 from bf16lower_passes.budgets import Budget
+from bf16lower_passes.check.gates import with_gates
 from bf16lower_passes.decisions import PACED, REPORT_A_BUG, Decision, MissingKeyError
 from bf16lower_passes.declarations import Convolutions, FitMemory, LegalizeCpu, Pass, Pipeline
 from bf16lower_passes.exact import Changes, Rewrite
@@ -21,7 +22,6 @@ from bf16lower_passes.ir.locations import NARROW_SCOPE
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.report import Report
 from bf16lower_passes.targets import HARDWARE, Target
-from bf16lower_passes.transforms.gate_roundings import with_gates
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Rewritten:
     budget: Budget = "auto"  # The one that the passes aimed for.
 
     @property
-    def is_squeezed(self) -> bool:
+    def needs_barriers(self) -> bool:
         """Whether it counts on XLA to respect its barriers."""
         is_paced = any(each.code == PACED for each in self.report.decisions)
         return is_paced or self.budget not in ("auto", "off")

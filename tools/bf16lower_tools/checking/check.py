@@ -8,14 +8,14 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis import program as analysis
-from bf16lower_passes.analysis.results import result_kinds
+from bf16lower_passes.check.gaps import Digest, Expected, Verdict
+from bf16lower_passes.check.judge import ExactJudge, Judge
+from bf16lower_passes.check.reference import Perturb, Reference
+from bf16lower_passes.check.result_kinds import result_kinds
 from bf16lower_passes.decisions import REPORT_A_BUG
 from bf16lower_passes.declarations import Pass
 from bf16lower_passes.ir.inlining import copy_module
-from bf16lower_passes.judging import Digest, ExactJudge, Expected, Judge, Verdict
 from bf16lower_passes.pipeline import Outcome, run_passes
-from bf16lower_passes.transforms.perturb import Perturb
-from bf16lower_passes.transforms.reference import Reference
 from bf16lower_tools.arguments import Request
 from bf16lower_tools.checking.execution import array_arguments, execute, host_devices
 from bf16lower_tools.checking.sample_inputs import load_inputs, random_inputs

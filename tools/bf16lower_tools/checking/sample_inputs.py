@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxlib.mlir import ir
 
-from bf16lower_passes.judging.gaps import is_inexact
+from bf16lower_passes.check.gaps import is_inexact
 from bf16lower_tools import compat
 from bf16lower_tools.checking.execution import array_arguments
 from bf16lower_tools.diagnostics import ToolError, gist

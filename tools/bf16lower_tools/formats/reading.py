@@ -1,5 +1,8 @@
 """Read a module from any of the formats. An MLIR context must be active."""
 
+from __future__ import annotations
+
+import re
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -11,7 +14,6 @@ from bf16lower_tools.formats import hlo
 from bf16lower_tools.formats.detect import Format
 from bf16lower_tools.formats.dialects import as_stablehlo
 from bf16lower_tools.formats.mlir_errors import explained, located
-from bf16lower_tools.formats.names import HIGH_BYTE, with_readable_names
 from bf16lower_tools.formats.portable import read_artifact
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ class Program:
     module: ir.Module
     version: str | None = None  # Of StableHLO, for an artifact.
     tuples: hlo.Tuples = field(default_factory=hlo.Tuples)
-    exported: "Exported | None" = None
+    exported: Exported | None = None
     serialized_export: bytes = b""
 
 
@@ -96,3 +98,30 @@ def _parse_named(text: str, name: str) -> ir.Module | None:
     for op in list(top.regions[0].blocks[0]):
         module.body.append(op)
     return module
+
+
+# Repair names in locations that are not UTF-8: MLIR's bindings abort when they read one.
+
+HIGH_BYTE = re.compile(r"\\[89A-F][0-9A-F]", re.IGNORECASE)  # As MLIR escapes it in a string.
+
+# Locations are printed as aliases, so a name follows `loc(`, or `callsite(` and `at` in arguments.
+_NAME = re.compile(r'(?:loc\(|callsite\(| at |"\()"[^"\n]*"')
+_ESCAPES = re.compile(r"\\\\|(?:\\[89A-F][0-9A-F])+")
+
+
+def with_readable_names(module: ir.Module) -> ir.Module:
+    outline = module.operation.get_asm(
+        enable_debug_info=True, large_elements_limit=0, large_resource_limit=0
+    )
+    if not HIGH_BYTE.search(outline) or _repaired(outline) == outline:
+        return module
+    return ir.Module.parse(_repaired(module.operation.get_asm(enable_debug_info=True)))
+
+
+def _repaired(text: str) -> str:
+    return _NAME.sub(lambda name: _ESCAPES.sub(_as_utf8, name[0]), text)
+
+
+def _as_utf8(escapes: re.Match[str]) -> str:
+    data = bytes.fromhex(escapes[0].replace("\\", ""))
+    return "".join(f"\\{byte:02X}" for byte in data.decode(errors="replace").encode()) or escapes[0]

@@ -1,8 +1,6 @@
 """How many bytes of one device each value takes."""
 
-import functools
 import math
-import re
 
 from bf16lower_passes.analysis.automatic_sharding import (
     AutomaticSharding,
@@ -13,20 +11,11 @@ from bf16lower_passes.analysis.memory.steps import bodies_of, results_of
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.sharding_propagation import Propagation
 from bf16lower_passes.ir.nodes import Value
+from bf16lower_passes.ir.op_table import element_bytes
 from bf16lower_passes.ir.replica_groups import device_counts
 from bf16lower_passes.ir.shardings import MANUAL
 
 _SMALLEST_ASKED = 2**12  # Reading a sharding is slow, and fewer elements weigh nothing.
-
-
-@functools.cache
-def element_bytes(dtype: str) -> int:
-    bits = re.search(r"\d+", dtype)
-    return -(-int(bits[0]) // 8) * (2 if dtype.startswith("complex") else 1) if bits else 0
-
-
-def whole_bytes(value: Value) -> int:
-    return value.size * element_bytes(value.dtype)
 
 
 def _is_all_manual(program: Program) -> bool:
@@ -62,7 +51,7 @@ class Sizes:
             if sharding.mesh and len(sharding.dims) == len(value.shape):
                 shard = sharding.mesh.local(value.shape, sharding.dims)
                 return math.prod(shard) * element_bytes(value.dtype)
-        return whole_bytes(self._shard_of(value)) // self._devices
+        return self._shard_of(value).bytes // self._devices
 
     def _shard_of(self, value: Value) -> Value:
         """The same value inside a `shard_map` that it enters or leaves."""

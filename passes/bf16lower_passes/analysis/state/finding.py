@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from bf16lower_passes.analysis.program import Entry, Program
-from bf16lower_passes.analysis.state.cuts import format_of_cut, last_cuts
-from bf16lower_passes.analysis.state.descents import Descents
+from bf16lower_passes.analysis.rounding import format_of_cut, last_cuts
+from bf16lower_passes.analysis.state.evidence import Descents, SmallSteps
 from bf16lower_passes.analysis.state.pieces import DESCENDS, STEPS, Carried, Piece
-from bf16lower_passes.analysis.state.small_steps import SmallSteps
 from bf16lower_passes.decisions import PassError
 from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir import locations

@@ -12,7 +12,7 @@ from bf16lower_passes.ir.op_table import HALF
 from bf16lower_passes.rewrites.loops import counted_loop
 from bf16lower_passes.rewrites.tiling import steps
 from bf16lower_passes.rewrites.tiling.recipe import Part, Recipe, Window, emit
-from bf16lower_passes.rewrites.tiling.steps import apply, integer
+from bf16lower_passes.rewrites.tiling.steps import integer
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class TileLoop:
         inside, number, carries = counted_loop(program, place, math.prod(counts.values()), carried)
 
         def by(name: str, value: Value, count: int) -> Value:
-            return apply(program, inside, name, value, integer(program, inside, count))
+            return program.apply(inside, name, value, integer(program, inside, count))
 
         outermost, *others = counts
         indices, left = {}, number
@@ -116,10 +116,8 @@ class TileLoop:
             tile = program.convert(inside, tile, total.dtype)
             if joining := self._joining_op(part):
                 before = steps.dynamic_slice(program, inside, total, corner, tile.shape)
-                tile = apply(program, inside, joining, before, tile)
-                tile = (
-                    apply(program, inside, "select", is_right, tile, before) if is_right else tile
-                )
+                tile = program.apply(inside, joining, before, tile)
+                tile = program.apply(inside, "select", is_right, tile, before) if is_right else tile
             program.set_input(carry, 1, steps.update_slice(program, inside, total, tile, corner))
         return [carry.outputs[2] for carry in loop.carries]
 

@@ -45,11 +45,8 @@ def scatter_as_one_hot(program: Program, node: Node) -> None:
     row = [tensor([table.shape[indexed[0]]], indices.dtype)]
     counted = program.create(place, "iota", [], row, along).output
     classes = program.broadcast(place, counted, table.shape, indexed)
-    equal = {"comparison_direction": stablehlo.ComparisonDirectionAttr.get("EQ")}
-    compared, flags = [classes, along_rows(indices)], [tensor(table.shape, "i1")]
-    is_label = program.create(place, "compare", compared, flags, equal).output
-    chosen = [is_label, along_rows(updates), table]
+    is_label = program.equal(place, classes, along_rows(indices))
     program.replace(
-        node.output, program.create(place, "select", chosen, [table.handle.type]).output
+        node.output, program.apply(place, "select", is_label, along_rows(updates), table)
     )
     program.erase(node)

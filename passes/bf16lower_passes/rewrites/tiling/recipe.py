@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.constants import splat_value
-from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
-from bf16lower_passes.ir.op_table import FLOAT_BYTES, HALF, Role
+from bf16lower_passes.ir.nodes import Mark, Node, Place, Value, tensor
+from bf16lower_passes.ir.op_table import HALF, Role
 from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.rewrites.tiling import steps
 from bf16lower_passes.rewrites.tiling.region import Cut, Region
@@ -58,7 +57,7 @@ class Window:
                 corner[at] = self.starts[axis]
                 if (unit := self._unit(axis, part.value.shape[at])) > 1:
                     scale = steps.integer(program, place, unit)
-                    corner[at] = steps.apply(program, place, "multiply", corner[at], scale)
+                    corner[at] = program.apply(place, "multiply", corner[at], scale)
         return corner
 
     def _unit(self, axis: int, size: int) -> int:
@@ -107,7 +106,7 @@ def plan(
         value = part.value
         held[part] = frozenset().union(*(held[each] for each in _inputs(found[part])))
         is_optional = value.producer not in region.members and value not in region.derived
-        if is_optional and sum(map(_bytes, held[part])) > _bytes(value):
+        if is_optional and sum(each.bytes for each in held[part]) > value.bytes:
             found[part] = None
         if found[part] is None:
             is_held = is_wanted(part) and value.producer.role is not Role.CONSTANT
@@ -154,7 +153,7 @@ def _iota_from(program: Program, place: Place, iota: Value, start: Value) -> Val
     """Counts in integers, since a float format may not hold `start`."""
     dtype = iota.dtype
     program.set_dtype(iota, "i32")
-    counted = steps.apply(program, place, "add", iota, program.broadcast(place, start, iota.shape))
+    counted = program.apply(place, "add", iota, program.broadcast(place, start, iota.shape))
     return program.convert(place, counted, dtype)
 
 
@@ -204,7 +203,3 @@ def _is_constant(program: Program, value: Value) -> bool:
 
     walk([value], preceding)
     return not unknown
-
-
-def _bytes(value: Value) -> int:
-    return value.size * FLOAT_BYTES.get(value.dtype, 1 if value.dtype in ("i1", "i8", "ui8") else 4)

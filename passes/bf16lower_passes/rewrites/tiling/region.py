@@ -8,7 +8,7 @@ from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import origin, results_of, walk
-from bf16lower_passes.rewrites.tiling.splitting import Split
+from bf16lower_passes.rewrites.tiling.splitting import Split, follow_cut
 from bf16lower_passes.rewrites.tiling.steps import Step, is_copyable, owner_of, step_splits
 
 Cut = dict[Node, Split]  # How each op of a region is split along one axis of the scores.
@@ -92,24 +92,11 @@ class Region:
 
         `may_combine` lets an inner value be a total over that axis, as a softmax's is over keys.
         """
-        chosen: Cut = {}
 
-        def ends(node: Node, split: Split) -> list[tuple[Value, int]]:
-            axes = (*split.inputs, *[split.output] * len(node.outputs))
-            pairs = zip((*node.inputs, *node.outputs), axes, strict=True)
-            return [(value, at) for value, at in pairs if at is not None and value in self.inner]
+        def options(node: Node) -> list[Split]:
+            return step_splits(Step(node, tuple(node.inputs)), node.output)
 
-        def choose(end: tuple[Value, int]) -> list[tuple[Value, int]]:
-            further = []
-            for node in self.members.intersection((end[0].producer, *end[0].users)):
-                if node not in chosen:
-                    options = step_splits(Step(node, tuple(node.inputs)), node.output)
-                    if split := next((s for s in options if end in ends(node, s)), None):
-                        chosen[node] = split
-                        further += ends(node, split)
-            return further
-
-        walk([(self.scores, axis)], choose)
+        chosen = follow_cut(self.members, (self.scores, axis), options, self.inner.__contains__)
         for node in self.members:
             split = chosen.get(node)
             if split is None and not may_combine:

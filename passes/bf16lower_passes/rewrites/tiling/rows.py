@@ -1,16 +1,18 @@
 """Cut ops along one axis, so that they can run together in one loop, each just once."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.graph import combiner
-from bf16lower_passes.ir.nodes import Node, Place, Value
+from bf16lower_passes.ir.nodes import Block, Node, Place, Value
 from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.rewrites.tiling.loop import Grid, TileLoop
 from bf16lower_passes.rewrites.tiling.recipe import Instruction, Part, Recipe
-from bf16lower_passes.rewrites.tiling.splitting import Split, splits
+from bf16lower_passes.rewrites.tiling.splitting import Split, cut_axes, follow_cut, splits
 
 ALIGNED = 128  # A matmul's kernels want its axes to be multiples of this.
 
@@ -29,26 +31,15 @@ class Tiling:
         value: Value,
         axis: int,
         options: Callable[[Node], list[Split]] | None = None,
-    ) -> "Tiling | None":
+    ) -> Tiling | None:
         """The one way to split all of `members` that cuts `value` along `axis`, if there is one.
 
         `options` gives the ways to split an op, in place of those that the table of axes allows.
         """
-        chosen: dict[Node, Split] = {}
         inside = set(members)
-
-        def choose(cut: tuple[Value, int]) -> list[tuple[Value, int]]:
-            further = []
-            for node in inside.intersection((cut[0].producer, *cut[0].users)).difference(chosen):
-                fitting = (
-                    split for split in (options or splits)(node) if cut in _cuts(node, split)
-                )
-                if (split := next(fitting, None)) is not None:
-                    chosen[node] = split
-                    further += [each for each in _cuts(node, split) if each[0].producer in inside]
-            return further
-
-        walk([(value, axis)], choose)
+        chosen = follow_cut(
+            inside, (value, axis), options or splits, lambda v: v.producer in inside
+        )
         agree = len(chosen) == len(inside) and all(
             axis is not None and axis == chosen[value.producer].output
             for node, split in chosen.items()
@@ -57,7 +48,7 @@ class Tiling:
         )
         if not agree:
             return None
-        sizes = (v.shape[axis] for node in members for v, axis in _cuts(node, chosen[node]))
+        sizes = (v.shape[axis] for node in members for v, axis in cut_axes(node, chosen[node]))
         return cls({node: chosen[node] for node in members}, math.gcd(*sizes))
 
     def apply(
@@ -131,7 +122,39 @@ def _part(value: Value, cut: int | None) -> Part:
     return Part(value, tuple(0 if axis == cut else None for axis in range(len(value.shape))))
 
 
-def _cuts(node: Node, split: Split) -> list[tuple[Value, int]]:
-    axes = (*split.inputs, *[split.output] * len(node.outputs))
-    pairs = zip((*node.inputs, *node.outputs), axes, strict=True)
-    return [(value, axis) for value, axis in pairs if axis is not None]
+# Find the ops to tile together, so that a large value and its like never exist whole.
+
+
+def large_region(large: Value) -> set[Node]:
+    """The ops that write or read `large`, or anything about as large that is joined to them."""
+
+    def sharing_a_large_value(node: Node) -> list[Node]:
+        return [
+            other
+            for value in (*node.inputs, *node.outputs)
+            if 2 * value.size >= large.size
+            and value.producer.block is node.block
+            and (value.producer.name == "scatter" or splits(value.producer))
+            for other in (value.producer, *value.users)
+        ]
+
+    return set(walk([large.producer], sharing_a_large_value))
+
+
+def with_ops_between(
+    program: Program, block: Block, region: set[Node]
+) -> tuple[list[Node], list[Node]]:
+    """The region with every op on a path from it back into it, and the other ops before its end
+    that depend on it."""
+    ops = program.ops_of(block)
+    ops = ops[: max(index for index, node in enumerate(ops) if node in region) + 1]
+    reached, readers = set(region), {}
+    for node in ops:
+        if node in reached:
+            readers[node] = set(program.ops_reading(node))
+            reached |= readers[node]
+    members = set(region)
+    for node in reversed(readers):
+        if not members.isdisjoint(readers[node]):
+            members.add(node)
+    return [node for node in readers if node in members], [n for n in readers if n not in members]

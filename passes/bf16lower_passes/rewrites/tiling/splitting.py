@@ -1,12 +1,13 @@
 """The ways in which an op can be computed one slice at a time."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from bf16lower_passes.ir.axes import ROWS, Labels, axes_of
-from bf16lower_passes.ir.nodes import Node
+from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.reductions import can_regroup
+from bf16lower_passes.ir.walks import walk
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,32 @@ def splits(node: Node) -> list[Split]:
 def _combines_slices(node: Node) -> bool:
     """Whether slices along an axis that `node` reduces give parts that combine to its result."""
     return can_regroup(node) if node.name == "reduce" else node.role is Role.CONTRACTION
+
+
+def cut_axes(node: Node, split: Split) -> list[tuple[Value, int]]:
+    """The inputs and results of `node` that `split` cuts, each with the axis that is cut."""
+    axes = (*split.inputs, *[split.output] * len(node.outputs))
+    pairs = zip((*node.inputs, *node.outputs), axes, strict=True)
+    return [(value, axis) for value, axis in pairs if axis is not None]
+
+
+def follow_cut(
+    members: set[Node],
+    start: tuple[Value, int],
+    options: Callable[[Node], list[Split]],
+    is_inside: Callable[[Value], bool],
+) -> dict[Node, Split]:
+    """The split of each member that cutting one value along one axis forces, through the values
+    that are inside. The caller tests whether the splits agree."""
+    chosen: dict[Node, Split] = {}
+
+    def choose(cut: tuple[Value, int]) -> list[tuple[Value, int]]:
+        further = []
+        for node in members.intersection((cut[0].producer, *cut[0].users)).difference(chosen):
+            if split := next((s for s in options(node) if cut in cut_axes(node, s)), None):
+                chosen[node] = split
+                further += [each for each in cut_axes(node, split) if is_inside(each[0])]
+        return further
+
+    walk([start], choose)
+    return chosen

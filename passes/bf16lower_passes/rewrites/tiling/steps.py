@@ -111,11 +111,6 @@ def retire(program: Program, link: Node) -> None:
         program.set_shape(value, ())
 
 
-def apply(program: Program, place: Place, name: str, *inputs: Value) -> Value:
-    """An op whose result has the type of its last input."""
-    return program.create(place, name, inputs, [inputs[-1].handle.type]).output
-
-
 def integer(program: Program, place: Place, number: int) -> Value:
     return program.constant(place, np.int32(number))
 

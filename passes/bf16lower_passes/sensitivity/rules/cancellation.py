@@ -3,8 +3,12 @@
 from collections.abc import Iterator
 
 from bf16lower_passes.analysis.arithmetic import Term
-from bf16lower_passes.analysis.cancellation import Cancellations
-from bf16lower_passes.analysis.products import determinants, explained_squares, makes_entries
+from bf16lower_passes.analysis.cancellation import (
+    Cancellations,
+    determinants,
+    explained_squares,
+    makes_entries,
+)
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import (

@@ -1,6 +1,6 @@
 """A finite mask, such as f32's lowest value, rounds to an infinity."""
 
-from bf16lower_passes.analysis.huge_constants import huge_constants
+from bf16lower_passes.analysis.masks import huge_constants
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import PLAIN
 from bf16lower_passes.ir.walks import with_roles

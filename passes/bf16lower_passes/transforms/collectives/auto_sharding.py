@@ -13,15 +13,14 @@ from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import Collectives
 from bf16lower_passes.ir.axes import Labels
 from bf16lower_passes.ir.graph import combiner
-from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Block, Node, Value
-from bf16lower_passes.ir.op_table import HALF, Role
+from bf16lower_passes.ir.nodes import Block, Mark, Node, Value
+from bf16lower_passes.ir.op_table import HALF, Role, element_bytes
 from bf16lower_passes.ir.replica_groups import Groups
 from bf16lower_passes.ir.shardings import CONSTRAINTS, Dims, Mesh
 from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.collectives import partitioning
 from bf16lower_passes.transforms.collectives.eligibility import ALREADY_NARROW, Eligibility
-from bf16lower_passes.transforms.collectives.ledger import Ledger, item_bytes, name_of_sum
+from bf16lower_passes.transforms.collectives.ledger import Ledger, name_of_sum
 from bf16lower_passes.transforms.collectives.partitioning import Array, Plan
 from bf16lower_passes.transforms.collectives.sharded_ops import ShardedOp
 from bf16lower_passes.transforms.collectives.wire_cost import SumSize, reason_not_to_exchange
@@ -150,7 +149,7 @@ class ImpliedCollectives:
             if refusal is None:
                 self._ledger.moved(node, name, sent)
             else:
-                self._ledger.kept(node, name, refusal, sent * item_bytes(value.dtype))
+                self._ledger.kept(node, name, refusal, sent * element_bytes(value.dtype))
         return refusal is None
 
     def _judge_sum(self, node: Node, mesh: Mesh, plan: Plan) -> bool:
@@ -170,7 +169,7 @@ class ImpliedCollectives:
             refusal = reason_not_to_exchange(size, groups, written, self._hardware)
         if refusal is not None:
             self.left_to_xla.append(node)
-            sent = size.ring_bytes(item_bytes(written))
+            sent = size.ring_bytes(element_bytes(written))
             self._ledger.kept(node, name_of_sum(size), refusal, sent)
         return refusal is None
 
@@ -189,7 +188,7 @@ class ImpliedCollectives:
         ]
 
         def is_large(value: Value) -> bool:
-            return value.is_float and value.size * item_bytes(value.dtype) >= smallest
+            return value.is_float and value.size * element_bytes(value.dtype) >= smallest
 
         spares = bool(moved) and not any(map(is_large, moved))
         if spares and any(map(is_large, (*node.inputs, node.output))):

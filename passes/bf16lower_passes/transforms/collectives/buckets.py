@@ -11,8 +11,6 @@ from bf16lower_passes.targets import Hardware
 from bf16lower_passes.transforms.collectives.sums import Sum
 from bf16lower_passes.transforms.collectives.wire_cost import BUCKET_BYTES
 
-_EFFECTS = frozenset({"send", "recv", "infeed", "outfeed"})
-
 
 @dataclass(eq=False)
 class _Bucket:
@@ -57,7 +55,7 @@ class _Scheduler:
                 self._add(by_node[node])
             elif node is self._block.terminator:
                 self._close(self._open.values(), node)
-            elif _has_effects(node) and self._open:
+            elif node.has_effect and self._open:
                 self._close(self._open.values(), node)  # Effects keep their order.
             elif awaited := self._waits_for[node].intersection(self._open.values()):
                 self._waits_for[node] = awaited
@@ -94,8 +92,3 @@ class _Scheduler:
     def _make_readers_wait(self, node: Node, buckets: set[_Bucket]) -> None:
         for reader in self._program.ops_reading(node):
             self._waits_for[reader] |= buckets
-
-
-def _has_effects(node: Node) -> bool:
-    flag = node.attribute("has_side_effect") if node.name == "custom_call" else None
-    return node.name in _EFFECTS or (flag is not None and bool(flag.value))

@@ -16,9 +16,8 @@ from bf16lower_passes.analysis.varying_axes import VaryingAxes
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import Collectives
 from bf16lower_passes.ir import shardings
-from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Node, Place, Value
-from bf16lower_passes.ir.op_table import COLLECTIVES, FLOAT_BYTES, HALF, Role
+from bf16lower_passes.ir.nodes import Mark, Node, Place, Value
+from bf16lower_passes.ir.op_table import COLLECTIVES, FLOAT_BYTES, HALF, Role, element_bytes
 from bf16lower_passes.ir.replica_groups import GroupReader, Groups, moves_between_devices
 from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.collectives.eligibility import (
@@ -27,7 +26,7 @@ from bf16lower_passes.transforms.collectives.eligibility import (
     TOO_SMALL,
     Eligibility,
 )
-from bf16lower_passes.transforms.collectives.ledger import Ledger, item_bytes
+from bf16lower_passes.transforms.collectives.ledger import Ledger
 from bf16lower_passes.transforms.collectives.sums import Sum, Term
 from bf16lower_passes.transforms.collectives.wire import Cuts
 from bf16lower_passes.transforms.collectives.wire_cost import SumSize, reason_not_to_exchange
@@ -104,7 +103,9 @@ class ExplicitCollectives:
             self._ledger.moved(node, node.name, sent)
             self.moves.append(node)
         else:
-            self._ledger.kept(node, node.name, refusal or TOO_SMALL, sent * item_bytes(value.dtype))
+            self._ledger.kept(
+                node, node.name, refusal or TOO_SMALL, sent * element_bytes(value.dtype)
+            )
 
     def _judge_sum(self, node: Node, groups: Groups) -> None:
         cuts: Cuts = ()
@@ -114,7 +115,7 @@ class ExplicitCollectives:
         size = SumSize(elements, groups.size, groups.size if cuts else 1)
         value = node.inputs[0]
         if refusal := self._against_sum(node, size, groups, cuts):
-            self._ledger.kept(node, node.name, refusal, size.ring_bytes(item_bytes(value.dtype)))
+            self._ledger.kept(node, node.name, refusal, size.ring_bytes(element_bytes(value.dtype)))
             return
         # The exchange lays each array out anew, which only a device's own shard can bear.
         is_own_shard = is_wholly_manual(self._program, node.block)

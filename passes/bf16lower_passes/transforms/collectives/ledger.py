@@ -1,20 +1,12 @@
 """One decision for each collective, with the bytes that one device sends in one call."""
 
-import re
-
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import SENT_NARROW, Action, Reason
 from bf16lower_passes.formats import BF16
-from bf16lower_passes.ir.marks import Mark
-from bf16lower_passes.ir.nodes import Node
+from bf16lower_passes.ir.nodes import Mark, Node
 from bf16lower_passes.ir.op_table import COLLECTIVES, FLOAT_BYTES, HALF
 from bf16lower_passes.transforms.collectives.sums import Sum
 from bf16lower_passes.transforms.collectives.wire_cost import SumSize
-
-
-def item_bytes(dtype: str) -> int:
-    bits = re.search(r"\d+", dtype)
-    return max(1, int(bits[0]) // 8 if bits else 1) * (2 if dtype.startswith("complex") else 1)
 
 
 def name_of_sum(size: SumSize) -> str:

@@ -161,5 +161,5 @@ def _add_terms(program: Program, place: Place, terms: Sequence[tuple[Term, Value
         arranged.append(program.convert(place, shard, "f32") if len(terms) > 1 else shard)
     total, *others = arranged
     for other in others:
-        total = program.create(place, "add", [total, other], [total.handle.type]).output
+        total = program.apply(place, "add", total, other)
     return total

@@ -1,8 +1,10 @@
 """Put calls of a fused kernel in place of a region that matches it."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.sharding_propagation import Sharding
@@ -11,13 +13,13 @@ from bf16lower_passes.ir.nodes import Place, Value
 from bf16lower_passes.ir.shardings import Dims, on_each_device
 from bf16lower_passes.rewrites.kernel_calls import VendorKernel, call_kernel
 from bf16lower_passes.rewrites.tiling.loop import Grid
-from bf16lower_passes.rewrites.tiling.recipe import Part
+from bf16lower_passes.rewrites.tiling.recipe import Part, Window, emit
 from bf16lower_passes.targets import FusedAttention
+from bf16lower_passes.transforms.attention.fused.evaluation import needed_for
 from bf16lower_passes.transforms.attention.fused.experiment import OFFSETS
-from bf16lower_passes.transforms.attention.fused.logits import Mismatch
+from bf16lower_passes.transforms.attention.fused.logits import Mismatch, varying_axes
 from bf16lower_passes.transforms.attention.fused.matching import Match
 from bf16lower_passes.transforms.attention.fused.operands import feature_axis, labels
-from bf16lower_passes.transforms.attention.fused.sides import Sides
 
 if TYPE_CHECKING:
     from bf16lower_kernels.attention.call import Call
@@ -106,7 +108,7 @@ class KernelCalls:
             value = program.reshape(place, value, part.value.shape)
         return program.convert(place, value, part.value.dtype)
 
-    def _describe(self, grid: Grid, fused: FusedAttention) -> "Call":
+    def _describe(self, grid: Grid, fused: FusedAttention) -> Call:
         from bf16lower_kernels.attention.call import Call
 
         match, (q, k, _) = self._match, self._qkv
@@ -198,10 +200,68 @@ def _check_fit(match: Match, grid: Grid, sharding: Sharding, fused: FusedAttenti
         raise Mismatch("the devices do not each hold whole groups of heads")
 
 
-def _mask_bytes(call: "Call", sides: list[Shape], fused: FusedAttention) -> int:
+def _mask_bytes(call: Call, sides: list[Shape], fused: FusedAttention) -> int:
     batch, heads, queries, keys = (math.prod(call.scores[a] for a in g) for g in call.score_order)
     if call.form == "segments":
         return 0 if fused.has_segments else 2 * batch * queries * keys
     if call.form in ("", "lengths"):
         return 0
     return 2 * (math.prod(sides[0]) if fused.repeats_bias else batch * heads * queries * keys)
+
+
+# Compute the arrays from which a kernel's mask or bias is made, by the program's own ops.
+
+
+class Sides:
+    """Each has the axes of the scores, and a size of 1 along those on which it does not vary.
+
+    Attributes:
+        names: as a kernel's `Call` has them.
+        types: the shape and the dtype of each.
+    """
+
+    def __init__(self, match: Match, grid: Grid) -> None:
+        logits, self._grid = match.logits, grid
+        self._logits, self._varying = logits, varying_axes(logits.recipe, logits.scores)
+        self._parts = [part for _, part in match.masking.sides]
+        self.names: tuple[Any, ...] = tuple(name for name, _ in match.masking.sides)
+        self.types = [(self._shape(self._varying[p]), p.value.dtype) for p in self._parts]
+        if match.masking.form in ("mask", "bias"):
+            axes = {grid.queries, grid.keys}.union(*map(labels, match.bias_gradients))
+            shape = self._shape(self._varying[logits.part] | axes)
+            self.names, self.types = ("offsets",), [(shape, logits.part.value.dtype)]
+            if logits.gates:
+                self.names, self.types = ("offsets", "gate"), [*self.types, (shape, "i1")]
+
+    def build(self, program: Program, place: Place) -> list[Value]:
+        def computed(part: Part, shape: tuple[int, ...]) -> Value:
+            even = labels(part) - self._varying[part]
+            window, scores = Window({}, dict.fromkeys(even, 1)), self._logits.scores
+
+            def read(leaf: Part) -> Value:
+                if leaf != scores:
+                    return leaf.value
+                zero = program.zeros(place, (), leaf.value.dtype)
+                return program.broadcast(place, zero, window.shape(leaf))
+
+            recipe = needed_for(self._logits.recipe, [part], {})
+            value = emit(program, place, recipe, window, read)[part]
+            long = [at for at, size in enumerate(value.shape) if size > 1]
+            short = program.reshape(place, value, [value.shape[at] for at in long])
+            axes = [part.axes[at] or 0 for at in long]
+            turned = program.transpose(place, short, sorted(range(len(axes)), key=axes.__getitem__))
+            return program.broadcast(place, turned, shape, sorted(axes))
+
+        if "offsets" not in self.names:
+            return [
+                computed(p, shape) for p, (shape, _) in zip(self._parts, self.types, strict=True)
+            ]
+        shape, gates = self.types[0][0], list[Value]()
+        for part, opens in self._logits.gates:
+            gate = computed(part, shape)
+            gate = gate if opens else program.apply(place, "not", gate)
+            gates = [program.apply(place, "and", gates[0], gate) if gates else gate]
+        return [computed(self._logits.part, shape), *gates]
+
+    def _shape(self, varying: frozenset[int]) -> tuple[int, ...]:
+        return tuple(size if axis in varying else 1 for axis, size in enumerate(self._grid.shape))

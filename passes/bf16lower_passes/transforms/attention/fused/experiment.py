@@ -11,11 +11,11 @@ from bf16lower_passes.transforms.attention.fused.evaluation import (
     Arrays,
     Evaluation,
     NotComputable,
+    Pattern,
     needed_for,
 )
 from bf16lower_passes.transforms.attention.fused.logits import HIDDEN_BY, Logits, Mismatch
 from bf16lower_passes.transforms.attention.fused.operands import Operands, feature_axis, labels
-from bf16lower_passes.transforms.attention.fused.patterns import Pattern
 
 # The queries and keys of each trial, and the spread and the mean of its scaled scores.
 _TRIALS = ((5, 7, 1.0, 0), (6, 4, 0.05, 0), (3, 9, 12.0, 0), (4, 5, 1.0, 500), (4, 5, 1.0, -500))

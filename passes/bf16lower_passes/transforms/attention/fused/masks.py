@@ -17,6 +17,7 @@ from bf16lower_passes.transforms.attention.fused.evaluation import (
     Arrays,
     Evaluation,
     NotComputable,
+    Patterns,
     needed_for,
 )
 from bf16lower_passes.transforms.attention.fused.logits import (
@@ -27,7 +28,6 @@ from bf16lower_passes.transforms.attention.fused.logits import (
     known_early,
     varying_axes,
 )
-from bf16lower_passes.transforms.attention.fused.patterns import Patterns
 
 _MOST_ATOMS = 6
 

@@ -8,7 +8,7 @@ from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.rewrites.tiling.loop import Grid
 from bf16lower_passes.rewrites.tiling.recipe import Part, Recipe
 from bf16lower_passes.rewrites.tiling.region import Region
-from bf16lower_passes.transforms.attention.fused.evaluation import NotComputable
+from bf16lower_passes.transforms.attention.fused.evaluation import NotComputable, Pattern, Patterns
 from bf16lower_passes.transforms.attention.fused.experiment import OFFSETS, Experiment, Result
 from bf16lower_passes.transforms.attention.fused.logits import (
     Logits,
@@ -25,7 +25,6 @@ from bf16lower_passes.transforms.attention.fused.operands import (
     labels,
     sort_operands,
 )
-from bf16lower_passes.transforms.attention.fused.patterns import Pattern, Patterns
 
 _BRANCHING = frozenset({"maximum", "minimum", "abs", "compare", "is_finite"})
 

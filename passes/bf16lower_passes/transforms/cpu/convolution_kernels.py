@@ -1,0 +1,249 @@
+"""The kernels that bid for a convolution. A cost is in f32 multiply-adds at oneDNN's best speed."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir.dialects import stablehlo
+
+from bf16lower_kernels.convolution.geometry import Axes, Geometry, Span, trimmed
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.decisions import ONEDNN, Reason
+from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.nodes import Node, Place
+from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.rewrites.kernel_calls import VendorKernel
+from bf16lower_passes.rewrites.offers import Kernel, Offer
+from bf16lower_passes.rewrites.onednn import DTYPES, Call, absence, fault_of
+from bf16lower_passes.rewrites.retype import EMULATED, widen_rounded
+
+_CALL_COST = 2**21  # About 20 µs.
+_COPY_COST = 16  # Of one element.
+_MOST_UNROLLED_TAPS = 64
+_LANES = 8
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """The region: one op, with static shapes and on one device."""
+
+    program: Program
+    node: Node
+    has_bf16: bool
+    is_forced: bool  # XLA's own is only the last resort.
+
+    @functools.cached_property
+    def geometry(self) -> Geometry:
+        return geometry_of(self.node)
+
+    @property
+    def is_narrow(self) -> bool:
+        return all(value.dtype == "bf16" for value in self.node.inputs)
+
+
+def xla(region: Convolution) -> Offer:
+    """The op as it is written."""
+    geometry = region.geometry
+    slowdown = 1.25 * (1.5 if geometry.is_weight_gradient else 1)
+    if len(geometry.spans) == 1 and geometry.inputs >= _LANES:  # A whole step gains only in bf16.
+        slowdown = 1
+    slowdown *= 4 if len(geometry.spans) == 3 else 1
+    slowdown *= min(geometry.groups, 32)
+    return Offer(math.inf if region.is_forced else geometry.multiply_adds * slowdown)
+
+
+def _direct(geometry: Geometry) -> float | None:
+    # Few outputs leave its vectors part empty. XLA does worse only with few inputs, or in 3D.
+    is_wasteful = geometry.groups == 1 and geometry.inputs >= _LANES and len(geometry.spans) < 3
+    waste = max(1, _LANES / geometry.outputs) if is_wasteful else 1
+    return geometry.multiply_adds * waste * (1.8 if geometry.is_weight_gradient else 1)
+
+
+def _by_phases(geometry: Geometry) -> float | None:
+    gapped = [span for span in geometry.spans if span.gap > 1]
+    is_depthwise = geometry.groups > 1 and geometry.inputs == 1  # Its kernel has one output each.
+    if not gapped or is_depthwise or any(max(s.stride, s.dilation) > 1 for s in gapped):
+        return None
+    if geometry.is_weight_gradient:
+        return None
+    result = geometry.batch * geometry.positions * geometry.groups * geometry.outputs
+    return geometry.multiply_adds / geometry.gaps + _COPY_COST * result / 2
+
+
+def _by_taps(geometry: Geometry) -> float | None:
+    fits = geometry.inputs == 1 < geometry.groups and geometry.taps <= _MOST_UNROLLED_TAPS
+    return 6 * geometry.multiply_adds if fits else None
+
+
+def _along_rows(geometry: Geometry) -> float | None:
+    if not geometry.is_weight_gradient:
+        return None
+    last, is_swapped = geometry.spans[-1], geometry.is_better_swapped
+    # A last span with a stride or gaps cannot take the batch in, and there is no fourth.
+    if len(geometry.spans) == 3 and (last.stride > 1 or (last.gap > 1 and not is_swapped)):
+        return None
+    return 1.1 * geometry.multiply_adds / (geometry.gaps if is_swapped else 1)
+
+
+def _depthwise(geometry: Geometry) -> float | None:
+    fits = geometry.is_weight_gradient and geometry.batch == geometry.outputs == 1 < geometry.groups
+    return geometry.multiply_adds if fits else None
+
+
+def _as_matmul(geometry: Geometry) -> float | None:
+    fits = geometry.is_weight_gradient and geometry.positions == geometry.groups == 1
+    return geometry.multiply_adds / geometry.gaps if fits else None
+
+
+_WITHOUT_ONEDNN: dict[object, Reason] = {
+    _as_matmul: Reason("convolution-as-matmul", "it has one position, so it is now a matmul"),
+    _by_taps: Reason("convolution-by-taps", "it is now a sum of shifted images"),
+}
+
+
+def _forms() -> dict[Callable[[Geometry], float | None], Callable[..., Any]]:
+    from bf16lower_kernels.convolution import forward, weight_gradient
+
+    return {
+        _direct: forward.direct,
+        _by_phases: forward.by_phases,
+        _by_taps: forward.by_taps,
+        _along_rows: weight_gradient.along_rows,
+        _depthwise: weight_gradient.depthwise,
+        _as_matmul: weight_gradient.as_matmul,
+    }
+
+
+@dataclass(frozen=True)
+class Form:
+    """One of the ways to write a convolution with oneDNN's, for operands of one type."""
+
+    work: Callable[[Geometry], float | None]  # Its cost in f32, or None if it does not fit.
+    dtype: str
+
+    def __call__(self, region: Convolution) -> Offer | None:
+        work = self.work(region.geometry)
+        if work is None or (self.dtype == "bf16" and not (region.is_narrow and region.has_bf16)):
+            return None
+        node = region.node
+        result = node.output.dtype if self.dtype == "bf16" else "f32"
+
+        @functools.cache
+        def lowered() -> VendorKernel:
+            signature = [(value.shape, self.dtype) for value in node.inputs]
+            static = {"geometry": region.geometry, "dtype": DTYPES[result]}
+            return VendorKernel(region.program, _forms()[self.work], signature, "cpu", **static)
+
+        def trial() -> Reason | None:
+            faults = (absence(self.dtype) or fault_of(call) for call in _calls(lowered()))
+            return next(filter(None, faults), None)
+
+        cost = work / (2 if self.dtype == "bf16" else 1) + _CALL_COST
+        return Offer(cost, lambda: self._emit(region, lowered()), self._reason(), trial)
+
+    def _reason(self) -> Reason:
+        onednn = Reason(ONEDNN, f"oneDNN runs it, with {self.dtype} operands")
+        return _WITHOUT_ONEDNN.get(self.work, onednn)
+
+    def _emit(self, region: Convolution, kernel: VendorKernel) -> None:
+        program, node, place = region.program, region.node, Place.before(region.node)
+        operands = list(node.inputs)
+        if self.dtype == "f32" and region.geometry.is_weight_gradient:
+            # Or XLA would transpose every layer's images early, and compute each again to do so.
+            operands = program.barriers(place, operands)
+        if self.dtype == "f32":
+            operands = [
+                widen_rounded(program, place, v) if v.dtype == "bf16" else v for v in operands
+            ]
+            if region.is_narrow:
+                program.record("rewritten", node, EMULATED)
+        last = node.previous
+        (result,) = kernel.insert(place, operands)
+        _inherit(program, node, last)
+        program.replace(node.output, program.convert(place, result, node.output.dtype))
+        program.erase(node)
+
+
+def _inherit(program: Program, node: Node, last: Node | None) -> None:
+    """A matmul between `last` and `node` takes the convolution's name and its precision."""
+    made = node.previous
+    while made is not None and made is not last:
+        if made.role is Role.CONTRACTION:
+            program.inherit_id(made, node)
+            if contraction.asks_for_precision(node):
+                program.set_attribute(made, "precision_config", node.attribute("precision_config"))
+        made = made.previous
+
+
+def _calls(kernel: VendorKernel) -> list[Call]:
+    calls = []
+    for config, arrays in kernel.custom_calls():
+        images, weights, result = ((shape, DTYPES[dtype]) for shape, dtype in arrays)
+        calls.append(Call(config, images, weights, result))
+    return calls
+
+
+_WORKS = (_direct, _by_phases, _by_taps, _along_rows, _depthwise, _as_matmul)
+_FORMS = [Form(work, dtype) for dtype in ("bf16", "f32") for work in _WORKS]
+KERNELS: tuple[Kernel[Convolution], ...] = (xla, *_FORMS)
+
+
+def gains(region: Convolution) -> bool:
+    """Whether any form would beat XLA's convolution, if it passed its trial."""
+    offers = (form(region) for form in _FORMS)
+    return any(offer and offer.cost < xla(region).cost for offer in offers)
+
+
+# Read a convolution's geometry from its op, and write its axes back.
+
+
+def axes_of(node: Node) -> tuple[Axes, Axes, Axes]:
+    """Those of the images, of the kernel and of the result."""
+    n = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
+    kernel = n.kernel_output_feature_dimension, n.kernel_input_feature_dimension
+    return (
+        Axes(n.input_batch_dimension, n.input_feature_dimension, (*n.input_spatial_dimensions,)),
+        Axes(*kernel, (*n.kernel_spatial_dimensions,)),
+        Axes(n.output_batch_dimension, n.output_feature_dimension, (*n.output_spatial_dimensions,)),
+    )
+
+
+def set_axes(program: Program, node: Node, images: Axes, kernel: Axes, result: Axes) -> None:
+    numbers = stablehlo.ConvDimensionNumbers.get(
+        *(images.outer, images.inner, list(images.spatial)),
+        *(kernel.inner, kernel.outer, list(kernel.spatial)),
+        *(result.outer, result.inner, list(result.spatial)),
+    )
+    program.set_attribute(node, "dimension_numbers", numbers)
+
+
+def geometry_of(node: Node) -> Geometry:
+    axes = images, kernel, result = axes_of(node)
+    shapes, rank = [value.shape for value in (*node.inputs, node.output)], len(images.spatial)
+
+    def listed(name: str, default: int) -> list[int]:
+        attribute = node.attribute(name)
+        return [default] * rank if attribute is None else list(attribute)
+
+    padding = node.attribute("padding")
+    lows = np.array(padding)[:, 0].tolist() if padding is not None and rank else [0] * rank
+    sizes = ([shape[a] for a in each.spatial] for shape, each in zip(shapes, axes, strict=True))
+    steps = (listed(name, 1) for name in ("window_strides", "rhs_dilation", "lhs_dilation"))
+    by_feature, by_batch = (node.attribute(f"{k}_group_count").value for k in ("feature", "batch"))
+    return Geometry(
+        batch=shapes[2][result.outer],
+        groups=by_feature * by_batch,
+        inputs=shapes[1][kernel.inner],
+        outputs=shapes[1][kernel.outer] // (by_feature * by_batch),
+        spans=tuple(map(trimmed, map(Span, *sizes, lows, *steps))),
+        images=images,
+        kernel=kernel,
+        result=result,
+        groups_batch=by_batch > 1,
+        reversed=tuple(n for n, is_so in enumerate(listed("window_reversal", 0)) if is_so),
+    )

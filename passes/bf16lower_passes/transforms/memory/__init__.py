@@ -1,0 +1,1 @@
+"""The passes that trade time for memory, by tiling and recomputing."""

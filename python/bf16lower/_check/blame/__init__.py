@@ -1,1 +1,0 @@
-"""Once a result is wrong: what is to blame, and what mends it."""

@@ -1,0 +1,267 @@
+"""A call as the check sees it: one that can be tried out, and leave no trace."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+import jax
+import numpy as np
+from jaxlib.mlir import ir
+
+from bf16lower import _compat
+from bf16lower._check.devices import Devices
+from bf16lower._check.sampling import MOST_ELEMENTS, Probe, Sampling
+from bf16lower._jitting.call import Call
+from bf16lower._jitting.jit_options import by_name, replacing
+from bf16lower._lowering.marks import Form, Settings
+from bf16lower._lowering.outermost import record_of
+from bf16lower._lowering.records import Record, quietly
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.check.gaps import Digest
+from bf16lower_passes.check.probes import DropEffects, SampleResults
+from bf16lower_passes.check.result_kinds import ResultKind, result_kinds
+from bf16lower_passes.decisions import Decision
+from bf16lower_passes.declarations import Pass
+from bf16lower_passes.ir.inlining import copy_module
+from bf16lower_passes.pipeline import run_passes
+
+Fact = TypeVar("Fact")
+_MOST_COPIED_BYTES = 4 * MOST_ELEMENTS  # No more than a sample takes.
+
+
+class ReplayableCall(abc.ABC):
+    """Each fact about it is found when it is first needed.
+
+    Attributes:
+        leaves: of the user's arguments.
+    """
+
+    record: Record
+    leaves: list[Any]
+    is_differentiated = False  # It is the forward half of an eager `grad`.
+
+    @property
+    @abc.abstractmethod
+    def jaxpr(self) -> Any:
+        """A closed one."""
+
+    @property
+    @abc.abstractmethod
+    def computation(self) -> Any:
+        """JAX's object for the very program that the call runs."""
+
+    @property
+    @abc.abstractmethod
+    def donated(self) -> list[jax.Array]:
+        """Those of `leaves` that the call may consume."""
+
+    @property
+    @abc.abstractmethod
+    def static_part(self) -> Hashable:
+        """What tells it from the function's other programs, shapes aside. It holds nothing."""
+
+    @abc.abstractmethod
+    def result_names(self) -> list[tuple[str, Hashable]]:
+        """The path and the family of each result that is judged, but for refs."""
+
+    @abc.abstractmethod
+    def make(self) -> Any:
+        """Make the call."""
+
+    @abc.abstractmethod
+    def under(self, **changes: Any) -> Self:
+        """The same call with other settings."""
+
+    @abc.abstractmethod
+    def with_leaves(self, replace: Callable[[Any], Any]) -> Self:
+        """The same call with `replace(leaf)` for each of `leaves`."""
+
+    @property
+    def settings(self) -> Settings:
+        return self.record.mark.settings
+
+    @property
+    def inputs(self) -> list[Any]:
+        """All that its program takes."""
+        return self.leaves
+
+    @cached_property
+    def devices(self) -> Devices:
+        return Devices(_compat.devices_of(self.computation))
+
+    @cached_property
+    def has_refs(self) -> bool:
+        return any(_compat.which_results_are_refs(self.computation))
+
+    @property
+    def has_nested(self) -> bool:
+        """Whether decorated functions inside it round under policies of their own."""
+        return self.record.has_nested and not self.settings.spares_nested
+
+    @cached_property
+    def uses_float16(self) -> bool:
+        is_chosen = self.settings.policy.compute == "float16"
+        return is_chosen or self.analyse(lambda program: program.has_dtype({"f16"}))
+
+    @cached_property
+    def lasting_effect(self) -> Decision | None:
+        """A side effect that each run would repeat."""
+        if not self.jaxpr.effects:
+            return None
+        return next(iter(run_passes(self.record.original, [DropEffects()]).decisions), None)
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        count, avals = len(self.result_names()), _compat.result_avals(self.computation)
+        flags = _compat.which_results_are_refs(self.computation)
+        judged = [a if n < count or flags[n] else None for n, a in enumerate(avals)]
+        return Sampling.of(judged, self.devices)
+
+    def kinds(self) -> list[ResultKind]:
+        """Of all its results."""
+        kinds = self.analyse(lambda program: result_kinds(program, program.entries[0]))
+        return kinds[_compat.token_count(self.computation) :]
+
+    def analyse(self, analysis: Callable[[Program], Fact]) -> Fact:
+        """Of the program as it was written."""
+        with self.record.original.context, ir.Location.unknown():
+            return analysis(self._program)
+
+    @cached_property
+    def _program(self) -> Program:
+        return Program(copy_module(self.record.original))
+
+    def lowered(self) -> Callable[[], Any]:
+        """Gives the digests of the lowered program's results."""
+        run = self.tried(self.computation)
+        return lambda: run(self.inputs)
+
+    def tried(self, computation: Any, *further: Pass) -> Callable[[Sequence[Any]], list[Digest]]:
+        """One with the same results as its own, as a function of its inputs."""
+        passes = [*self.silencing(), *further, self.sampler()]
+        probe = Probe(computation, run_passes(_compat.module_of(computation), passes).module)
+        return lambda inputs: self.sampling.read(probe(inputs))[0]
+
+    def silencing(self) -> list[Pass]:
+        return [DropEffects()] if self.jaxpr.effects else []
+
+    def sampler(self, arguments: Sequence[int] = (), unrounded: bool = False) -> SampleResults:
+        tokens = _compat.token_count(self.computation)
+        results = tuple(tokens + number for number in self.sampling.shapes)
+        return SampleResults(tokens, results, self.sampling.most, tuple(arguments), unrounded)
+
+    def with_donated_args_copied(self, room: int = 0) -> Self | None:
+        """One that can be tried out after this call is made, if the copies that it takes are small
+        or fit in `room`."""
+        if self.has_refs or sum(x.nbytes for x in self.donated) > max(room, _MOST_COPIED_BYTES):
+            return None
+        copies = {id(leaf): copy_of(leaf) for leaf in self.donated}
+        return self.with_leaves(lambda x: copies.get(id(x), x)) if copies else self
+
+    def following(self, returned: Any) -> Self | None:
+        """Now that it is made: the call with its results in place of the arguments it consumed."""
+        results = [x for x in jax.tree.leaves(returned) if isinstance(x, jax.Array)]
+        heirs = {}
+        for leaf in (x for x in self.donated if x.is_deleted()):
+            alike = (
+                n for n, x in enumerate(results) if (x.shape, x.dtype) == (leaf.shape, leaf.dtype)
+            )
+            if (number := next(alike, None)) is None:
+                return None
+            heirs[id(leaf)] = results.pop(number)
+        return self.with_leaves(lambda x: heirs.get(id(x), x))
+
+
+def copy_of(array: jax.Array) -> Any:
+    place = None if array.is_fully_addressable else array.sharding
+    return jax.device_put(array, place, may_alias=False)
+
+
+# A direct call of a decorated function, which can be tried out in any of its lowered forms.
+
+
+class DirectCall(Call, ReplayableCall):
+    """It consumes no donated argument, changes no ref and prints nothing, but in `make`."""
+
+    def under(self, **changes: Any) -> Self:
+        return type(self)(self.forms.under(**changes), self.args, self.kwargs, self.key)
+
+    def with_leaves(self, replace: Callable[[Any], Any]) -> Self:
+        trees = self.forms.arguments.dynamic(self.args, self.kwargs)
+        given = {name: jax.tree.map(replace, tree) for name, tree in trees.items()}
+        return type(self)(self.forms, *replacing(self.args, self.kwargs, given), self.key)
+
+    @cached_property
+    def traced(self) -> Any:
+        return self.jit.jitted.trace(*self.leading, *self.args, **self.kwargs)
+
+    @cached_property
+    def lowering(self) -> Any:
+        """JAX's stage for the very program that a call runs."""
+        with quietly():
+            return self.traced.lower()
+
+    @property
+    def jaxpr(self) -> Any:
+        return self.traced.jaxpr
+
+    @property
+    def computation(self) -> Any:
+        return _compat.computation_of(self.lowering)
+
+    @property
+    def inputs(self) -> list[Any]:
+        return [*jax.tree.leaves(self.leading), *self.leaves]
+
+    @cached_property
+    def paths(self) -> list[str]:
+        """Of `leaves`."""
+        return _compat.argument_names(self.jaxpr, len(self.leaves))
+
+    @cached_property
+    def donated(self) -> list[jax.Array]:
+        infos = jax.tree.leaves(self.traced.args_info)[len(jax.tree.leaves(self.leading)) :]
+        given = (leaf for leaf, info in zip(self.leaves, infos, strict=True) if info.donated)
+        return [x for x in given if isinstance(x, jax.Array) and not isinstance(x, jax.Ref)]
+
+    @property
+    def static_part(self) -> Hashable:
+        dynamic = self.forms.arguments.dynamic(self.args, self.kwargs)
+        given = by_name(self.args, self.kwargs).items()
+        static = repr([(name, value) for name, value in given if name not in dynamic])
+        return static, str(jax.tree.structure(list(dynamic.values())))
+
+    def result_names(self) -> list[tuple[str, Hashable]]:
+        tree = self.traced.out_tree
+        return names_in(tree.unflatten([0] * tree.num_leaves))
+
+    def switched(
+        self, words: int, **changes: Any
+    ) -> tuple[Callable[[Sequence[int]], Any], tuple[Decision, ...]]:
+        """A form with that many further words in its key, as a function of them; its decisions."""
+
+        def key(switches: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+            halves = np.array([0, 0, *switches], np.uint32)
+            return halves, np.zeros_like(halves)
+
+        jit = self.forms.under(**changes).jit(Form.KEYED, len(self.args))
+        with quietly():
+            lowering = jit.jitted.lower(key([0] * words), *self.args, **self.kwargs)
+        run = self._keyed(lowering)
+        return lambda switches: run(key(switches)), record_of(lowering, jit.mark).report.decisions
+
+    def _keyed(self, lowering: Any) -> Callable[[Any], Any]:
+        run = self.tried(_compat.computation_of(lowering))
+        return lambda key: run([*key, *self.leaves])
+
+
+def names_in(results: Any) -> list[tuple[str, Hashable]]:
+    """Paths and families. In `(loss, gradients)`, the gradients are one family."""
+    has_families = isinstance(results, tuple)
+    return [
+        (f"result{jax.tree_util.keystr(path)}", path[0] if has_families and path[1:] else None)
+        for path, _ in jax.tree.leaves_with_path(results)
+    ]

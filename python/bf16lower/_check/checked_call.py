@@ -1,0 +1,151 @@
+"""One checked call: the reference runs, the call is made, and its results are judged."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from bf16lower._check.calls import ReplayableCall
+from bf16lower._check.reference import CompiledReference, Postponed, Unjudged, did_not_run
+from bf16lower._check.sampling import returning_memory
+from bf16lower._check.schedule import CheckHistory
+from bf16lower_passes.check.gaps import Digest, Verdict
+from bf16lower_passes.check.judge import ExactJudge, Judge
+
+# f32 may take three times as long, and the check is to add about a minute at most.
+LONGEST_CALL_SECONDS = 20.0
+NOT_MADE = object()
+NOTHING_TO_JUDGE = "none of its results can be judged, as generated tokens cannot"
+
+
+@dataclass(frozen=True)
+class Judgment:
+    """`worst` is None if nothing was judged. `seconds` leaves out compiling, and the call."""
+
+    judge: Judge
+    results: list[Digest]
+    worst: Verdict | None
+    seconds: float
+
+
+class CheckedCall:
+    """If the verdict may undo the call, that is only rehearsed, and is left to be made.
+
+    Attributes:
+        returned: what the call gave, once it is made.
+        spare: the same call, with arguments that making it leaves as they were.
+    """
+
+    def __init__(
+        self, subject: ReplayableCall, history: CheckHistory, is_asked: bool = False
+    ) -> None:
+        self.subject, self._history, self.is_asked = subject, history, is_asked
+        self.returned: Any = NOT_MADE
+        self.spare: ReplayableCall | None = subject
+
+    def make(self) -> Any:
+        """Make the call and time it, unless that is done."""
+        if self.returned is NOT_MADE:
+            with returning_memory():
+                self.subject.computation.compile()
+            jax.block_until_ready(self.subject.leaves)
+            start = time.perf_counter()
+            self.returned = jax.block_until_ready(self.subject.make())
+            self._history.seconds = min(self._history.seconds, time.perf_counter() - start)
+        return self.returned
+
+    def judgment(self) -> Judgment:
+        """Raises `Unjudged`, or what the call itself raises."""
+        subject, record = self.subject, self.subject.record
+        with _as_unjudged():
+            reference = record.reference = record.reference or CompiledReference(subject)
+        if not reference.has_work:
+            raise Unjudged(NOTHING_TO_JUDGE)
+        is_strict = subject.settings.policy.check != "warn"
+        leaves_traces = bool(subject.donated or subject.jaxpr.effects)
+        rehearses = self.is_asked or subject.has_refs or (is_strict and leaves_traces)
+        if not self.is_asked and self._may_be_long(reference, rehearses and is_strict):
+            self.spare = None if rehearses else subject.with_donated_args_copied()
+            self.make()
+            if self._is_long() or self.spare is None:
+                raise Postponed(self._why_not_now())
+        with _as_unjudged():
+            reference.prepare(self.spare or subject)
+            start = time.perf_counter()
+            judge = reference.judge(self.spare or subject, self._history.sizes)
+            seconds = time.perf_counter() - start
+            if self.returned is NOT_MADE and not rehearses:
+                spare = subject.with_donated_args_copied(reference.spare_bytes(subject))
+                # If a rewrite is to be turned off, the call must be made anew, and only once.
+                rehearses = reference.is_exact and (spare is None or bool(subject.jaxpr.effects))
+                self.spare = subject if rehearses else spare
+            rehearsal = subject.lowered() if rehearses else None
+        if rehearsal is None:
+            self.make()
+        if not (record.changes or self.is_asked):
+            raise Unjudged("it is not lowered")  # XLA has refused our module.
+        with _as_unjudged():
+            start = time.perf_counter()
+            flat = jax.tree.leaves(self.returned)
+            results = rehearsal() if rehearsal else subject.sampling.digests(flat)
+            worst = judge.worst(results)
+            seconds += time.perf_counter() - start
+        if worst is not None and worst.is_wrong:
+            self._ignore_chaos(judge, results)
+            worst = judge.worst(results)
+        return Judgment(judge, results, worst, seconds)
+
+    def evidence(self, judge: Judge) -> tuple[ReplayableCall, Judge] | None:
+        """A call that can still be tried out, and its judge. If this one has consumed its
+        arguments, its results stand in for them."""
+        if self.spare is not None:
+            return self.spare, judge
+        if (following := self.subject.following(self.returned)) is None:
+            return None
+        its_judge = self.subject.record.reference.judge(following, self._history.sizes)
+        its_judge.ignored = judge.ignored
+        return following, its_judge
+
+    def _ignore_chaos(self, judge: Judge, results: list[Digest]) -> None:
+        with contextlib.suppress(Exception):  # Then the result stays wrong.
+            if found := self.evidence(judge):
+                subject, its_judge = found
+                reference = self.subject.record.reference
+                judge.ignore_chaos(its_judge.verdicts(reference.perturbed(subject)), results)
+                if (
+                    isinstance(judge, ExactJudge)
+                    and its_judge is judge
+                    and judge.excess(results) > 1
+                ):
+                    reference.ignore_chance(subject, judge, results)
+
+    def _may_be_long(self, reference: CompiledReference, trusts_a_guess: bool) -> bool:
+        """Then the call is made first, to time it."""
+        seconds, is_guess = reference.estimate
+        is_doubtful = seconds > LONGEST_CALL_SECONDS or (is_guess and not trusts_a_guess)
+        is_timed = self._history.seconds < math.inf
+        is_long = self._history.seconds > LONGEST_CALL_SECONDS if is_timed else is_doubtful
+        return self.subject.devices.any(is_long)
+
+    def _is_long(self) -> bool:
+        return self.subject.devices.any(self._history.seconds > LONGEST_CALL_SECONDS)
+
+    def _why_not_now(self) -> str:
+        if self._history.seconds > LONGEST_CALL_SECONDS:
+            return f"one call takes more than {LONGEST_CALL_SECONDS:.0f} s"
+        return "it might have taken long, so it was timed, and a later call will be checked"
+
+
+@contextlib.contextmanager
+def _as_unjudged() -> Iterator[None]:
+    """The caller is to have a result, whatever becomes of the check."""
+    try:
+        yield
+    except Unjudged:
+        raise
+    except Exception as error:
+        raise Unjudged(did_not_run(error)) from None

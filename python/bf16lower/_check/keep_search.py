@@ -1,0 +1,132 @@
+"""Find the few ops that hold most of the error, and keep just those in f32.
+
+One compiled program has a run-time switch on each place where a value is rounded: an operand, a
+stored activation or the wire. A search halves the group of ops that has the most error on its own,
+until one op stands out; that op is kept; and so on.
+"""
+
+import dataclasses
+import heapq
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+from bf16lower._check.calls import DirectCall
+from bf16lower_passes.check.gates import gate_for
+from bf16lower_passes.decisions import Decision
+from bf16lower_passes.policy import Policy
+
+# Gives the error of a run, and is told how many ops were kept in it, if it was of a whole policy.
+ErrorOf = Callable[[Any, int | None], float]
+
+# The switched program adds in another order, so a policy is checked as it will really run. If it
+# falls short, the search goes on to these shares of the tolerance.
+_GOALS = (1.0, 0.9, 0.7, 0.4)
+
+
+class KeepSearch:
+    """Searches for a policy under which the error is small enough.
+
+    Attributes:
+        best_error: the least that any policy has reached.
+        culprit: once a policy is found, a decision about the op in its `keep` with the most error.
+    """
+
+    def __init__(self, trials: DirectCall, error_of: ErrorOf) -> None:
+        self._trials, self._error_of = trials, error_of
+        self._start = trials.settings.policy
+        self._gates: dict[str, Decision] = {}
+        self._costs = Counter[str]()  # Of keeping each op, in FLOPs and bytes sent.
+        for decision in trials.record.report.decisions:
+            if gate := gate_for(decision):
+                self._gates[gate] = decision
+                saved = decision.bytes_before - decision.bytes_after
+                self._costs[decision.id] += decision.flops + saved
+        self._compiled = _Search(self._costs, self._compile_and_run, error_of)
+        self.best_error = math.inf
+        self.culprit: Decision | None = None
+
+    def cheapest(self, tolerance: float) -> Policy | None:
+        """The starting policy, with the cheapest `keep` found that meets `tolerance`."""
+        if self._meets([], tolerance):
+            return self._start
+        if not self._costs:
+            return None
+        everything = list(self._costs)
+        for goal in _GOALS if self._switched.error(set(everything)) <= tolerance else ():
+            if self._meets(kept := self._switched.meet(goal * tolerance), tolerance):
+                return self._found(kept, self._switched)
+        if not self._meets(everything, tolerance):
+            return None
+        # No switch can round the partial sums of a sharded op, so only compiling shows those.
+        if any(gate.endswith(":wire") for gate in self._gates):
+            return self._found(self._compiled.meet(tolerance), self._compiled)
+        return self._found(everything, self._switched)
+
+    def kept_by(self, policy: Policy) -> list[Decision]:
+        """A decision about each op that a policy from `cheapest` adds to `keep`."""
+        by_id = {decision.id: decision for decision in self._gates.values()}
+        return [by_id[identifier] for identifier in policy.keep[len(self._start.keep) :]]
+
+    @cached_property
+    def _switched(self) -> "_Search":
+        run, _ = self._trials.switched(len(self._gates), gated=tuple(self._gates))
+        owners = [decision.id for decision in self._gates.values()]
+        return _Search(self._costs, lambda on: run([each in on for each in owners]), self._error_of)
+
+    def _meets(self, kept: Iterable[str], tolerance: float) -> bool:
+        error = self._compiled.error(set(kept))
+        self.best_error = min(self.best_error, error)
+        return error <= tolerance
+
+    def _found(self, kept: list[str], search: "_Search") -> Policy:
+        worst = next((suspect for suspect in search.suspects if suspect in kept), kept[0])
+        self.culprit = next(each for each in self._gates.values() if each.id == worst)
+        return self._keeping(kept)
+
+    def _keeping(self, kept: Iterable[str]) -> Policy:
+        return dataclasses.replace(self._start, keep=(*self._start.keep, *kept))
+
+    def _compile_and_run(self, rounded: set[str]) -> Any:
+        policy = self._keeping(each for each in self._costs if each not in rounded)
+        trials = self._trials if policy == self._start else self._trials.under(policy=policy)
+        return trials.lowered()()
+
+
+class _Search:
+    def __init__(
+        self, costs: dict[str, int], run: Callable[[set[str]], Any], judge: ErrorOf
+    ) -> None:
+        self._costs, self._run, self._judge = costs, run, judge
+        self._errors: dict[frozenset[str], float] = {}
+        self._ranking = self._worst_first()
+        self.suspects: list[str] = []
+
+    def error(self, kept: set[str]) -> float:
+        if (key := frozenset(kept)) not in self._errors:
+            self._errors[key] = self._judge(self._run(self._costs.keys() - kept), len(kept))
+        return self._errors[key]
+
+    def meet(self, goal: float) -> list[str]:
+        """Keep the worst ops until the goal is met, then give back those that it can spare."""
+        while len(self.suspects) < len(self._costs) and (
+            not self.suspects or self.error(set(self.suspects)) > goal
+        ):
+            self.suspects.append(next(self._ranking))
+        kept = set(self.suspects)
+        for suspect in sorted(self.suspects[:-1], key=self._costs.__getitem__, reverse=True):
+            if self.error(kept - {suspect}) <= goal:
+                kept.remove(suspect)
+        return [identifier for identifier in self._costs if identifier in kept]
+
+    def _worst_first(self) -> Iterator[str]:
+        groups = [(-math.inf, list(self._costs))]
+        while groups:
+            _, group = heapq.heappop(groups)
+            if len(group) == 1:
+                yield group[0]
+                continue
+            for half in (group[: len(group) // 2], group[len(group) // 2 :]):
+                heapq.heappush(groups, (-self._judge(self._run(set(half)), None), half))
