@@ -25,7 +25,8 @@ class Draw(random.Random):
         return self.choice(choices)
 
     def axis(self, x):
-        return self.randrange(x.ndim)
+        """More often one of the last two, along which tiles are cut and skipped."""
+        return self.pick(*range(x.ndim), x.ndim - 2, x.ndim - 2, x.ndim - 1)
 
     def axes(self, x):
         return tuple(sorted(self.sample(range(x.ndim), self.pick(1, 1, self.randint(0, x.ndim)))))

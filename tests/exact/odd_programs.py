@@ -329,13 +329,14 @@ def random_case(seed):
     elif region in ("attention", "shared_bias"):
         frames["sharded"] = 9
     kind = rng.choices(list(data), list(data.values()))[0]
+    gradients = 0.4 if region in ("attention", "wide_layer") else 0.75  # They end many regions.
     needs_budget = region in ("wide_layer", "stored_weights", "deep", "recurrence")
     return Case(
         region,
         seed,
         steps,
         rng.choices(list(frames), list(frames.values()))[0],
-        has_gradient=region in ("deep", "recurrence") or kind == "ties" or rng.random() < 0.75,
+        has_gradient=region in ("deep", "recurrence") or kind == "ties" or rng.random() < gradients,
         data=kind,
         budget=rng.choice(["min", "min", 0.7] + ["auto"] * (0 if needs_budget else 9)),
         target="gpu" if region == "logits" and rng.random() < 0.6 else None,

@@ -18,7 +18,7 @@ from bf16lower_passes.ir.nodes import Place, tensor
 from bf16lower_passes.ir.op_table import BITWISE
 from bf16lower_passes.rewrites.tiling.rows import Tiling
 from bf16lower_passes.rewrites.tiling.splitting import cut_axes, splits
-from bf16lower_passes.rewrites.tiling.steps import Step, step_splits
+from bf16lower_passes.rewrites.tiling.steps import Step, source_splits, step_splits
 from bf16lower_tools import compat
 from bf16lower_tools.checking.execution import execute
 
@@ -269,6 +269,12 @@ def test_the_op_on_tiles_gives_the_tiles_of_the_op(name):
     arrays = execute(ir.Module.parse(text), [pool], legalize=False)
     for text, tiled, whole in zip(names, arrays[::2], arrays[1::2], strict=True):
         np.testing.assert_allclose(tiled, whole, rtol=1e-5, atol=1e-5, err_msg=text)
+
+
+def test_the_law_shows_a_slice_that_shortens_the_cut_axis(monkeypatch):
+    monkeypatch.setitem(globals(), "step_splits", source_splits)
+    with pytest.raises(AssertionError, match="is cut along"):
+        test_the_op_on_tiles_gives_the_tiles_of_the_op("slice")
 
 
 def test_an_attribute_that_the_table_does_not_know_ends_a_region():
