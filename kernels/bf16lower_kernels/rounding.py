@@ -128,7 +128,7 @@ def rounded_bits(x: jax.Array, first: jax.Array, second: jax.Array, *site: jax.A
 def rounded_bits_in_one_op(
     x: jax.Array, first: jax.Array, second: jax.Array, *site: jax.Array
 ) -> jax.Array:
-    """The same bits. Arrays of one shape share all that is outside that op."""
+    """`rounded_bits` as a single op. Arrays of one shape share all that is outside that op."""
     from bf16lower_kernels.one_op import as_one_op
 
     def of_element(x: jax.Array, first: jax.Array, second: jax.Array, *site: jax.Array) -> Any:

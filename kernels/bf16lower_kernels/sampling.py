@@ -54,7 +54,7 @@ def _spread(xp: Any, count: int, length: int, seed: int) -> Any:
 
 
 def count_non_finite(x: jax.Array) -> jax.Array:
-    """Its NaNs, and its infinities."""
+    """How many NaNs `x` holds, and how many infinities."""
     if not jnp.issubdtype(x.dtype, jnp.inexact):  # XLA would count them as it compiles, slowly.
         return jnp.zeros(2, np.uint32)
     flags = (test(x).astype(np.uint32) for test in (jnp.isnan, jnp.isinf))

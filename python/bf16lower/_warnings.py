@@ -31,7 +31,7 @@ def warn(message: str, category: type[Warning] = PrecisionWarning) -> None:
 
 
 def fallback(name: str, cause: BaseException | str) -> Decision:
-    """That a function runs as `jax.jit` runs it, through a fault of ours."""
+    """The warning that a function runs as under `jax.jit`, through a fault of ours."""
     if isinstance(cause, BaseException):
         text = " ".join(str(cause).split())
         # MLIR puts a long location first, and the fault after it.

@@ -17,7 +17,7 @@ from attention_variants import causal, distance, masked, mix, scanned, scores_of
 from benchmarks.harness.compiled_hlo import CompiledModule
 from bf16lower import Policy, PrecisionWarning, keep_f32, precision_lower, to_bf16
 from bf16lower_kernels.attention import cudnn, pallas, plain
-from bf16lower_kernels.attention.call import Call
+from bf16lower_kernels.attention.call import FusedCall
 from bf16lower_passes.targets import HARDWARE
 from support import normal
 
@@ -273,7 +273,7 @@ def test_cudnn_is_not_called_where_it_is_known_to_be_wrong(
 
 
 def test_an_old_cudnn_is_not_called_on_the_newest_gpus():
-    call = Call("cudnn", 1, None, (), (512, 512), ((), (), (0,), (1,)))
+    call = FusedCall("cudnn", 1, None, (), (512, 512), ((), (), (0,), (1,)))
     cases = [(91800, "12.0"), (91801, "12.0"), (91800, "9.0")]
     assert [bool(cudnn.known_fault(call, True, *case)) for case in cases] == [True, False, False]
 

@@ -7,7 +7,7 @@ READING = "reading the input"
 
 
 @dataclass(frozen=True)
-class Result:
+class JobResult:
     """Whether a job succeeded, and what it has to write."""
 
     ok: bool

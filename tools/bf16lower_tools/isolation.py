@@ -13,7 +13,7 @@ from pathlib import Path
 
 from bf16lower_tools import limits
 from bf16lower_tools.arguments import Request
-from bf16lower_tools.console import READING, Console, Result
+from bf16lower_tools.console import READING, Console, JobResult
 from bf16lower_tools.diagnostics import ToolError, gist
 
 
@@ -35,7 +35,7 @@ class _ChildConsole(Console):
         self.parent.send(("begin", activity))
 
 
-def run_isolated(request: Request, data: bytes) -> Result:
+def run_isolated(request: Request, data: bytes) -> JobResult:
     # A fork costs nothing here, and is safe: this process has loaded no native library.
     processes = multiprocessing.get_context("spawn" if sys.platform == "win32" else "fork")
     receiver, sender = processes.Pipe(duplex=False)
@@ -59,7 +59,7 @@ def run_isolated(request: Request, data: bytes) -> Result:
     except (EOFError, ConnectionError):  # On Windows, polling raises BrokenPipeError.
         child.join()
         if has_failed:  # A reader can refuse a file, and then abort as it cleans up.
-            return Result(ok=False)
+            return JobResult(ok=False)
         raise _failure(activity, _cause_of_death(child.exitcode or 0)) from None
     finally:
         child.kill()
@@ -85,7 +85,7 @@ def _work(request: Request, data: bytes, unused_end: Connection, parent: Connect
         console.restrictions.close()
         failure = _failure(console.activity, f"{type(error).__name__}: {gist(error)}")
         console.log(failure.diagnostic.render(request.name))
-        result = Result(ok=False)
+        result = JobResult(ok=False)
     parent.send(("result", result))
 
 

@@ -18,14 +18,14 @@ from bf16lower_passes.report import Report
 from bf16lower_passes.targets import ACCELERATORS
 from bf16lower_tools import compat
 from bf16lower_tools.arguments import Request
-from bf16lower_tools.console import READING, Console, Result
+from bf16lower_tools.console import READING, Console, JobResult
 from bf16lower_tools.diagnostics import Diagnostic, ToolError
 from bf16lower_tools.expectations import mismatches
 from bf16lower_tools.formats import hlo, signature
 from bf16lower_tools.formats.detect import Format, detect
 from bf16lower_tools.formats.dialects import run_pipeline
 from bf16lower_tools.formats.mlir_errors import UNNAMED_BUFFER, explained
-from bf16lower_tools.formats.reading import Program, read_program
+from bf16lower_tools.formats.reading import Input, read_program
 from bf16lower_tools.formats.writing import module_text, write_program
 from bf16lower_tools.pass_options import StockPass
 
@@ -34,7 +34,7 @@ _SPLIT_LINE = re.compile(r"^[ \t]*// -----(?!-).*$", re.MULTILINE)
 Placed = TypeVar("Placed", Decision, Held)
 
 
-def run_job(request: Request, data: bytes, console: Console) -> Result:
+def run_job(request: Request, data: bytes, console: Console) -> JobResult:
     """Do what `request` asks in this process. Messages go to `console`."""
     job = _Job(request, console)
     try:
@@ -43,12 +43,12 @@ def run_job(request: Request, data: bytes, console: Console) -> Result:
         results = [job.run(kind, part) for part in _parts(kind, content, request)]
     except ToolError as error:
         console.log(error.diagnostic.render(request.name))
-        return Result(ok=False)
+        return JobResult(ok=False)
     if request.mlir_timing:
         console.log(job.timing_table())
     outputs = [result.output or b"" for result in results]
     separator = b"" if request.report else b"// -----\n"
-    return Result(
+    return JobResult(
         ok=all(result.ok for result in results),
         output=separator.join(outputs) if any(outputs) else None,
         table="".join(result.table for result in results),
@@ -72,7 +72,7 @@ class _Job:
         self.seconds: dict[str, float] = {}
         self.clock = time.perf_counter()
 
-    def run(self, kind: Format, content: bytes | str) -> Result:
+    def run(self, kind: Format, content: bytes | str) -> JobResult:
         self.diagnostics = []
         with compat.make_context() as context, ir.Location.unknown():
             context.allow_unregistered_dialects = self.request.allow_unregistered_dialect
@@ -80,7 +80,7 @@ class _Job:
                 result = self.process(kind, content)
             except ToolError as error:
                 self.diagnostics.append(error.diagnostic)
-                result = Result(ok=False)
+                result = JobResult(ok=False)
         if self.request.verify_diagnostics:
             self.diagnostics = mismatches(
                 content if isinstance(content, str) else "", self.diagnostics
@@ -90,7 +90,7 @@ class _Job:
             self.console.log(diagnostic.render(self.request.name))
         return result
 
-    def process(self, kind: Format, content: bytes | str) -> Result:
+    def process(self, kind: Format, content: bytes | str) -> JobResult:
         request = self.request
         self.console.begin(READING)
         needs_values = request.check or not request.report
@@ -115,7 +115,7 @@ class _Job:
             self.lap("check")
             if request.output == "-":
                 if not request.report:
-                    return Result(ok, table=table)
+                    return JobResult(ok, table=table)
                 self.console.log(table)
                 table = ""
 
@@ -126,7 +126,7 @@ class _Job:
             output = write_program(program, outcome, request)
             self.diagnostics += _export_warnings(program, outcome, request)
         self.lap("write")
-        return Result(ok, output, table)
+        return JobResult(ok, output, table)
 
     def transform(self, module: ir.Module) -> Outcome:
         total = Outcome(module, (), changed=False, key_added=False)
@@ -209,7 +209,7 @@ def _warning(decision: Decision) -> Diagnostic:
     return Diagnostic("warning", text, file, source.line, source.column)
 
 
-def _export_warnings(program: Program, outcome: Outcome, request: Request) -> list[Diagnostic]:
+def _export_warnings(program: Input, outcome: Outcome, request: Request) -> list[Diagnostic]:
     if request.emit != "jax-export" or program.exported is None or not outcome.changed:
         return []
     messages = []

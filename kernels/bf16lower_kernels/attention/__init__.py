@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from bf16lower_kernels.attention import cudnn, pallas
-from bf16lower_kernels.attention.call import Call, arrange, restore
+from bf16lower_kernels.attention.call import FusedCall, arrange, restore
 from bf16lower_kernels.attention.masking import Masked, masked
 
 KERNELS: dict[str, Callable[..., jax.Array]] = {"cudnn": cudnn.attend, "pallas": pallas.attend}
@@ -21,14 +21,14 @@ KERNELS: dict[str, Callable[..., jax.Array]] = {"cudnn": cudnn.attend, "pallas":
 FAULTS = {"cudnn": cudnn.known_fault}
 
 
-def forward(*arrays: jax.Array, call: Call) -> list[jax.Array]:
+def forward(*arrays: jax.Array, call: FusedCall) -> list[jax.Array]:
     """From the queries, keys, values and `call.sides`: the output, with the axes of the queries."""
     ready = prepare(arrays, call)
     out = ready.output(kernel_of(ready, call)(*ready.operands))
     return [restore(out, call.orders[0], arrays[0].shape)]
 
 
-def forward_and_save(*arrays: jax.Array, call: Call) -> list[jax.Array]:
+def forward_and_save(*arrays: jax.Array, call: FusedCall) -> list[jax.Array]:
     """The output, and then the arrays that `backward` needs."""
     ready = prepare(arrays, call)
     raw, pull_back = jax.vjp(kernel_of(ready, call), *ready.operands)
@@ -38,7 +38,7 @@ def forward_and_save(*arrays: jax.Array, call: Call) -> list[jax.Array]:
     return [restore(out, call.orders[0], arrays[0].shape), *saved]
 
 
-def backward(*arrays: jax.Array, call: Call) -> list[jax.Array]:
+def backward(*arrays: jax.Array, call: FusedCall) -> list[jax.Array]:
     """From `forward`'s arguments, the cotangent and what was saved: the gradients of the queries,
     the keys and the values, and then those that `Masked.gradients` adds."""
     count = 3 + len(call.sides)
@@ -56,12 +56,12 @@ def backward(*arrays: jax.Array, call: Call) -> list[jax.Array]:
     return [*(restore(x, order, like.shape) for x, order, like in qkv), *found[3:]]
 
 
-def prepare(arrays: Sequence[jax.Array], call: Call) -> Masked:
+def prepare(arrays: Sequence[jax.Array], call: FusedCall) -> Masked:
     q, k, v = map(arrange, arrays, call.orders)
     return masked(q, k, v, arrays[3:], call)
 
 
-def kernel_of(ready: Masked, call: Call) -> Callable[..., jax.Array]:
+def kernel_of(ready: Masked, call: FusedCall) -> Callable[..., jax.Array]:
     """As a function of `ready.operands`."""
     attend = functools.partial(KERNELS[call.kernel], scale=call.scale, window=call.window)
     return lambda q, k, v, *bias: attend(q, k, v, **ready.options | dict(zip(["bias"], bias)))  # noqa: B905

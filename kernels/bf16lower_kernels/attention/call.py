@@ -17,12 +17,15 @@ Side = Literal[
     "gate",  # Where the scores are added to that. Elsewhere a `select` has replaced them.
 ]
 # A query that sees no key gives zeros, or the mean of the values. Where an added mask has
-# swallowed its scores, JAX also differentiates that mean as if they were all zero.
-Blind = Literal["zeros", "mean", "swallowed"]
+# absorbed its scores, JAX also differentiates that mean as if they were all zero.
+FullyMaskedRow = Literal["zeros", "mean", "absorbed_by_bias"]
 
 
-class Call(NamedTuple):
-    """Lengths are made of booleans, and segments of ids too. The rest, of offsets and a gate."""
+class FusedCall(NamedTuple):
+    """A fused kernel's static arguments.
+
+    Lengths are made of booleans, and segments of ids too. The other forms, of offsets and a gate.
+    """
 
     kernel: str
     scale: float
@@ -32,7 +35,7 @@ class Call(NamedTuple):
     score_order: Order  # and their [batch, heads, queries, keys].
     form: Literal["", "lengths", "segments", "mask", "bias"] = ""  # What the kernel gets.
     sides: tuple[Side, ...] = ()
-    blind: Blind = "zeros"  # Offsets tell it row by row.
+    fully_masked_row: FullyMaskedRow = "zeros"  # Offsets tell it row by row.
     has_bias_gradient: bool = False
 
 

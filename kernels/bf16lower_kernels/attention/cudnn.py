@@ -2,7 +2,7 @@
 
 import jax
 
-from bf16lower_kernels.attention.call import Call
+from bf16lower_kernels.attention.call import FusedCall
 from bf16lower_kernels.attention.plain import Segments, visible
 
 
@@ -34,7 +34,7 @@ def attend(
     )
 
 
-def known_fault(call: Call, has_gradients: bool, version: int | None, capability: str) -> str:
+def known_fault(call: FusedCall, has_gradients: bool, version: int | None, capability: str) -> str:
     """From the makers' own list in cudnn-frontend, and its issues 628 and 1072."""
     keys = call.scores[call.score_order[3][0]]
     if call.form not in ("", "lengths") and has_gradients and keys % 128 == 64:

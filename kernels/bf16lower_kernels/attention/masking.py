@@ -1,6 +1,6 @@
 """Turn a program's masks into a kernel's, and give a query that sees no key what it had.
 
-A kernel's results for such a *blind* query differ from vendor to vendor, so none is ever used.
+A kernel's results for such a *fully masked* row differ from vendor to vendor, so none is ever used.
 """
 
 import dataclasses
@@ -12,10 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bf16lower_kernels.attention.call import Call, Side, arrange, restore
+from bf16lower_kernels.attention.call import FusedCall, Side, arrange, restore
 from bf16lower_kernels.attention.plain import visible
 
-SWALLOWING = -(2.0**27)  # In f32, a score that is added to this or less is lost.
+ABSORBING = -(2.0**27)  # In f32, a score that is added to this or less is lost.
 NEAR = 4000.0  # Offsets that differ by more than this hide one another.
 # A query that is so much smaller has scores of nothing, and can still be read. A copy takes memory.
 _SHRUNK = 2.0**-60
@@ -29,12 +29,12 @@ class Masked:
     Attributes:
         options: those that are not differentiated.
         is_replaced: the kernel's output is not used. It becomes the values' mean if `averages`.
-        is_unscored: its query is zero, or is shrunk if it `is_swallowed`.
-        is_swallowed: see `Blind`.
+        is_unscored: its query is zero, or is shrunk if it `is_absorbed`.
+        is_absorbed: see `FullyMaskedRow`.
         places: where each key has been moved to, so that the padding comes last.
     """
 
-    call: Call
+    call: FusedCall
     q: jax.Array
     k: jax.Array
     v: jax.Array
@@ -45,7 +45,7 @@ class Masked:
     is_replaced: jax.Array | None = None
     averages: bool = False
     is_unscored: jax.Array | None = None
-    is_swallowed: jax.Array | None = None
+    is_absorbed: jax.Array | None = None
     places: jax.Array | None = None
     is_padding: jax.Array | None = None  # For the keys as they are moved, and in place of queries.
 
@@ -67,14 +67,14 @@ class Masked:
         dq = _without(self.is_unscored, kernels[0])
         dk, dv = (_without(self.is_padding, x) for x in kernels[1:3])
         if self.averages:
-            blind = self._grouped(jnp.where(self.is_replaced, cotangent, 0))  # type: ignore[arg-type]
-            total = blind.sum((1, 3), dtype=jnp.float32)[:, None] / dv.shape[1]
+            masked = self._grouped(jnp.where(self.is_replaced, cotangent, 0))  # type: ignore[arg-type]
+            total = masked.sum((1, 3), dtype=jnp.float32)[:, None] / dv.shape[1]
             dv = (dv + total).astype(dv.dtype)
-        if self.is_swallowed is not None:
+        if self.is_absorbed is not None:
             # Or XLA would make these beside the kernel's own arrays, which are the peak.
             kept = cotangent if self.averages else self.cotangent(cotangent)
             cotangent, dq = jax.lax.optimization_barrier((kept, dq))
-            to_q, to_k = self._through_equal_weights(jnp.where(self.is_swallowed, cotangent, 0))
+            to_q, to_k = self._through_equal_weights(jnp.where(self.is_absorbed, cotangent, 0))
             dq, dk = (dq + to_q).astype(dq.dtype), (dk + to_k).astype(dk.dtype)
         if self.places is not None:
             dk, dv = _rows(dk, self.places), _rows(dv, self.places)
@@ -106,7 +106,7 @@ class Masked:
 
 
 def masked(
-    q: jax.Array, k: jax.Array, v: jax.Array, sides: Sequence[jax.Array], call: Call
+    q: jax.Array, k: jax.Array, v: jax.Array, sides: Sequence[jax.Array], call: FusedCall
 ) -> Masked:
     plain = Masked(call, q, k, v)
     named = list(zip(call.sides, sides, strict=True))
@@ -128,10 +128,10 @@ def _with_segments(plain: Masked, sides: list[tuple[Side, jax.Array]]) -> Masked
         else:
             answers &= row == (name == "open")
 
-    plain = dataclasses.replace(plain, averages=call.blind != "zeros")
+    plain = dataclasses.replace(plain, averages=call.fully_masked_row != "zeros")
     if call.form == "lengths":
-        has_blind_queries = any(array.shape[2] > 1 for _, array in sides)
-        return _with_lengths(plain, asks if has_blind_queries else None, answers)
+        has_masked_rows = any(array.shape[2] > 1 for _, array in sides)
+        return _with_lengths(plain, asks if has_masked_rows else None, answers)
 
     def renamed(own: jax.Array, is_open: jax.Array, otherwise: int) -> jax.Array:
         """A segment takes the place of its first key as its id, which leaves the negatives free."""
@@ -140,14 +140,14 @@ def _with_segments(plain: Masked, sides: list[tuple[Side, jax.Array]]) -> Masked
         return jnp.where(is_open, first, otherwise)
 
     segments = renamed(ids["query ids"], asks, -1), renamed(ids["key ids"], answers, -2)
-    is_blind = _by_row(~visible(queries, keys, call.window, segments).any(-1, keepdims=True))
-    return _replacing(is_blind, plain, options={"segments": segments})
+    is_masked = _by_row(~visible(queries, keys, call.window, segments).any(-1, keepdims=True))
+    return _replacing(is_masked, plain, options={"segments": segments})
 
 
 def _with_lengths(plain: Masked, asks: jax.Array | None, answers: jax.Array) -> Masked:
     """With no window, the order of the keys does not matter. So any padding can be on the right."""
     order, count = jnp.argsort(~answers, stable=True), answers.sum(1, dtype=jnp.int32)
-    is_blind = (count == 0)[:, None, None, None]
+    is_masked = (count == 0)[:, None, None, None]
     lengths = jnp.where(count == 0, order.shape[1], count)
     is_padding = jnp.arange(order.shape[1], dtype=jnp.int32) >= lengths[:, None]
     moved = dataclasses.replace(
@@ -159,21 +159,21 @@ def _with_lengths(plain: Masked, asks: jax.Array | None, answers: jax.Array) -> 
         is_padding=is_padding[..., None, None],
     )
     if asks is None and plain.averages:  # The kernel can average, which saves a copy.
-        return _unscoring(is_blind, is_blind, dataclasses.replace(moved, averages=False))
-    return _replacing(is_blind if asks is None else is_blind | ~asks[..., None, None], moved)
+        return _unscoring(is_masked, is_masked, dataclasses.replace(moved, averages=False))
+    return _replacing(is_masked if asks is None else is_masked | ~asks[..., None, None], moved)
 
 
-def _unscoring(is_blind: jax.Array, is_swallowed: jax.Array, plain: Masked) -> Masked:
-    q = _without(is_blind, plain.q)
-    if plain.call.blind != "swallowed":
-        return dataclasses.replace(plain, q=q, is_unscored=is_blind)
-    q = jnp.where(is_swallowed, plain.q * _SHRUNK, q)
-    return dataclasses.replace(plain, q=q, is_unscored=is_blind, is_swallowed=is_swallowed)
+def _unscoring(is_masked: jax.Array, is_absorbed: jax.Array, plain: Masked) -> Masked:
+    q = _without(is_masked, plain.q)
+    if plain.call.fully_masked_row != "absorbed_by_bias":
+        return dataclasses.replace(plain, q=q, is_unscored=is_masked)
+    q = jnp.where(is_absorbed, plain.q * _SHRUNK, q)
+    return dataclasses.replace(plain, q=q, is_unscored=is_masked, is_absorbed=is_absorbed)
 
 
-def _replacing(is_blind: jax.Array, plain: Masked, **fields: Any) -> Masked:
-    is_swallowed = is_blind if plain.call.blind == "swallowed" else None
-    return dataclasses.replace(plain, is_replaced=is_blind, is_swallowed=is_swallowed, **fields)
+def _replacing(is_masked: jax.Array, plain: Masked, **fields: Any) -> Masked:
+    is_absorbed = is_masked if plain.call.fully_masked_row == "absorbed_by_bias" else None
+    return dataclasses.replace(plain, is_replaced=is_masked, is_absorbed=is_absorbed, **fields)
 
 
 def _rows(x: jax.Array, order: jax.Array) -> jax.Array:
@@ -190,8 +190,8 @@ def _with_offsets(plain: Masked, sides: dict[Side, jax.Array]) -> Masked:
     level = offsets.max(-1, keepdims=True)
     is_empty = level == -jnp.inf
     scored = offsets if gate is None else jnp.where(gate, offsets, -jnp.inf)
-    is_blind = (level < SWALLOWING) | (scored.max(-1, keepdims=True) < level - NEAR)
-    is_swallowed = is_blind & ~is_empty & (scored.min(-1, keepdims=True) >= level - NEAR)
+    is_masked = (level < ABSORBING) | (scored.max(-1, keepdims=True) < level - NEAR)
+    is_absorbed = is_masked & ~is_empty & (scored.min(-1, keepdims=True) >= level - NEAR)
     bias = jnp.where(is_empty, 0, jnp.maximum(offsets - level, _LOWEST_BIAS))
     given_to_kernel = dataclasses.replace(
         plain,
@@ -201,16 +201,16 @@ def _with_offsets(plain: Masked, sides: dict[Side, jax.Array]) -> Masked:
         offsets_shape=_whole_groups(given.shape, call),
         is_replaced=_by_row(is_empty),
     )
-    return _unscoring(_by_row(is_blind), _by_row(is_swallowed), given_to_kernel)
+    return _unscoring(_by_row(is_masked), _by_row(is_absorbed), given_to_kernel)
 
 
-def _whole_groups(shape: tuple[int, ...], call: Call) -> tuple[int, ...]:
+def _whole_groups(shape: tuple[int, ...], call: FusedCall) -> tuple[int, ...]:
     """The axes that make one of a kernel's must all vary, or none."""
     varying = {a for axes in call.score_order if any(shape[a] > 1 for a in axes) for a in axes}
     return tuple(size if axis in varying else 1 for axis, size in enumerate(call.scores))
 
 
-def _arranged(side: jax.Array, call: Call) -> jax.Array:
+def _arranged(side: jax.Array, call: FusedCall) -> jax.Array:
     return arrange(jnp.broadcast_to(side, _whole_groups(side.shape, call)), call.score_order)
 
 

@@ -19,7 +19,7 @@ def attend(
     mask: jax.Array | None = None,
     bias: jax.Array | None = None,
 ) -> jax.Array:
-    """It has no window but the causal one, and takes a bias only for every head and sequence."""
+    """Call the kernel. Its only window is the causal one, and a bias must not be broadcast."""
     from jax.experimental.pallas.ops.tpu import flash_attention as flash
 
     block = next(n for n in _BLOCKS if q.shape[1] % n == 0 and k.shape[1] % n == 0)

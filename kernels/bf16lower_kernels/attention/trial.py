@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from bf16lower_kernels import attention
 from bf16lower_kernels.attention import plain
-from bf16lower_kernels.attention.call import Call
+from bf16lower_kernels.attention.call import FusedCall
 
 _MOST_SCORES = 2**25  # That the plain form may hold.
 _MOST_ERROR = 0.05
@@ -19,7 +19,9 @@ Signature = tuple[tuple[tuple[int, ...], str], ...]
 
 
 @functools.cache
-def failure(call: Call, given: Signature, has_gradients: bool, device: Any, can_run: bool) -> str:
+def failure(
+    call: FusedCall, given: Signature, has_gradients: bool, device: Any, can_run: bool
+) -> str:
     """Compile it for `device`. If it `can_run`, compare one group of heads with the plain form."""
     # A thread of its own is free of the mesh, the flags and the trace that the user is in.
     with ThreadPoolExecutor(1) as thread:
@@ -30,7 +32,7 @@ def failure(call: Call, given: Signature, has_gradients: bool, device: Any, can_
             return f"the compiler refuses it ({cause})"
 
 
-def _try(call: Call, given: Signature, has_gradients: bool, device: Any, can_run: bool) -> str:
+def _try(call: FusedCall, given: Signature, has_gradients: bool, device: Any, can_run: bool) -> str:
     def arguments(*arrays: jax.Array) -> tuple[list[jax.Array], dict[str, Any]]:
         ready = attention.prepare(arrays, call)
         return ready.operands, ready.options
@@ -65,14 +67,14 @@ def _try(call: Call, given: Signature, has_gradients: bool, device: Any, can_run
 
 
 def _results(
-    call: Call,
+    call: FusedCall,
     has_gradients: bool,
     group: int,
     kernel: Callable[..., jax.Array],
     operands: list[jax.Array],
     options: dict[str, Any],
 ) -> list[jax.Array]:
-    """Those of the first sequence and group of heads, which alone has a cotangent."""
+    """The output and gradients of the first sequence and head group; no other has a cotangent."""
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, *bias: jax.Array) -> jax.Array:
         further = {"bias": bias[0]} if bias else options

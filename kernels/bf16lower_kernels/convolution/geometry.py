@@ -33,7 +33,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Axes:
+class ImageAxes:
     """Where an array has its two kinds of features, and its spatial axes."""
 
     outer: int  # The batch, or a kernel's output features.
@@ -50,9 +50,9 @@ class Geometry:
     inputs: int
     outputs: int
     spans: tuple[Span, ...]
-    images: Axes
-    kernel: Axes
-    result: Axes
+    images: ImageAxes
+    kernel: ImageAxes
+    result: ImageAxes
     groups_batch: bool = False  # The groups divide the images' batch, and not their features.
     reversed: tuple[int, ...] = ()  # The spans along which the kernel is read backwards.
 

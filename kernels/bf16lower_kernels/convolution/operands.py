@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from bf16lower_kernels.convolution.geometry import Axes, Geometry, Span
+from bf16lower_kernels.convolution.geometry import Geometry, ImageAxes, Span
 
 
 def arranged(
@@ -22,7 +22,7 @@ def arranged(
     return images, kernel, list(geometry.spans)
 
 
-def _grouped(array: jax.Array, axes: Axes, groups: int, in_outer: bool) -> jax.Array:
+def _grouped(array: jax.Array, axes: ImageAxes, groups: int, in_outer: bool) -> jax.Array:
     at, shape = axes.outer if in_outer else axes.inner, array.shape
     array = lax.reshape(array, (*shape[:at], groups, shape[at] // groups, *shape[at + 1 :]))
     outer, inner, *spatial = (a + (a >= at) for a in (axes.outer, axes.inner, *axes.spatial))

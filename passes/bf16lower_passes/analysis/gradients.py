@@ -53,7 +53,7 @@ def backward_results(program: Program) -> list[Value]:
 
 
 def named_backward_results(program: Program) -> list[Value]:
-    """Those that JAX's names show. Dataflow alone takes `a @ p @ a.T` for a gradient too."""
+    """The results that JAX names as backward. By dataflow, `a @ p @ a.T` is a gradient too."""
     computing = program.with_role(Role.ARITHMETIC, Role.CONTRACTION, Role.SUM, Role.SCATTER_ADD)
     return results_of(n for n in computing if locations.is_backward(n.op.location))
 

@@ -20,7 +20,7 @@ def format_of_cut(node: Node) -> Format | None:
 
 
 def last_cuts(result: Value) -> list[Node]:
-    """Those whose values are only moved or cast on their way to `result`."""
+    """The roundings whose values are only moved or cast on their way to `result`."""
     behind = walk([result], lambda v: v.producer.data if v.producer.role in _COPIES else ())
     return [value.producer for value in behind if format_of_cut(value.producer)]
 

@@ -1,24 +1,16 @@
 """Which values are one number, however they are broadcast, and which number if it is known."""
 
 import math
-import operator
-from collections.abc import Callable
-from typing import Any
+
+import numpy as np
 
 from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.graph import Graph
 from bf16lower_passes.ir.nodes import Block, Node, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, REDUCTIONS, Role
+from bf16lower_passes.ir.semantics import comparison_direction, ufunc_of
 
-_FOLDS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "negate": operator.neg,
-    "sqrt": math.sqrt,
-    "rsqrt": lambda x: 1 / math.sqrt(x),
-}
+_FOLDED = frozenset({"add", "subtract", "multiply", "divide", "negate", "sqrt", "rsqrt"})
 _KEEPS_UNIFORM = ELEMENTWISE | {Role.COMPARE}
 
 
@@ -79,7 +71,7 @@ class Scalars:
 
     def trip_count(self, loop: Node) -> int | None:
         test = loop.regions[0].terminator.inputs[0].producer
-        if test.name != "compare" or "LT" not in str(test.attribute("comparison_direction")):
+        if test.name != "compare" or comparison_direction(test) != "LT":
             return None
         counter, limit = test.inputs
         if not counter.producer.is_carry:
@@ -97,9 +89,10 @@ class Scalars:
 def _fold(node: Node, copies: bool, numbers: list[float]) -> float | None:
     if copies or (node.role is Role.CAST and node.output.is_float):
         return numbers[0]
-    if node.name not in _FOLDS or (node.name == "divide" and not node.output.is_float):
+    if node.name not in _FOLDED or (ufunc := ufunc_of(node)) is None:
         return None
     try:
-        return float(_FOLDS[node.name](*numbers))
-    except (ArithmeticError, ValueError):
+        with np.errstate(divide="raise", invalid="raise", over="ignore", under="ignore"):
+            return float(ufunc(*map(float, numbers)))
+    except FloatingPointError:
         return None

@@ -41,11 +41,11 @@ class VaryingAxes:
             solve(nodes, nodes, self._visit)
 
     def own_axes(self, value: Value) -> Axes:
-        """Those along which `value` differs."""
+        """The mesh axes along which `value` differs from device to device."""
         return self._varies.get(value, _NONE) - self._permuted.get(value, _NONE)
 
     def axes(self, value: Value) -> Axes:
-        """Those, and any along which it will be sent to be summed or gathered."""
+        """The mesh axes along which `value` differs, or will be sent to be summed or gathered."""
         axes = self.own_axes(value)
 
         def copies(of: Value) -> list[Value]:

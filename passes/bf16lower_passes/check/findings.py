@@ -24,7 +24,7 @@ _FEWEST_ELEMENTS = 16  # A few sums may all cancel by chance.
 
 
 @dataclass(frozen=True)
-class Step:
+class StateStep:
     """The sums over one leaf. All but the first are of squares or products."""
 
     size: int
@@ -34,14 +34,14 @@ class Step:
     kind: ResultKind
 
     @classmethod
-    def of(cls, gaps: Gaps) -> Step:
+    def of(cls, gaps: Gaps) -> StateStep:
         kind, olds = gaps.expected.kind, gaps.expected.olds
         true, gap = gaps.change_from(olds[0]) if olds else gaps.exact, gaps.step_gap
         return cls(true.size, squares(true), squares(gap), inner(gap, true), kind)
 
 
 def findings_of_steps(
-    steps: Mapping[int, Step], floors: Mapping[int, float], tolerance: float
+    steps: Mapping[int, StateStep], floors: Mapping[int, float], tolerance: float
 ) -> Iterator[tuple[int, Finding]]:
     """Each with the number of the result that answers for it. An error under a leaf's floor is
     harmless, however small its step has become."""
@@ -70,7 +70,7 @@ def findings_of_steps(
     yield from _leaves(steps, floors, tolerance)
 
 
-def leaf_errors(steps: Mapping[int, Step], floors: Mapping[int, float]) -> dict[int, float]:
+def leaf_errors(steps: Mapping[int, StateStep], floors: Mapping[int, float]) -> dict[int, float]:
     """The relative error of each leaf that is linear in a gradient."""
     leaves = {n: s for n, s in steps.items() if s.kind.is_linear and s.size >= _FEWEST_ELEMENTS}
     moving = [step.true / step.size for step in leaves.values() if step.true]
@@ -82,7 +82,7 @@ def leaf_errors(steps: Mapping[int, Step], floors: Mapping[int, float]) -> dict[
 
 
 def _leaves(
-    steps: Mapping[int, Step], floors: Mapping[int, float], tolerance: float
+    steps: Mapping[int, StateStep], floors: Mapping[int, float], tolerance: float
 ) -> Iterator[tuple[int, Finding]]:
     errors = leaf_errors(steps, floors)
     own = [math.sqrt(steps[n].gap / steps[n].true) for n in errors if steps[n].true]

@@ -43,7 +43,7 @@ class Expected:
 
     @classmethod
     def plain(cls, path: str, value: Digest, family: Hashable = None) -> Expected:
-        """Its own error, whatever it is for."""
+        """A result that is judged by its own error alone, whatever it is used for."""
         measure: Any = "distance" if is_inexact(value.sample.dtype) else "share"
         return cls(path, value, ResultKind(measure), family=family)
 
@@ -94,7 +94,7 @@ class Gaps:
 
     @cached_property
     def gap(self) -> np.ndarray:
-        """The same from `exact`. So it has the loss to the result's dtype, if that is biased."""
+        """The gap from the unrounded value, with any biased loss to the result's dtype."""
         if self.expected.is_stochastic:
             return self._beyond_a_spacing(self.smooth_gap)
         return self.smooth_gap + self._rounding  # type: ignore[no-any-return]
@@ -134,7 +134,7 @@ def squares(array: np.ndarray) -> float:
 
 
 def _real(array: np.ndarray) -> np.ndarray:
-    """It has an axis or more. A complex number becomes a last axis of two."""
+    """`array` as real numbers, with an axis or more. A complex one gains a last axis of two."""
     array = np.atleast_1d(array)
     if array.dtype.kind == "c":
         return np.stack([array.real, array.imag], -1)

@@ -9,7 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from bf16lower_passes.check.findings import Step, findings_by_use, findings_of_steps, leaf_errors
+from bf16lower_passes.check.findings import (
+    StateStep,
+    findings_by_use,
+    findings_of_steps,
+    leaf_errors,
+)
 from bf16lower_passes.check.gaps import (
     Digest,
     Expected,
@@ -96,7 +101,7 @@ class Judge:
         return max((verdict.error for verdict in self.verdicts(results)), default=0.0)
 
     def too_coarse_dtype(self, results: Sequence[Digest], wrong: Verdict) -> str:
-        """That of a result that would be wrong even if it were f32's, rounded once."""
+        """The dtype of a result that would be wrong even if it were f32's, rounded once."""
         pairs = zip(results, self._expected, strict=True)
         with np.errstate(all="ignore"):
             best = [
@@ -156,7 +161,9 @@ class Judge:
             yield Verdict(expected.path, error, each.new_nans, each.new_infinities, tuple(findings))
 
     def _judge_steps(self, gaps: Mapping[int, Gaps]) -> dict[int, list[Finding]]:
-        steps = {n: Step.of(g) for n, g in gaps.items() if g.expected.kind.measure == "direction"}
+        steps = {
+            n: StateStep.of(g) for n, g in gaps.items() if g.expected.kind.measure == "direction"
+        }
         floors = {n: self._floor(n, math.sqrt(step.true)) for n, step in steps.items()}
         found = defaultdict[int, list[Finding]](list)
         for number, finding in self._findings_of_steps(steps, floors):
@@ -165,7 +172,7 @@ class Judge:
         return found
 
     def _findings_of_steps(
-        self, steps: Mapping[int, Step], floors: Mapping[int, float]
+        self, steps: Mapping[int, StateStep], floors: Mapping[int, float]
     ) -> list[tuple[int, Finding]]:
         return list(findings_of_steps(steps, floors, self._lenience))
 
@@ -265,7 +272,7 @@ class ExactJudge(Judge):
         self._ever_spoiled |= {verdict.path for verdict in noise if verdict.is_spoiled}
 
     def ignore_own_noise(self, lowered: Sequence[Digest], perturbed: Sequence[Digest]) -> None:
-        """The same, for the results that perturbed inputs move as far in the lowered program."""
+        """Ignore the results that perturbed inputs move as far in the lowered program."""
         moved = []
         for before, after, each in zip(lowered, perturbed, self._expected, strict=True):
             sample = each.value.sample
@@ -286,7 +293,7 @@ class ExactJudge(Judge):
         return super()._judge_forward(number, gaps, error, math.inf if is_off_by_one else scale)
 
     def _findings_of_steps(
-        self, steps: Mapping[int, Step], floors: Mapping[int, float]
+        self, steps: Mapping[int, StateStep], floors: Mapping[int, float]
     ) -> list[tuple[int, Finding]]:
         found = super()._findings_of_steps(steps, floors)
         for number, error in leaf_errors(steps, floors).items():

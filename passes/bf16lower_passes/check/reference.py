@@ -18,7 +18,7 @@ from bf16lower_passes.rewrites.kernel_calls import map_kernel
 
 @dataclass(frozen=True)
 class Reference(Pass):
-    """Its results are rounded once, to the types that they had."""
+    """Compute everything in f32, and round each result once, to the type that it had."""
 
     stem = "reference"
 

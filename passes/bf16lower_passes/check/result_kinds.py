@@ -19,6 +19,7 @@ from bf16lower_passes.formats import FORMATS, Format
 from bf16lower_passes.ir.locations import CODING_SCOPE, name_of
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import VIEWS, Role
+from bf16lower_passes.ir.semantics import comparison_direction
 from bf16lower_passes.ir.walks import (
     all_after,
     carries_errors,
@@ -33,7 +34,7 @@ _NONLINEAR = frozenset({Role.FUNCTION, Role.EXPONENTIAL, Role.PERIODIC, Role.EXT
 
 
 class Argument(NamedTuple):
-    """One of an entry's."""
+    """An argument of the program's entry function."""
 
     number: int
     path: str
@@ -74,7 +75,7 @@ class ResultKind:
 
 
 def result_kinds(program: Program, entry: Entry) -> list[ResultKind]:
-    """One for each result. A token is not judged."""
+    """How each result of `entry` is to be judged. A token is not judged."""
     flow, uses, arguments = _Flow(program), Uses(program), entry.body.arguments
     updated = {
         piece.result: piece.argument
@@ -188,9 +189,9 @@ class _Flow:
         """A ReLU's sign test and a test for NaN flip too, but the result hardly moves."""
         if decision.name != "compare":  # Other pivots give the same solution.
             return decision.role is not Role.FACTORIZATION
-        is_order = "NE" not in (way := str(decision.attribute("comparison_direction")))
+        is_order = comparison_direction(decision) not in ("EQ", "NE")
         bounds = (abs(self._program.scalars.known.get(value, 1)) for value in decision.inputs)
-        return is_order and "EQ" not in way and {0, math.inf}.isdisjoint(bounds)
+        return is_order and {0, math.inf}.isdisjoint(bounds)
 
     def _fed_back(self) -> list[Value]:
         """The choices that later choices are made from, as generated tokens are."""
@@ -226,7 +227,7 @@ class _Flow:
         return loop.regions[0].terminator.inputs[0] in self._decided
 
     def _tally(self, tally: Value) -> ResultKind:
-        """It is judged only if it is a sum of booleans that is then scaled."""
+        """The kind of a count. It is judged only if it is a sum of booleans that is then scaled."""
         known, weight, terms = self._program.scalars.known, 1.0, 1
         while tally.dtype != "i1":
             node = tally.producer

@@ -15,6 +15,7 @@ from bf16lower_passes.ir.op_table import (
     POOLING,
     Role,
 )
+from bf16lower_passes.ir.semantics import comparison_direction
 
 # Whether a walk may go between a node's given input and its outputs.
 Passable = Callable[[Node, Value], bool]
@@ -129,8 +130,7 @@ def is_order_test(node: Node) -> bool:
     """Whether the program asks at `node` which of two floats is larger."""
     if node.name != "compare" or not node.data or node.has(Mark.SHORTCUT):
         return False
-    direction = str(node.attribute("comparison_direction"))
-    return "EQ" not in direction and "NE" not in direction
+    return comparison_direction(node) not in ("EQ", "NE")
 
 
 def loops_around(node: Node) -> list[Node]:

@@ -8,7 +8,7 @@ from bf16lower_passes.analysis.memory.steps import (
     COSTLY,
     Array,
     Listing,
-    Step,
+    ScheduledOp,
     is_table,
 )
 from bf16lower_passes.analysis.program import Program
@@ -83,7 +83,7 @@ class Anchors:
         return sorted((array for array in saved if array not in self.fixed), key=rank)
 
 
-def _must_not_repeat(program: Program, step: Step) -> bool:
+def _must_not_repeat(program: Program, step: ScheduledOp) -> bool:
     node = step.node
     assert node is not None
     return is_table(step) or is_ranking(node) or not is_repeatable(program, node)

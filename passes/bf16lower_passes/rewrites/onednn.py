@@ -82,7 +82,7 @@ _MOST_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Call:
+class OneDnnCall:
     """A call's `backend_config`, and the shape and the dtype of each array."""
 
     config: str
@@ -93,7 +93,7 @@ class Call:
 
 
 @functools.cache
-def fault_of(call: Call) -> Reason | None:
+def fault_of(call: OneDnnCall) -> Reason | None:
     """Why `call` must not be used on this machine, if it must not."""
     why = _worker(os.getpid()).fault_of(call)
     text = f"a call of oneDNN with {call.images[1]} operands was tried for it, and {why}"
@@ -117,7 +117,7 @@ def can_be_saved() -> bool:
     return not _worker(os.getpid()).fault_of(replace(_simple_call("f32"), is_saved=True))
 
 
-def _simple_call(dtype: str) -> Call:
+def _simple_call(dtype: str) -> OneDnnCall:
     data = {"data": {"batch_dim": 0, "feature_dim": 3, "spatial_dims": [1, 2]}}
     shape, ones = (3, 3, 16, 16), [1, 1]
     weights = {"input_feature_dim": 2, "output_feature_dim": 3, "spatial_dims": [0, 1]}
@@ -125,7 +125,9 @@ def _simple_call(dtype: str) -> Call:
     config = {"dims": 4, "feature_groups": 1, "window": window, "input": data, "output": data}
     config["kernel"] = {"filter": weights | {"shape": shape}}
     operand = shape, DTYPES[dtype]
-    return Call(json.dumps({"onednn_conv_config": config}), operand, operand, (shape, "float32"))
+    return OneDnnCall(
+        json.dumps({"onednn_conv_config": config}), operand, operand, (shape, "float32")
+    )
 
 
 class _Worker:
@@ -135,7 +137,7 @@ class _Worker:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
 
-    def fault_of(self, call: Call) -> str:
+    def fault_of(self, call: OneDnnCall) -> str:
         with self._lock:
             try:
                 why = self._ask(call)
@@ -147,7 +149,7 @@ class _Worker:
                 raise
             return "its process ended" if why is None else why
 
-    def _ask(self, call: Call) -> str | None:
+    def _ask(self, call: OneDnnCall) -> str | None:
         """None if the process ended for being idle."""
         process = self._process = self._process or _start()
         assert process.stdin and process.stdout

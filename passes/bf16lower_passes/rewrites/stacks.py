@@ -91,7 +91,7 @@ def recompute_stacked(
 
 
 def remove_stack(program: Program, stack: Stack) -> None:
-    """One that nothing reads any more."""
+    """Delete a scan's stack that nothing reads any more."""
     row, initial = stack.row, stack.links[0].inputs[0]
     for link in reversed(stack.links):
         steps.retire(program, link)

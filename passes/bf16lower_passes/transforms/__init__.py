@@ -1,1 +1,1 @@
-"""One package for each pass. None imports another."""
+"""The passes, in a folder for each family. No family imports another."""

@@ -56,7 +56,7 @@ class ReplayableCall(abc.ABC):
     @property
     @abc.abstractmethod
     def donated(self) -> list[jax.Array]:
-        """Those of `leaves` that the call may consume."""
+        """The donated arrays among `leaves`, which the call may consume."""
 
     @property
     @abc.abstractmethod
@@ -140,7 +140,7 @@ class ReplayableCall(abc.ABC):
         return lambda: run(self.inputs)
 
     def tried(self, computation: Any, *further: Pass) -> Callable[[Sequence[Any]], list[Digest]]:
-        """One with the same results as its own, as a function of its inputs."""
+        """Compile a variant of this call's program into a function from inputs to samples."""
         passes = [*self.silencing(), *further, self.sampler()]
         probe = Probe(computation, run_passes(_compat.module_of(computation), passes).module)
         return lambda inputs: self.sampling.read(probe(inputs))[0]
@@ -154,7 +154,7 @@ class ReplayableCall(abc.ABC):
         return SampleResults(tokens, results, self.sampling.most, tuple(arguments), unrounded)
 
     def with_donated_args_copied(self, room: int = 0) -> Self | None:
-        """One that can be tried out after this call is made, if the copies that it takes are small
+        """A call that can be replayed after this one is made, if the copies that it takes are small
         or fit in `room`."""
         if self.has_refs or sum(x.nbytes for x in self.donated) > max(room, _MOST_COPIED_BYTES):
             return None
@@ -184,7 +184,7 @@ def copy_of(array: jax.Array) -> Any:
 
 
 class DirectCall(Call, ReplayableCall):
-    """It consumes no donated argument, changes no ref and prints nothing, but in `make`."""
+    """A call outside any transform. Only `make` consumes arguments, changes refs or prints."""
 
     def under(self, **changes: Any) -> Self:
         return type(self)(self.forms.under(**changes), self.args, self.kwargs, self.key)

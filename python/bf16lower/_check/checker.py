@@ -14,6 +14,7 @@ from bf16lower._check.diagnosis import Diagnosis, blame_rewrites, diagnose, faul
 from bf16lower._check.reference import Postponed, Unjudged
 from bf16lower._check.schedule import NEVER, CheckHistory, Schedule
 from bf16lower._check.watching import Stall, Watch, state_fault, suspects_of
+from bf16lower._lowering.records import Status
 from bf16lower._warnings import STAGE, PrecisionWarning, warn
 from bf16lower_passes.decisions import Decision
 from bf16lower_passes.exact import Rewrite
@@ -63,13 +64,14 @@ class Checker:
         """What the call returns, or what the repaired function does. Hold the record's lock."""
         record, (schedule, history) = subject.record, self._standing(subject)
         said, checked = (record.check, record.findings), CheckedCall(subject, history)
-        record.check = record.check or "not checked: its first call has not ended"
+        if not record.check:
+            record.set_status(Status.UNCHECKED, "its first call has not ended")
         record.is_being_checked = True
         try:
             schedule.take(history)
             self._look_for_stalls(subject, history)
             if subject.lasting_effect is not None:
-                self._conclude(subject, f"not checked: {subject.lasting_effect.reason}")
+                self._conclude(subject, Status.UNCHECKED, subject.lasting_effect.reason)
                 return subject.make()
             if history.is_over:
                 return subject.make()
@@ -93,7 +95,7 @@ class Checker:
                 record.announce()
 
     def check_now(self, trials: DirectCall) -> None:
-        """The same, on a run that leaves no trace."""
+        """Check a call whether or not it is due, in a dry run that has no side effects."""
         with trials.record.lock:
             if effect := trials.lasting_effect:
                 name = trials.settings.name
@@ -131,7 +133,8 @@ class Checker:
                 call = subject.settings.policy, subject.static_part, avals, processes
                 history = self._shared_histories.setdefault(call, history)
                 if history.calls:
-                    record.check = "not checked: a job checks each shape only once, and on schedule"
+                    why = "a job checks each shape only once, and on schedule"
+                    record.set_status(Status.UNCHECKED, why)
             period = subject.settings.policy.check_every
             record.history = self._schedules.setdefault(processes, Schedule(period)), history
         return record.history  # type: ignore[no-any-return]
@@ -161,7 +164,7 @@ class Checker:
             judgment = checked.judgment()
         except Unjudged as why:
             history.is_over = not isinstance(why, Postponed) and history.excess is None
-            self._conclude(subject, f"not checked: {why}")
+            self._conclude(subject, Status.UNCHECKED, str(why))
             return None
         schedule.charge(history, judgment.seconds)
         judge, worst = judgment.judge, judgment.worst
@@ -170,10 +173,10 @@ class Checker:
             if worst is not None and not judge.has_zero_update:
                 history.excess = max(history.excess or 0, worst.excess)
             subject.record.findings = _without_faults(subject.record.findings)
-            line = _all_is_well(judgment, history.excess)
-            if line.startswith("checked") and subject.record.reference.is_rewritten:
-                line += _REWRITTEN
-            self._conclude(subject, line)
+            status, detail = _status_without_fault(judgment, history.excess)
+            if status is Status.RIGHT and subject.record.reference.is_rewritten:
+                detail += _REWRITTEN
+            self._conclude(subject, status, detail)
             return None
         if subject.settings.policy.check == "raise":
             history.is_owed = True
@@ -208,7 +211,7 @@ class Checker:
         if mode == "repair" and found.policy is not None:
             repaired = self._repair(subject, subject, finding, policy=found.policy)
         else:
-            self._conclude(subject, "checked against f32, and wrong", finding)
+            self._conclude(subject, Status.WRONG, fault=finding)
             history.is_over = mode != "raise"
         self._remedies[kind] = advice
         if told is None:
@@ -237,17 +240,22 @@ class Checker:
         repaired = call.under(**changes)
         schedule, history = self._standing(repaired)
         schedule.take(history)
-        self._conclude(repaired, "checked against f32: it was wrong, and is repaired", finding)
+        self._conclude(repaired, Status.REPAIRED, fault=finding)
         self.repairs = self.repairs | changes
         wrong.record.is_replaced = True
         repaired.record.announce()
         return repaired
 
-    def _conclude(self, subject: ReplayableCall, line: str, fault: Decision | None = None) -> None:
+    def _conclude(
+        self,
+        subject: ReplayableCall,
+        status: Status,
+        detail: str = "",
+        fault: Decision | None = None,
+    ) -> None:
         record = subject.record
         if fault is not None:
             record.findings = (*_without_faults(record.findings), fault)
-        is_first = not record.check.startswith("checked")
         # Signatures that differ only in a batch's size pass the same state on to each other.
         if (
             isinstance(subject, DirectCall)
@@ -259,8 +267,10 @@ class Checker:
             if key not in self._watches or self._watches[key].has_given_up:
                 self._watches[key] = Watch(suspects)
             record.watch = self._watches[key]
-        if fault or (record.changes and (is_first or line.startswith("checked"))):
-            record.check = line
+        # A verdict stands until there is another.
+        is_news = status is not Status.UNCHECKED or record.status is Status.UNCHECKED
+        if fault or (record.changes and is_news):
+            record.set_status(status, detail)
 
 
 def _finding(found: Diagnosis) -> Decision:
@@ -273,17 +283,17 @@ def _without_faults(findings: tuple[Decision, ...]) -> tuple[Decision, ...]:
     return tuple(each for each in findings if each.code != _FAULT)
 
 
-def _all_is_well(judgment: Judgment, excess: float | None) -> str:
+def _status_without_fault(judgment: Judgment, excess: float | None) -> tuple[Status, str]:
     ignored = sorted(judgment.judge.ignored)
     chaotic = ", ".join(ignored[:3]) + (", ..." if len(ignored) > 3 else "")
     if excess is not None:
-        line = f"checked against f32, and has {excess:.0%} of the allowed error"
-        return line + (f"; {chaotic} is chaotic, and is not judged" if chaotic else "")
+        unjudged = f"; {chaotic} is chaotic, and is not judged" if chaotic else ""
+        return Status.RIGHT, f"has {excess:.0%} of the allowed error{unjudged}"
     if judgment.judge.has_zero_update:
-        return "not checked: its update is zero"
+        return Status.UNCHECKED, "its update is zero"
     if chaotic:
-        return "not checked: it is chaotic, and f32 cannot repeat its own results"
-    return f"not checked: {NOTHING_TO_JUDGE}"
+        return Status.UNCHECKED, "it is chaotic, and f32 cannot repeat its own results"
+    return Status.UNCHECKED, NOTHING_TO_JUDGE
 
 
 def _tell(finding: Decision, mode: str, is_repaired: bool) -> None:

@@ -11,7 +11,7 @@ from bf16lower._lowering.device_limit import free_host_bytes
 
 
 class Devices:
-    """One program's, in its order, in all processes. All of those must make the same calls."""
+    """The devices of one program, in its order. All their processes must make the same calls."""
 
     def __init__(self, devices: Sequence[Any]) -> None:
         self._all = list(devices)

@@ -191,7 +191,7 @@ def _of(probe: type[Pass], decisions: tuple[Decision, ...]) -> list[Decision]:
 
 
 def faulty_rewrites(call: ReplayableCall, judge: Judge, first: Judge) -> frozenset[Rewrite]:
-    """Those to turn off: one if that is enough, or else all. None if rounding is to blame.
+    """The rewrites to turn off: one if that is enough, or else all. None if rounding is at fault.
 
     `call` is known to be wrong only if its `judge` is the `first`, which gave the verdict.
     """

@@ -50,11 +50,11 @@ class Unjudged(Exception):
 
 
 class Postponed(Unjudged):
-    """The same, where a later call may fare better."""
+    """The reference cannot be run now, but a later call may fare better."""
 
 
 class CompiledReference:
-    """It keeps none of a call's arguments.
+    """One signature's program in f32, compiled. It keeps none of a call's arguments.
 
     Attributes:
         kinds: of the results that are judged.
@@ -154,7 +154,9 @@ class CompiledReference:
         if not (self._executable or self._failure):
             try:
                 unnested, outcome = self._in_f32(subject)
-                if may_shrink and outcome.memory and outcome.memory.temporaries > room:
+                # The processes of a job differ in their room, and must compile the same programs.
+                may_skip = may_shrink and not subject.devices.are_shared
+                if may_skip and outcome.memory and outcome.memory.temporaries > room:
                     return "as written, it would not fit"
                 self._executable = self._compiled(unnested, outcome)
             except Exception as error:  # The other processes must hear of it too.
@@ -193,7 +195,7 @@ def with_nested_as_written(subject: SomeCall, budget: Budget) -> SomeCall:
 
 
 def in_f32(subject: ReplayableCall, passes: Sequence[Pass], budget: Budget) -> Outcome:
-    """Its program after `passes`. Unless the budget is "off", it is then tiled and recomputed."""
+    """The call's program after `passes`, and then tiled and recomputed if there is a `budget`."""
     report, policy = subject.record.report, subject.settings.policy
     target: Any = "cpu" if subject.devices.platform == "cpu" else report.target
     *tiling, _ = FitMemory(budget, target, memory=policy.memory).stages()
@@ -217,8 +219,8 @@ def did_not_run(error: Exception) -> str:
 
 
 def _budgets_for(subject: ReplayableCall) -> tuple[list[Budget], float]:
-    """Those to try for the reference, in turn, and the temporary bytes that the policy allows it
-    as written."""
+    """The budgets to try for the reference, in turn, and the temporary bytes that the policy
+    allows it as written."""
     record, asked = subject.record, subject.settings.policy.memory_budget
     if record.budget == "off" or (memory := record.report.memory) is None:
         return ["off"], math.inf

@@ -58,7 +58,7 @@ class Schedule:
         return is_in_round or history.is_owed or not history.calls
 
     def take(self, history: CheckHistory) -> None:
-        """Its turn in this round has come."""
+        """Note that the signature with this `history` has had its turn in this round."""
         self._done.add(history)
         history.calls += 1
 

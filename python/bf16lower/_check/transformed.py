@@ -15,7 +15,7 @@ from bf16lower._check.calls import ReplayableCall
 from bf16lower._check.checker import Checker
 from bf16lower._jitting.call import places_of
 from bf16lower._lowering import hooks
-from bf16lower._lowering.marks import Mark, Settings
+from bf16lower._lowering.marks import MarkedName, Settings
 from bf16lower._lowering.outermost import record_for
 from bf16lower._lowering.records import Record, quietly
 from bf16lower_passes.check.result_kinds import ResultKind
@@ -30,11 +30,11 @@ class _Program:
 
     is_backward: bool
     checker: Checker = dataclasses.field(default_factory=Checker)
-    marks: dict[Settings, Mark] = dataclasses.field(default_factory=dict)
+    marks: dict[Settings, MarkedName] = dataclasses.field(default_factory=dict)
     records: dict[Hashable, Record] = dataclasses.field(default_factory=dict)  # By mark and places.
 
 
-_programs: weakref.WeakKeyDictionary[Any, dict[Mark, _Program]] = weakref.WeakKeyDictionary()
+_programs: weakref.WeakKeyDictionary[Any, dict[MarkedName, _Program]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -44,7 +44,7 @@ def install() -> None:
 
 def _run(jax_rule: Callable[..., Any], *leaves: Any, **params: Any) -> Any:
     mark = params["name"]
-    if not isinstance(mark, Mark) or not _may_check(mark.settings):
+    if not isinstance(mark, MarkedName) or not _may_check(mark.settings):
         return jax_rule(*leaves, **params)
     programs = _programs.setdefault(params["jaxpr"], {})
     if mark not in programs:
@@ -127,7 +127,7 @@ class TransformedCall(ReplayableCall):
         if not changes:
             return self
         settings, own = self.settings.replace(**changes), self._params["name"]
-        mark = self._known.marks.setdefault(settings, Mark(str(own), settings))
+        mark = self._known.marks.setdefault(settings, MarkedName(str(own), settings))
         mark.warned = own.warned
         return type(self)(self._rule, self._known, self.leaves, self._params | {"name": mark})
 

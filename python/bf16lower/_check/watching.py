@@ -47,7 +47,7 @@ def updated_leaves(trials: DirectCall) -> dict[int, Suspect]:
 
 
 def suspects_of(trials: DirectCall) -> dict[int, Suspect]:
-    """Those of them that the report says nothing of."""
+    """The arguments that may be state, and that the report says nothing of, by number."""
     if trials.settings.state is not None:
         return {}
     told = {each.path for each in trials.record.report.decisions if each.action != "kept"}

@@ -32,7 +32,7 @@ def lower_per_platform(ctx: Any, rule: Any, values: Sequence[Any], **params: Any
 
 
 def devices_in(context: Any) -> list[Any]:
-    """The same, for the module that is being written."""
+    """Return the devices that this lowering context names."""
     axes = context.axis_context
     assigned = getattr(axes, "device_assignment", None) or (None,)
     meshes = [getattr(axes, name, None) for name in ("abstract_mesh", "mesh")]

@@ -31,7 +31,7 @@ _NARROW_TIME, _OTHER_TIME = 1 / 3, 0.15
 
 @dataclass(frozen=True)
 class _Argument:
-    """One of the function's own, with each array's bytes on one device."""
+    """An argument of the user's function, with each array's bytes on one device."""
 
     place: int | str
     name: str

@@ -143,7 +143,7 @@ class LoweredFunction:
 
 
 class UneditedFunction(LoweredFunction):
-    """One that a program made with `jax.jit`. Every keyword is the program's own."""
+    """What `jax.jit` returns under `everywhere`. Every keyword is the program's own."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(None, args, kwargs)

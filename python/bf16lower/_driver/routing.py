@@ -30,7 +30,7 @@ from bf16lower_passes.policy import Policy
 
 
 class Router:
-    """One decorator's. With no `policy`, each call uses the one in force."""
+    """Picks the `Route` for each call of a function: that of `policy`, or of the one in force."""
 
     def __init__(self, forms: Forms, policy: Policy | None, counter: Counter) -> None:
         self._forms, self._policy, self._counter = forms, policy, counter
@@ -110,7 +110,7 @@ _Shortcut = tuple[Callable[..., Any], bool, Placement]
 
 
 class Route:
-    """One decorator's, under one policy."""
+    """Dispatches the calls of one decorated function under one policy."""
 
     def __init__(self, forms: Forms, checker: Checker, counter: Counter, may_box: bool) -> None:
         self._first_forms, self.checker, self.may_box = forms, checker, may_box

@@ -138,7 +138,7 @@ class Compiled(_Stage, _compat.SavedCompiled, jax.stages.Compiled):  # type: ign
 
 
 class _CountingExecutable(_compat.ExecutableWithInput):
-    """It takes its keys from a counter that is saved with it. Pickles hold its name and fields."""
+    """An executable with its own counter for rounding keys. Pickles hold its name and fields."""
 
     def __init__(self, real: Any, counter: Counter, constants: int) -> None:
         self._real, self._counter, self._constants = real, counter, constants

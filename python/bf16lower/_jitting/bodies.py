@@ -16,7 +16,7 @@ from bf16lower._jitting.jit_options import ArgumentOptions, with_leading_key
 from bf16lower._jitting.policies import get_policy
 from bf16lower._jitting.tagging import TaggedCall
 from bf16lower._lowering.hooks import enclosing_policy
-from bf16lower._lowering.marks import Form, Mark, Settings
+from bf16lower._lowering.marks import Form, MarkedName, Settings
 
 _shared: dict[int, dict[Any, Any]] = {}  # By the id of the user's function.
 
@@ -42,7 +42,7 @@ class Body:
         self, fun: Any, form: Form, settings: Settings, arguments: ArgumentOptions
     ) -> None:
         self._fun, self._form, self._arguments = weakref.ref(fun), form, arguments
-        self.__name__ = Mark(name_of(fun, "__name__"), settings)
+        self.__name__ = MarkedName(name_of(fun, "__name__"), settings)
         self.__qualname__ = name_of(fun)
         if form is Form.KEYED:
             self.__signature__ = with_leading_key(fun)

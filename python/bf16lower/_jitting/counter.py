@@ -70,7 +70,7 @@ def key_of(given: Any, placement: Placement) -> Key:
 
 
 def traced_key(given: Any) -> Key:
-    """The same under a transform, where nothing is to be put on a device."""
+    """The rounding key of a call under a transform, where nothing is to be put on a device."""
     words = key_words(given)
     return words, np.zeros(words.shape, np.uint32)
 

@@ -13,7 +13,7 @@ from bf16lower._jitting.bodies import Body, shared_by_function
 from bf16lower._jitting.counter import Placement, placement_beside
 from bf16lower._jitting.jit_options import ArgumentOptions, behind_key
 from bf16lower._jitting.tagging import is_narrow, may_round
-from bf16lower._lowering.marks import Form, Mark, Settings
+from bf16lower._lowering.marks import Form, MarkedName, Settings
 from bf16lower._lowering.records import Record
 
 Args = Sequence[Any]
@@ -25,7 +25,7 @@ class Jit(NamedTuple):
 
     jitted: Any
     cached_calls: Callable[..., Any]  # The same, but only for the calls that it has made before.
-    mark: Mark
+    mark: MarkedName
 
 
 class Forms:
@@ -46,7 +46,7 @@ class Forms:
         self.records = weakref.WeakKeyDictionary[Any, dict[Any, Record]]()
 
     def under(self, **changes: Any) -> "Forms":
-        """Those of the same function under other settings."""
+        """The jits of the same function under other settings."""
         settings = self.settings.replace(**changes)
         if settings == self.settings:
             return self
@@ -56,7 +56,7 @@ class Forms:
 
     @cached_property
     def boxed(self) -> "Forms":
-        """Those that take the arguments of a `frameworks.Boxed`."""
+        """The jits that take the arguments of a `frameworks.Boxed`."""
         return Forms(frameworks.pure(self.fun), self.settings, self.arguments, self._options)
 
     @cached_property

@@ -20,7 +20,7 @@ from bf16lower._jitting import kept_ops
 from bf16lower._jitting.jit_options import ArgumentOptions, replacing
 from bf16lower._lowering.entry import Entry, main_of
 from bf16lower._lowering.hooks import NARROW_DTYPES
-from bf16lower._lowering.marks import Mark, Settings
+from bf16lower._lowering.marks import MarkedName, Settings
 from bf16lower._lowering.tags import Tag, register_experimental_rules, tagged
 from bf16lower_passes.analysis.program import Caller, Program
 from bf16lower_passes.analysis.state import State
@@ -222,7 +222,7 @@ class TaggedCall:
         def probe(*leaves: Any) -> list[Any]:
             return self._between_tags(run, None, leaves)
 
-        probe.__name__ = Mark("probe", settings)
+        probe.__name__ = MarkedName("probe", settings)
         jax.jit(probe).trace(*self._leaves).lower()
         return answer
 

@@ -7,7 +7,7 @@ import traceback
 import weakref
 from typing import Any
 
-from bf16lower._lowering.marks import Mark
+from bf16lower._lowering.marks import MarkedName
 
 # Of one program's matmuls and convolutions: about a millisecond of a CPU's time.
 REAL_WORK_FLOPS = 10**8
@@ -38,7 +38,7 @@ def _unlowered_flops(jaxpr: Any) -> int:
         for equation in body.eqns:
             params = equation.params
             total += 2 * trips * _multiplications(equation)
-            if not isinstance(params.get("name"), Mark):
+            if not isinstance(params.get("name"), MarkedName):
                 inner = trips * params["length"] if equation.primitive.name == "scan" else trips
                 pending += [(each, inner) for each in jaxprs_in_params(params)]
     return total

@@ -12,7 +12,7 @@ from typing import Any
 
 from bf16lower._launcher.escapes import Escapes
 from bf16lower._launcher.summary import matters, progress_line, summary_lines
-from bf16lower._lowering.records import Record, listeners
+from bf16lower._lowering.records import Record, Status, listeners
 from bf16lower_passes.files import write_atomically
 from bf16lower_passes.report import Report
 from bf16lower_passes.report.html import render_page
@@ -72,15 +72,17 @@ class Job:
                 return
             self._save_soon()
             if record.is_being_checked:
-                _after(_PATIENCE_SECONDS, self._say_once, record.number)
+                _after(_PATIENCE_SECONDS, self._say_once, record)
             else:
-                self._say_once(record.number)
+                self._say_once(record)
 
-    def _say_once(self, number: int) -> None:
+    def _say_once(self, record: Record) -> None:
         """Further shapes of a function get a line only if they fare otherwise."""
         with self._lock:
-            report = self._reports.get(number)
-            if report is not None and (line := progress_line(report)) not in self._said:
+            if (report := self._reports.get(record.number)) is None:
+                return
+            line = progress_line(report, is_checked=record.status is not Status.UNCHECKED)
+            if line not in self._said:
                 self._said.add(line)
                 _say(line)
 

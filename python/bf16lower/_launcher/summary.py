@@ -19,10 +19,10 @@ def matters(report: Report) -> bool:
     return _is_notable(report) or _weight(report)[1] >= REAL_WORK_FLOPS
 
 
-def progress_line(report: Report) -> str:
+def progress_line(report: Report, is_checked: bool) -> str:
     if _is_notable(report):
         return f"bf16lower: {report.name}: {_changes(report)}; {_check_of(report)}."
-    check = f"; {_check_of(report)}" if report.check.startswith("checked") else ""
+    check = f"; {_check_of(report)}" if is_checked else ""
     return f"bf16lower: {report.name} runs unchanged: {why_unchanged(report.decisions)}{check}."
 
 

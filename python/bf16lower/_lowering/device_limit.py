@@ -72,7 +72,7 @@ def _cgroup_limits() -> Iterator[tuple[Path, int]]:
 
 
 def _limit_files() -> Iterator[Path]:
-    """Those of our own cgroup and its parents, in version 2 or 1."""
+    """The files with the memory limits of our cgroup and its parents, in version 2 or 1."""
     with contextlib.suppress(OSError, ValueError):
         for line in _OWN_CGROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from bf16lower import _compat
-from bf16lower._lowering.marks import Mark, Settings
+from bf16lower._lowering.marks import MarkedName, Settings
 from bf16lower._lowering.records import HOOK_WAS_BYPASSED
 from bf16lower_passes.formats import FORMATS, numpy_name
 from bf16lower_passes.policy import NAMED_POLICIES
@@ -68,7 +68,7 @@ def _try_transforms() -> BaseException | None:
 
     reached: list[Any] = []
     settings = Settings("probe", NAMED_POLICIES["float32"], inspect=lambda *_: reached.append(1))
-    probe.__name__ = Mark("probe", settings)
+    probe.__name__ = MarkedName("probe", settings)
     # A new thread is in none of the caller's traces and meshes. None starts as the process ends.
     with contextlib.suppress(RuntimeError), ThreadPoolExecutor(1) as thread:
         return thread.submit(lower).exception()

@@ -61,8 +61,8 @@ def without_op_names(keep: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(entry for entry in keep if not re.fullmatch(r"(matmul|conv)#\d+(:mean)?", entry))
 
 
-class Mark(str):
-    """It prints as the function's name, and equals only itself, to keep JAX's caches apart."""
+class MarkedName(str):
+    """A jit's name that carries its settings. It equals only itself, to keep JAX's caches apart."""
 
     settings: Settings
     is_reached = False  # Our lowering has met it on the way to a call.
@@ -71,7 +71,7 @@ class Mark(str):
     leaf_paths: list[tuple[tuple[int, ...], str]]
     warned: set[str]  # The codes of the warnings that have been raised.
 
-    def __new__(cls, text: str, settings: Settings) -> "Mark":
+    def __new__(cls, text: str, settings: Settings) -> "MarkedName":
         mark = super().__new__(cls, text)
         mark.settings, mark.leaf_paths, mark.warned = settings, [], set()
         return mark

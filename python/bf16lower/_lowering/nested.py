@@ -17,7 +17,7 @@ from jaxlib.mlir.dialects import func
 from bf16lower import _compat
 from bf16lower._lowering.entry import Entry, main_of
 from bf16lower._lowering.fitting import fitted
-from bf16lower._lowering.marks import Mark, Settings, without_rounding
+from bf16lower._lowering.marks import MarkedName, Settings, without_rounding
 from bf16lower._lowering.overrides import lower_with_overrides
 from bf16lower._lowering.records import Record
 from bf16lower._lowering.rewriting import Rewritten, budget_of, rewrite
@@ -39,7 +39,7 @@ def enclosing(settings: Settings) -> Iterator[list[Rewritten]]:
 
 def lower_nested(jax_rule: Callable[..., Any], ctx: Any, *values: Any, **params: Any) -> Any:
     _compat.give_tokens_a_sharding(ctx)
-    if not isinstance(params["name"], Mark):
+    if not isinstance(params["name"], MarkedName):
         return jax_rule(ctx, *values, **params)
     rule = functools.partial(_lower_for, jax_rule)
     return _compat.lower_per_platform(ctx, rule, values, **params)

@@ -12,7 +12,7 @@ from jaxlib.mlir import ir
 from bf16lower import _compat
 from bf16lower._lowering.entry import Entry
 from bf16lower._lowering.fitting import Compiler, compiled_sizes, fitted
-from bf16lower._lowering.marks import Mark
+from bf16lower._lowering.marks import MarkedName
 from bf16lower._lowering.nested import enclosing
 from bf16lower._lowering.overrides import lower_with_overrides
 from bf16lower._lowering.records import HOOK_WAS_BYPASSED, Record, is_quiet
@@ -34,12 +34,12 @@ unmarked_listeners: list[Callable[[str, Any], None]] = []
 _records: weakref.WeakKeyDictionary[Any, Record] = weakref.WeakKeyDictionary()  # By computation.
 
 
-def record_of(lowered: Any, mark: Mark) -> Record:
+def record_of(lowered: Any, mark: MarkedName) -> Record:
     """For the `jax.stages.Lowered` of a marked jit."""
     return record_for(_compat.computation_of(lowered), mark)
 
 
-def record_for(computation: Any, mark: Mark) -> Record:
+def record_for(computation: Any, mark: MarkedName) -> Record:
     record = _new_or_known(computation, mark)
     if record.lowering_report is None:
         record.fall_back(HOOK_WAS_BYPASSED)
@@ -47,12 +47,12 @@ def record_for(computation: Any, mark: Mark) -> Record:
 
 
 def module_for_saving(lowered: Any) -> ir.Module | None:
-    """One to serialize in place of that of `lowered`, if this jaxlib cannot serialize that."""
+    """A module to serialize in place of that of `lowered`, if this jaxlib cannot serialize that."""
     record = _records.get(_compat.computation_of(lowered))
     return record and record.for_saving()
 
 
-def _new_or_known(computation: Any, mark: Mark) -> Record:
+def _new_or_known(computation: Any, mark: MarkedName) -> Record:
     return _records.get(computation) or _records.setdefault(
         computation, Record(mark, original=_compat.module_of(computation))
     )
@@ -65,7 +65,7 @@ def lower_outermost(jax_function: Callable[..., Any], **params: Any) -> Any:
 
 def _lower(jax_function: Callable[..., Any], params: dict[str, Any]) -> Any:
     mark, jaxpr, parameters = params["name"], params["jaxpr"], params["lowering_parameters"]
-    if not isinstance(mark, Mark):
+    if not isinstance(mark, MarkedName):
         for listen in () if is_quiet.get() else unmarked_listeners:
             listen(mark, jaxpr)
         return jax_function(**params)
@@ -148,7 +148,7 @@ def _compile_either(
         return executable
 
 
-def _better_names(mark: Mark, jaxpr: Any) -> tuple[tuple[str, str], ...]:
+def _better_names(mark: MarkedName, jaxpr: Any) -> tuple[tuple[str, str], ...]:
     """Pairs like ("m.states[0][1]", "m['head']['kernel']"), for a closed jaxpr's arguments."""
     known = mark.leaf_paths
     avals = jaxpr.in_avals[len(jaxpr.in_avals) - len(known) :]

@@ -8,13 +8,14 @@ as jits share a cache.
 import contextlib
 import contextvars
 import dataclasses
+import enum
 import itertools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from bf16lower._lowering.marks import Form, Mark
+from bf16lower._lowering.marks import Form, MarkedName
 from bf16lower._warnings import FALLBACK, STAGE, fallback, warn, warn_of_fallback
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.decisions import OVER_BUDGET, Decision, whereabouts
@@ -38,11 +39,20 @@ def quietly() -> Iterator[None]:
         is_quiet.reset(token)
 
 
+class Status(enum.Enum):
+    """Where a signature's check stands. The value starts the report's sentence on it."""
+
+    UNCHECKED = "not checked: "
+    RIGHT = "checked against f32, and "
+    WRONG = "checked against f32, and wrong"
+    REPAIRED = "checked against f32: it was wrong, and is repaired"
+
+
 @dataclass(eq=False)
 class Record:
-    """The report and the launcher say only what is here."""
+    """What is known of one signature. The report and the launcher say only what is here."""
 
-    mark: Mark
+    mark: MarkedName
     number: int = field(default_factory=itertools.count().__next__)
     lock: Any = field(default_factory=threading.RLock)  # Held while it is rewritten or checked.
     # How a direct call runs it.
@@ -58,7 +68,8 @@ class Record:
     # Gives a module to serialize in place of the one that runs, or None if that one will do.
     for_saving: Callable[[], Any] = lambda: None
     # Where its check stands.
-    check: str = ""
+    status: Status = Status.UNCHECKED
+    check: str = ""  # In words. Empty while the lowering's report says it all.
     findings: tuple[Decision, ...] = ()
     history: Any = None  # The schedule that it is on, and how its checks have gone.
     reference: Any = None  # Holds its compiled reference.
@@ -82,18 +93,19 @@ class Record:
     def is_watched(self) -> bool:
         return self.watch is not None and not self.watch.is_over
 
+    def set_status(self, status: Status, detail: str = "") -> None:
+        self.status, self.check = status, status.value + detail
+
     def announce(self) -> None:
         for listen in listeners:
             listen(self)
 
     def fall_back(self, cause: BaseException | str) -> None:
-        """Its program is JAX's own after all. Each function warns of that once."""
+        """Record that JAX's own program runs after all, and warn of that once for each function."""
         settings, warning = self.mark.settings, fallback(self.mark.settings.name, cause)
-        line = "not checked: it is not lowered"
-        self.lowering_report = Report(
-            settings.name, settings.policy, "any target", (warning,), line
-        )
-        self.changes, self.check = Changes(), ""
+        self.lowering_report = Report(settings.name, settings.policy, "any target", (warning,))
+        self.changes = Changes()
+        self.set_status(Status.UNCHECKED, "it is not lowered")
         self.announce()
         if warning.code not in self.mark.warned:
             self.mark.warned.add(warning.code)
@@ -120,7 +132,7 @@ class Record:
                 warn(f"In {subject}{more}: {first.reason}; {first.remedy}.")
 
 
-def fall_back(mark: Mark, cause: BaseException | str) -> None:
+def fall_back(mark: MarkedName, cause: BaseException | str) -> None:
     """For a use of a function that has left no record."""
     if FALLBACK not in mark.warned:
         Record(mark).fall_back(cause)

@@ -82,7 +82,7 @@ class _Flow:
         self._differences: set[int] = set()
 
     def sources(self, jaxpr: Any, given: Sequence[int]) -> list[int]:
-        """Those of each result. A single number, such as a norm, passes nothing on."""
+        """The inputs that each result depends on. A scalar, such as a norm, passes nothing on."""
         known = dict(zip(map(id, reversed(jaxpr.invars)), reversed(given), strict=False))
         for equation in jaxpr.eqns:
             inputs = [known.get(id(each), 0) for each in equation.invars]

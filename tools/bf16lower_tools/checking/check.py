@@ -22,13 +22,13 @@ from bf16lower_tools.checking.sample_inputs import load_inputs, random_inputs
 from bf16lower_tools.diagnostics import Diagnostic
 from bf16lower_tools.formats import signature
 from bf16lower_tools.formats.mlir_errors import explained
-from bf16lower_tools.formats.reading import Program
+from bf16lower_tools.formats.reading import Input
 from bf16lower_tools.formats.writing import require_values
 
 Arrays = Sequence[np.ndarray]
 
 
-def check(program: Program, outcome: Outcome, request: Request) -> tuple[str, list[Diagnostic]]:
+def check(program: Input, outcome: Outcome, request: Request) -> tuple[str, list[Diagnostic]]:
     """The table of errors, and what there is to say about them."""
     require_values(program.module, "--check")
     host_devices(signature.device_count(program.module))  # Before anything starts the backend.

@@ -13,13 +13,13 @@ from bf16lower_tools import compat
 from bf16lower_tools.checking.execution import array_arguments
 from bf16lower_tools.diagnostics import ToolError, gist
 from bf16lower_tools.formats import signature
-from bf16lower_tools.formats.reading import Program
+from bf16lower_tools.formats.reading import Input
 
 DYNAMIC_SIZE = 8
 SEED = 0
 
 
-def random_inputs(program: Program) -> list[np.ndarray]:
+def random_inputs(program: Input) -> list[np.ndarray]:
     generator = np.random.default_rng(SEED)
     arrays = []
     for number, argument in enumerate(array_arguments(program.module)):
@@ -37,7 +37,7 @@ def random_inputs(program: Program) -> list[np.ndarray]:
     return arrays
 
 
-def _sample_shape(program: Program, number: int, kind: Any) -> list[int]:
+def _sample_shape(program: Input, number: int, kind: Any) -> list[int]:
     sizes = [DYNAMIC_SIZE] * kind.rank
     if exported := program.exported:
         symbolic = exported.in_avals[exported.module_kept_var_idx[number]].shape
@@ -45,7 +45,7 @@ def _sample_shape(program: Program, number: int, kind: Any) -> list[int]:
     return [sizes[i] if kind.is_dynamic_dim(i) else size for i, size in enumerate(kind.shape)]
 
 
-def load_inputs(path: str, program: Program) -> list[np.ndarray]:
+def load_inputs(path: str, program: Input) -> list[np.ndarray]:
     saved = _load(path)
     arguments = array_arguments(program.module)
     names = [_name(argument) for argument in arguments]

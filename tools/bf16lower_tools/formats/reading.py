@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Program:
+class Input:
     """A module, with what its format said beside it."""
 
     module: ir.Module
@@ -33,7 +33,7 @@ class Program:
 
 def read_program(
     kind: Format, content: bytes | str, name: str, *, needs_values: bool = True
-) -> Program:
+) -> Input:
     """Read what `formats.detect` returned. Without `needs_values`, constants may be elided."""
     program = _read(kind, content, name, needs_values)
     module = as_stablehlo(program.module)
@@ -42,32 +42,32 @@ def read_program(
     return replace(program, module=module)
 
 
-def _read(kind: Format, content: bytes | str, name: str, needs_values: bool) -> Program:
+def _read(kind: Format, content: bytes | str, name: str, needs_values: bool) -> Input:
     if isinstance(content, str):
         limits.check_brackets(content)
         if kind == "mlir":
-            return Program(_parse_text(content, name))
+            return Input(_parse_text(content, name))
         module, tuples = hlo.read_text(content, needs_values=needs_values)
-        return Program(module, tuples=tuples)
+        return Input(module, tuples=tuples)
     if kind == "hlo-proto":
         module, tuples = hlo.read_proto(content)
-        return Program(module, tuples=tuples)
+        return Input(module, tuples=tuples)
     if kind == "portable":
         module, version = read_artifact(content)
-        return Program(module, version)
+        return Input(module, version)
     if kind == "jax-export":
         from bf16lower_tools.formats import exports
 
         exported = exports.read_export(content)
         module, version = read_artifact(exported.mlir_module_serialized)
         exports.check_signature(exported, module)
-        return Program(module, version, exported=exported, serialized_export=content)
+        return Input(module, version, exported=exported, serialized_export=content)
     with explained(
         "this MLIR bytecode is damaged, cut short, or from another version of MLIR",
         "export it again, as text or as a portable artifact",
     ):
         module = ir.Module.parse(content)
-    return Program(module)
+    return Input(module)
 
 
 def _parse_text(text: str, name: str) -> ir.Module:

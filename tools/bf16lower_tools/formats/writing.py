@@ -7,7 +7,7 @@ from bf16lower_tools.arguments import Request
 from bf16lower_tools.diagnostics import ToolError
 from bf16lower_tools.formats import hlo, signature
 from bf16lower_tools.formats.portable import write_artifact
-from bf16lower_tools.formats.reading import Program
+from bf16lower_tools.formats.reading import Input
 
 _PLATFORMS = {"cpu": "cpu", "cpu-bf16": "cpu", "gpu": "cuda", "gpu-old": "cuda", "tpu": "tpu"}
 
@@ -21,7 +21,7 @@ def module_text(module: ir.Module, request: Request) -> str:
     return text.rstrip("\n") + "\n"
 
 
-def write_program(program: Program, outcome: Outcome, request: Request) -> bytes:
+def write_program(program: Input, outcome: Outcome, request: Request) -> bytes:
     module = outcome.module
     if request.emit == "mlir":
         return module_text(module, request).encode()

@@ -12,17 +12,17 @@ from bf16lower_passes.analysis.memory.steps import (
     VIEW,
     Array,
     Listing,
-    Step,
+    ScheduledOp,
     blank_arrays,
 )
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.targets import Hardware, has_early_cpu_backend
 
 # The steps that run as kernels, in program order, with the stored arrays that each reads.
-Kernels = dict[Step, list[Array]]
+Kernels = dict[ScheduledOp, list[Array]]
 
 _FUSIBLE = (CHEAP, DEAR, VIEW)
-_SEVERAL = Step(None, COSTLY, [])  # Stands for several kernels that read one array.
+_SEVERAL = ScheduledOp(None, COSTLY, [])  # Stands for several kernels that read one array.
 _FEWEST_LIBRARY_BYTES = 2**14
 _LIBRARY_OPS = frozenset({"broadcast_in_dim", "reshape", "exponential", "convert"})
 
@@ -31,11 +31,11 @@ def fuse(listing: Listing, hardware: Hardware) -> Kernels:
     needed, blank = _without_repeats(listing), blank_arrays(listing.steps)
     stored = set(listing.results)
     folds_scatters = hardware.is_accelerator or not has_early_cpu_backend()
-    reader: dict[Array, Step] = dict.fromkeys(listing.results, _SEVERAL)
+    reader: dict[Array, ScheduledOp] = dict.fromkeys(listing.results, _SEVERAL)
     uses: Counter[Array] = Counter()
     summed: set[Array] = set()  # Read by a library's sum, which shares no op with another kernel.
     in_rows: set[Array] = set()  # A sum along rows takes in all the arithmetic before it.
-    kernels: set[Step] = set()
+    kernels: set[ScheduledOp] = set()
     for step in reversed(list(needed)):
         readers = [reader[array] for array in step.outputs if array in reader]
         if step.outputs and not readers:
@@ -87,13 +87,13 @@ def _without_repeats(listing: Listing) -> Kernels:
     return steps
 
 
-def _with_reads(steps: Kernels, kernels: set[Step]) -> Kernels:
+def _with_reads(steps: Kernels, kernels: set[ScheduledOp]) -> Kernels:
     behind: dict[Array, list[Array]] = {}
     reads: Kernels = {}
     for step, inputs in steps.items():
         sources = [behind.get(array, [array]) for array in inputs]
         for index, size in step.copied.items():
-            copy = Step(inputs[index].value.producer, SUM, [inputs[index]])
+            copy = ScheduledOp(inputs[index].value.producer, SUM, [inputs[index]])
             copy.outputs.append(Array(inputs[index].value, size, copy))
             reads[copy], sources[index] = sources[index], copy.outputs
         joined = list(dict.fromkeys(array for each in sources for array in each))
@@ -104,30 +104,30 @@ def _with_reads(steps: Kernels, kernels: set[Step]) -> Kernels:
     return reads
 
 
-def _is_folded(update: Step) -> bool:
+def _is_folded(update: ScheduledOp) -> bool:
     """XLA turns a scatter into zeros, which is then added to an array, into a scatter into that."""
     node, users = update.node, update.outputs[0].value.users
     is_sum = node is not None and node.role is Role.SCATTER_ADD and _is_splat(update.inputs[0])
     return is_sum and len(users) == 1 and users[0].name == "add"
 
 
-def _is_library_sum(step: Step) -> bool:
+def _is_library_sum(step: ScheduledOp) -> bool:
     is_reduce = step.node is not None and step.node.name == "reduce" and len(step.outputs) == 1
     terms = step.inputs[0] if is_reduce else None
     return bool(terms and terms.value.dtype == "f32" and terms.size >= _FEWEST_LIBRARY_BYTES)
 
 
-def _sums_rows(step: Step) -> bool:
+def _sums_rows(step: ScheduledOp) -> bool:
     axes = step.node.attribute("dimensions") if step.node else ()
     return list(axes) == [len(step.inputs[0].value.shape) - 1]
 
 
-def _is_library_op(step: Step) -> bool:
+def _is_library_op(step: ScheduledOp) -> bool:
     assert step.node is not None
     return step.node.role is Role.ARITHMETIC or step.node.name in _LIBRARY_OPS
 
 
-def _is_repeated(step: Step, blank: set[Array]) -> bool:
+def _is_repeated(step: ScheduledOp, blank: set[Array]) -> bool:
     """XLA repeats a cheap op in each reader, unless they would then read two arrays for one."""
     elements = step.outputs[0].value.size
     large = [a for a in set(step.inputs) - blank if a.value.size >= elements and not _is_spread(a)]

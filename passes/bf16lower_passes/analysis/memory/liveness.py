@@ -7,7 +7,7 @@ from collections import defaultdict
 from bf16lower_passes.analysis.memory import steps
 from bf16lower_passes.analysis.memory.simulation import Timeline, simulate
 from bf16lower_passes.analysis.memory.sizes import Sizes
-from bf16lower_passes.analysis.memory.steps import Array, Listing, Step
+from bf16lower_passes.analysis.memory.steps import Array, Listing, ScheduledOp
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.decisions import Source
@@ -78,7 +78,7 @@ class Liveness:
         *ops, terminator = program.ops_of(block)
         for node in ops:
             read, bodies = steps.read_by(program, node), steps.bodies_of(node)
-            step = Step(node, steps.kind_of(node), list(map(array_of, read)))
+            step = ScheduledOp(node, steps.kind_of(node), list(map(array_of, read)))
             step.scratch = max((self.timeline(body).peak for body in bodies), default=0)
             if node.role is Role.CONTRACTION and not self._hardware.is_accelerator:
                 step.copied = steps.copied_operands(node, step.inputs, self._hardware)

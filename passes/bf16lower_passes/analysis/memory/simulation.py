@@ -13,7 +13,7 @@ from bf16lower_passes.analysis.memory.steps import (
     VIEW,
     Array,
     Listing,
-    Step,
+    ScheduledOp,
     is_table,
 )
 from bf16lower_passes.ir.op_table import Role
@@ -35,7 +35,7 @@ class Buffer:
 class Timeline:
     """The temporary memory of one run of a block. Its results do not count."""
 
-    kernels: list[Step]
+    kernels: list[ScheduledOp]
     live: list[int]  # Bytes, while each kernel runs.
     buffers: list[Buffer]
 
@@ -53,18 +53,18 @@ def simulate(listing: Listing, hardware: Hardware) -> Timeline:
     return _allocate(kernels, reads, listing.results)
 
 
-def _breadth_first(reads: Kernels) -> list[Step]:
+def _breadth_first(reads: Kernels) -> list[ScheduledOp]:
     """XLA's order on a CPU: each kernel runs as soon as it can."""
-    depth: dict[Step | None, int] = {None: 0}
+    depth: dict[ScheduledOp | None, int] = {None: 0}
     for step, arrays in reads.items():
         depth[step] = max((depth[array.maker] for array in arrays), default=0) + 1
     return sorted(reads, key=depth.__getitem__)
 
 
-def _frugal(reads: Kernels) -> list[Step]:
+def _frugal(reads: Kernels) -> list[ScheduledOp]:
     """An accelerator's: the matmuls in order, what precedes them late and what follows early."""
     places = {step: float(number) for number, step in enumerate(reads)}
-    needed_at: dict[Step | None, float] = {}
+    needed_at: dict[ScheduledOp | None, float] = {}
     for step in reversed(reads):
         if step.kind == COSTLY or step in needed_at:
             if step.kind != COSTLY and sum(a.size for a in reads[step] if a.maker) < _written(step):
@@ -77,11 +77,11 @@ def _frugal(reads: Kernels) -> list[Step]:
     return sorted(reads, key=places.__getitem__)
 
 
-def _written(step: Step) -> int:
+def _written(step: ScheduledOp) -> int:
     return sum(array.size for array in step.outputs)
 
 
-def _allocate(kernels: list[Step], reads: Kernels, results: list[Array]) -> Timeline:
+def _allocate(kernels: list[ScheduledOp], reads: Kernels, results: list[Array]) -> Timeline:
     home: dict[Array, Array] = {}  # The array in whose memory another lives.
     ends: dict[Array, int] = defaultdict(int)
     for time, step in enumerate(kernels):
@@ -111,7 +111,7 @@ def _allocate(kernels: list[Step], reads: Kernels, results: list[Array]) -> Time
     return Timeline(kernels, live, list(buffers.values()))
 
 
-def _aliases(step: Step) -> list[tuple[Array, Array]]:
+def _aliases(step: ScheduledOp) -> list[tuple[Array, Array]]:
     if step.kind in (BARRIER, VIEW):
         return list(zip(step.outputs, step.inputs, strict=False))
     if step.node and step.node.name == "while":
@@ -120,7 +120,7 @@ def _aliases(step: Step) -> list[tuple[Array, Array]]:
     return []
 
 
-def _may_overwrite(step: Step) -> bool:
+def _may_overwrite(step: ScheduledOp) -> bool:
     """Whether it can write a result over an input of that size which nothing reads later."""
     if step.node is None:
         return False

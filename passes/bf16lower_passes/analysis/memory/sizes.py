@@ -54,7 +54,7 @@ class Sizes:
         return self._shard_of(value).bytes // self._devices
 
     def _shard_of(self, value: Value) -> Value:
-        """The same value inside a `shard_map` that it enters or leaves."""
+        """The shard of `value` inside a `shard_map` that it enters or leaves."""
         if self._has_shard_maps:
             if value.producer.name == MANUAL and value.producer.block is value.block:
                 return value.producer.inputs[0]

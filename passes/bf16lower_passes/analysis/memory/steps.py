@@ -42,11 +42,11 @@ class Array:
 
     value: Value
     size: int  # In bytes, on one device.
-    maker: "Step | None" = None  # None if it comes from outside the block.
+    maker: "ScheduledOp | None" = None  # None if it comes from outside the block.
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class ScheduledOp:
     """An op, or a planned copy of one."""
 
     node: Node | None  # None for a barrier that a plan adds.
@@ -62,7 +62,7 @@ class Step:
 class Listing:
     """A block's steps in program order, and what it returns."""
 
-    steps: list[Step]
+    steps: list[ScheduledOp]
     results: list[Array]
 
 
@@ -92,8 +92,8 @@ def _is_folded(transpose: Node) -> bool:
     )
 
 
-def needed_steps(listing: Listing) -> list[Step]:
-    """Those that lead to a result, or that have none of their own."""
+def needed_steps(listing: Listing) -> list[ScheduledOp]:
+    """The steps that survive dead-code elimination: they lead to a result, or have none."""
     wanted, needed = set(listing.results), []
     for step in reversed(listing.steps):
         if not step.outputs or not wanted.isdisjoint(step.outputs):
@@ -102,8 +102,8 @@ def needed_steps(listing: Listing) -> list[Step]:
     return needed[::-1]
 
 
-def blank_arrays(steps: list[Step]) -> set[Array]:
-    """Those that are computed from positions and single numbers alone, by ops that XLA repeats."""
+def blank_arrays(steps: list[ScheduledOp]) -> set[Array]:
+    """The arrays that are computed from iotas and scalars alone, by ops that XLA duplicates."""
     blank: set[Array] = set()
     for step in steps:
         if step.kind in (CHEAP, VIEW) and blank.issuperset(step.inputs) and not is_table(step):
@@ -111,7 +111,7 @@ def blank_arrays(steps: list[Step]) -> set[Array]:
     return blank
 
 
-def is_table(step: Step) -> bool:
+def is_table(step: ScheduledOp) -> bool:
     """Whether it is a constant whose elements are in the executable, and not one number."""
     node = step.node
     if node is None or node.role is not Role.CONSTANT or not node.output.shape:

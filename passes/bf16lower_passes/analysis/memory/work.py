@@ -21,7 +21,7 @@ class Work:
         self._runs: dict[Block, float] = {}
 
     def flops(self, node: Node) -> float:
-        """Those of matmuls and convolutions alone."""
+        """The FLOPs of the matmuls and convolutions in `node`. Other ops count as none."""
         return self._both(node)[0]
 
     def time(self, node: Node) -> float:

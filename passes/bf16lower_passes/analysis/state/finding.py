@@ -304,7 +304,7 @@ class State:
 
 
 def narrow_dtypes(program: Program) -> list[str]:
-    """Those that it has, in which state would lose its small updates."""
+    """The dtypes in `program` in which state would lose its small updates."""
     present = {value.dtype for value in program.values.values()}
     return [dtype for dtype in FORMATS if dtype in present]
 

@@ -19,7 +19,7 @@ class Split:
 
 
 def splits(node: Node) -> list[Split]:
-    """One for each label of `node`'s axes that can be cut: first the result's, then the others."""
+    """The ways to tile `node`, one for each axis that can be cut, with the result's axes first."""
     is_static = all(value.dtype and value.is_static for value in (*node.inputs, *node.outputs))
     if not is_static or (axes := axes_of(node)) is None:
         return []

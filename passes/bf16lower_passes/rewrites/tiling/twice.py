@@ -66,7 +66,7 @@ def _lengths(value: Value) -> list[int]:
 
 
 def remove_barriers(program: Program, region: Region) -> None:
-    """They keep a stored value apart from its recomputation, and nothing is stored now."""
+    """Delete the barriers between stored and recomputed values, since tiling stores none."""
     for link in region.in_order(program):
         if link.role is Role.LINK:
             program.replace(link.output, link.inputs[0])

@@ -7,16 +7,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
-from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.reductions import is_plain_sum
+from bf16lower_passes.ir.semantics import NUMPY_DTYPES, UFUNCS, comparison_direction
 
-_FLOATS = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32, "f64": np.float64}
+_FLOATS = {name: NUMPY_DTYPES[name] for name in ("bf16", "f16", "f32", "f64")}
 _SLACK = 1 + 2**-7  # For sums in any order, and for functions that XLA approximates.
 
 
@@ -83,6 +82,10 @@ def _truth(surely: Any, surely_not: Any) -> Interval:
     return between(surely, ~surely_not)
 
 
+def _monotonic(node: Node, a: Interval, b: Interval) -> Interval:
+    return _corners(UFUNCS[node.name], a, b)
+
+
 def _multiply(_: Node, a: Interval, b: Interval) -> Interval:
     may_be_nan = (a.has_zero() & ~b.is_finite()) | (b.has_zero() & ~a.is_finite())
     return _where(may_be_nan, anything("f32"), _corners(np.multiply, a, b))
@@ -140,7 +143,7 @@ def _reduce_precision(node: Node, a: Interval) -> Interval:
 
 
 def _compare(node: Node, a: Interval, b: Interval) -> Interval:
-    direction = stablehlo.ComparisonDirectionAttr(node.attribute("comparison_direction")).value
+    direction = comparison_direction(node)
     if "TOTALORDER" in str(node.attribute("compare_type")):
         return anything("i1")
     if direction in ("GT", "GE"):
@@ -175,10 +178,7 @@ def _remainder(node: Node, a: Interval, b: Interval) -> Interval:
 
 
 _RULES: dict[str, Callable[..., Interval]] = {
-    "add": lambda _, a, b: _corners(np.add, a, b),
-    "subtract": lambda _, a, b: _corners(np.subtract, a, b),
-    "maximum": lambda _, a, b: _corners(np.maximum, a, b),
-    "minimum": lambda _, a, b: _corners(np.minimum, a, b),
+    **dict.fromkeys(("add", "subtract", "maximum", "minimum"), _monotonic),
     "multiply": _multiply,
     "divide": _divide,
     "remainder": _remainder,

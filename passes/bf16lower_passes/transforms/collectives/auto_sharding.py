@@ -21,7 +21,7 @@ from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.collectives import partitioning
 from bf16lower_passes.transforms.collectives.eligibility import ALREADY_NARROW, Eligibility
 from bf16lower_passes.transforms.collectives.ledger import Ledger, name_of_sum
-from bf16lower_passes.transforms.collectives.partitioning import Array, Plan
+from bf16lower_passes.transforms.collectives.partitioning import ShardedArray, ShardingPlan
 from bf16lower_passes.transforms.collectives.sharded_ops import ShardedOp
 from bf16lower_passes.transforms.collectives.wire_cost import SumSize, reason_not_to_exchange
 
@@ -89,8 +89,8 @@ class ImpliedCollectives:
         if _has_choices(node) or node.role is Role.SUM:
             wanted, bypassed = self._wanted(node.output, mesh)
         operands = tuple(self._array(node.inputs[i], dims) for i, dims in of_operands.items())
-        result = Array(node.output.shape, of_result, wanted)
-        plan: Plan | None
+        result = ShardedArray(node.output.shape, of_result, wanted)
+        plan: ShardingPlan | None
         if _has_choices(node):
             plan = partitioning.cheapest_plan(mesh, operands, result, node.role is Role.CONTRACTION)
         else:
@@ -101,10 +101,12 @@ class ImpliedCollectives:
         sources = {index: array.dims for index, array in zip(of_operands, operands, strict=True)}
         return ShardedOp(node, mesh, plan, sources, wanted, bypassed)
 
-    def _array(self, value: Value, labels: Labels) -> Array:
+    def _array(self, value: Value, labels: Labels) -> ShardedArray:
         if value not in self._readers:
             self._readers[value] = max(1, sum(map(_has_choices, value.users)))
-        return Array(value.shape, labels, self._propagation.of(value).dims, self._readers[value])
+        return ShardedArray(
+            value.shape, labels, self._propagation.of(value).dims, self._readers[value]
+        )
 
     def _wanted(self, result: Value, mesh: Mesh) -> tuple[Dims, tuple[Node, ...]]:
         """A result that is only transposed and then split further can be scattered at once, past
@@ -152,7 +154,7 @@ class ImpliedCollectives:
                 self._ledger.kept(node, name, refusal, sent * element_bytes(value.dtype))
         return refusal is None
 
-    def _judge_sum(self, node: Node, mesh: Mesh, plan: Plan) -> bool:
+    def _judge_sum(self, node: Node, mesh: Mesh, plan: ShardingPlan) -> bool:
         result = node.output
         elements = math.prod(mesh.local(result.shape, plan.result))
         shards = mesh.count(axis for _, axes in plan.cuts for axis in axes)

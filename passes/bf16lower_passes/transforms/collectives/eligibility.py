@@ -196,7 +196,7 @@ class StateShare:
 
     @cached_property
     def _averaged_state(self) -> dict[Value, float]:
-        """The same where copies of the state are averaged along an axis, as in local SGD."""
+        """The state's share of each value, where its copies are averaged, as in local SGD."""
         named, sums = self._named, frozenset({Role.SUM})
         analyses = [self._program.analysis(State, t, named, None, sums) for t in ("f32", "bf16")]
         # State that is multiplied by data on its way is part of a gradient.

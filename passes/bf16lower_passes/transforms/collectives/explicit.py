@@ -27,7 +27,7 @@ from bf16lower_passes.transforms.collectives.eligibility import (
     Eligibility,
 )
 from bf16lower_passes.transforms.collectives.ledger import Ledger
-from bf16lower_passes.transforms.collectives.sums import Sum, Term
+from bf16lower_passes.transforms.collectives.sums import Sum, Summand
 from bf16lower_passes.transforms.collectives.wire import Cuts
 from bf16lower_passes.transforms.collectives.wire_cost import SumSize, reason_not_to_exchange
 
@@ -121,7 +121,7 @@ class ExplicitCollectives:
         is_own_shard = is_wholly_manual(self._program, node.block)
         mesh = None if is_own_shard else mesh_around(self._program, node.block)
         dims = () if mesh is None else self._sharding(value).dims
-        term = Term(node, value, self._shard(value), dims)
+        term = Summand(node, value, self._shard(value), dims)
         variation = self._program.analysis(VaryingAxes)
         varying = variation.own_axes(node.output).union(*dims)
         self.sums.append(Sum((node,), (term,), groups, cuts, mesh, dims, varying))

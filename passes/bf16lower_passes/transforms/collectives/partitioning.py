@@ -24,7 +24,7 @@ _PLANNED = CONSTRAINTS | {
 
 
 @dataclass(frozen=True)
-class Array:
+class ShardedArray:
     """An operand or a result, with the labels of its axes and its sharding."""
 
     shape: Shape
@@ -34,7 +34,7 @@ class Array:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ShardingPlan:
     """How each array of an op is sharded while the op runs."""
 
     operands: tuple[Dims, ...]
@@ -80,15 +80,17 @@ def elements_moved(mesh: Mesh, shape: Shape, source: Dims, target: Dims) -> int:
     return max(0, round(math.prod(shape) / mesh.count(itertools.chain(*target)) - held))
 
 
-def plan_like(leader: Array, operands: tuple[Array, ...], result: Array) -> Plan:
+def plan_like(
+    leader: ShardedArray, operands: tuple[ShardedArray, ...], result: ShardedArray
+) -> ShardingPlan:
     """XLA's plan for a simple op: split it as `leader`, which has all the labels, is split."""
     return _plan(dict(zip(leader.labels, leader.dims, strict=True)), operands, result)
 
 
 @functools.lru_cache(maxsize=4096)
 def cheapest_plan(
-    mesh: Mesh, operands: tuple[Array, ...], result: Array, is_costly: bool
-) -> Plan | None:
+    mesh: Mesh, operands: tuple[ShardedArray, ...], result: ShardedArray, is_costly: bool
+) -> ShardingPlan | None:
     """The plan that sends least. One that `is_costly` must first be spread as widely as XLA would.
 
     None if a costly op is split along a dimension that only XLA knows how to split.
@@ -118,8 +120,10 @@ def cheapest_plan(
     return _plan(best, operands, result)
 
 
-def _plan(assignment: dict[Hashable, Axes], operands: tuple[Array, ...], result: Array) -> Plan:
-    def dims(array: Array) -> Dims:
+def _plan(
+    assignment: dict[Hashable, Axes], operands: tuple[ShardedArray, ...], result: ShardedArray
+) -> ShardingPlan:
+    def dims(array: ShardedArray) -> Dims:
         return tuple(() if label is None else assignment[label] for label in array.labels)
 
     summed = tuple(
@@ -132,10 +136,12 @@ def _plan(assignment: dict[Hashable, Axes], operands: tuple[Array, ...], result:
         ):
             cuts.append((axis, cutting))
     rows = assignment.get(ROWS, ())
-    return Plan(tuple(map(dims, operands)), dims(result), summed, tuple(cuts), rows)
+    return ShardingPlan(tuple(map(dims, operands)), dims(result), summed, tuple(cuts), rows)
 
 
-def _cost(mesh: Mesh, plan: Plan, operands: tuple[Array, ...], result: Array) -> float:
+def _cost(
+    mesh: Mesh, plan: ShardingPlan, operands: tuple[ShardedArray, ...], result: ShardedArray
+) -> float:
     cost = sum(
         elements_moved(mesh, array.shape, array.dims, dims) / array.readers
         for array, dims in zip(operands, plan.operands, strict=True)

@@ -14,8 +14,8 @@ from bf16lower_passes.ir.nodes import Block, Node, Place, Value, tensor
 from bf16lower_passes.ir.replica_groups import Groups
 from bf16lower_passes.ir.shardings import CONSTRAINTS, Dims, Mesh, Shape, constrain, on_each_device
 from bf16lower_passes.transforms.collectives import wire
-from bf16lower_passes.transforms.collectives.partitioning import Plan
-from bf16lower_passes.transforms.collectives.sums import Sum, Term
+from bf16lower_passes.transforms.collectives.partitioning import ShardingPlan
+from bf16lower_passes.transforms.collectives.sums import Sum, Summand
 
 
 @dataclass
@@ -24,7 +24,7 @@ class ShardedOp:
 
     node: Node
     mesh: Mesh
-    plan: Plan
+    plan: ShardingPlan
     sources: dict[int, Dims]  # How the operands that the plan covers are sharded now.
     wanted: Dims  # How the result is to be.
     bypassed: tuple[Node, ...]  # Constraints that would gather it on the way there.
@@ -130,8 +130,8 @@ def _sum_of_parts(program: Program, op: ShardedOp) -> Sum:
 
 
 def partial_sum(
-    program: Program, node: Node, operands: dict[int, Value], mesh: Mesh, plan: Plan
-) -> Term:
+    program: Program, node: Node, operands: dict[int, Value], mesh: Mesh, plan: ShardingPlan
+) -> Summand:
     """The devices' parts of `node`'s result, stacked along a new first axis.
 
     `node` stays, to stand for their sum. A scatter's parts, and so the scatter, start from zero.
@@ -160,7 +160,7 @@ def partial_sum(
     dims = (plan.summed, *plan.result)
     stacked = ((mesh.count(plan.summed), *result.shape), result.dtype, dims)
     (parts,) = on_each_device(program, place, mesh, inputs, [stacked], build)
-    return Term(node, parts, shape, dims)
+    return Summand(node, parts, shape, dims)
 
 
 def _copy(

@@ -15,7 +15,7 @@ from bf16lower_passes.transforms.collectives.wire_cost import SumSize
 
 
 @dataclass(frozen=True)
-class Term:
+class Summand:
     """What each device contributes on behalf of one op."""
 
     source: Node
@@ -30,7 +30,7 @@ class Sum:
     """A total over a group of devices."""
 
     nodes: tuple[Node, ...]  # The ops that it replaces, in order. The last gives the total.
-    terms: tuple[Term, ...]
+    terms: tuple[Summand, ...]
     groups: Groups
     cuts: Cuts = ()
     mesh: Mesh | None = None  # None where the program itself works on one device's shards.
@@ -111,7 +111,7 @@ def replace_by_exchange(
 
 
 def replace_by_native(program: Program, total: Sum) -> None:
-    """It needs no bucket: the compiler combines collectives of its own kind."""
+    """Sum with XLA's own 16-bit collective. That needs no bucket, since XLA combines them."""
 
     def send(place: Place, arrays: list[tuple[Value, Cuts]]) -> list[Value]:
         ((array, cuts),) = arrays
@@ -152,7 +152,7 @@ def _replace(
         program.erase_unused(operands)
 
 
-def _add_terms(program: Program, place: Place, terms: Sequence[tuple[Term, Value]]) -> Value:
+def _add_terms(program: Program, place: Place, terms: Sequence[tuple[Summand, Value]]) -> Value:
     arranged = []
     for term, shard in terms:
         shard = program.reshape(place, shard, term.shape)

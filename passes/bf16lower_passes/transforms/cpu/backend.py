@@ -7,7 +7,7 @@ from bf16lower_passes.ir.nodes import Node, Place, Value
 
 
 class Backend:
-    """That of jaxlib 0.12.1 and later. `early_backend.py` has all that differs before that."""
+    """XLA's CPU backend from jaxlib 0.12.1 on. `early_backend.py` has what differs before that."""
 
     finds_bf16_kernels = True  # For a dot in most forms, and not only a plain one behind `fence`.
     most_pool_overlap = math.inf  # Of windows at one element, in a gradient that is unrolled.

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxlib.mlir import ir
 
-from bf16lower_kernels.convolution.geometry import Axes
+from bf16lower_kernels.convolution.geometry import ImageAxes
 from bf16lower_passes.analysis.host_memory import host_values
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.exact import Rewrite, exact
@@ -194,7 +194,9 @@ def _adapt(program: Program, node: Node, orders: list[Order]) -> None:
     source, result = orders[0], orders[-1]
     if node.name == "convolution":
         axes = (
-            Axes(order.index(old.outer), order.index(old.inner), (*map(order.index, old.spatial),))
+            ImageAxes(
+                order.index(old.outer), order.index(old.inner), (*map(order.index, old.spatial),)
+            )
             for old, order in zip(axes_of(node), orders, strict=True)
         )
         set_axes(program, node, *axes)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from jaxlib.mlir.dialects import stablehlo
 
-from bf16lower_kernels.convolution.geometry import Axes, Geometry, Span, trimmed
+from bf16lower_kernels.convolution.geometry import Geometry, ImageAxes, Span, trimmed
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import ONEDNN, Reason
 from bf16lower_passes.ir import contraction
@@ -19,7 +19,7 @@ from bf16lower_passes.ir.nodes import Node, Place
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.rewrites.kernel_calls import VendorKernel
 from bf16lower_passes.rewrites.offers import Kernel, Offer
-from bf16lower_passes.rewrites.onednn import DTYPES, Call, absence, fault_of
+from bf16lower_passes.rewrites.onednn import DTYPES, OneDnnCall, absence, fault_of
 from bf16lower_passes.rewrites.retype import EMULATED, widen_rounded
 
 _CALL_COST = 2**21  # About 20 µs.
@@ -120,7 +120,7 @@ def _forms() -> dict[Callable[[Geometry], float | None], Callable[..., Any]]:
 
 
 @dataclass(frozen=True)
-class Form:
+class ConvolutionForm:
     """One of the ways to write a convolution with oneDNN's, for operands of one type."""
 
     work: Callable[[Geometry], float | None]  # Its cost in f32, or None if it does not fit.
@@ -180,16 +180,16 @@ def _inherit(program: Program, node: Node, last: Node | None) -> None:
         made = made.previous
 
 
-def _calls(kernel: VendorKernel) -> list[Call]:
+def _calls(kernel: VendorKernel) -> list[OneDnnCall]:
     calls = []
     for config, arrays in kernel.custom_calls():
         images, weights, result = ((shape, DTYPES[dtype]) for shape, dtype in arrays)
-        calls.append(Call(config, images, weights, result))
+        calls.append(OneDnnCall(config, images, weights, result))
     return calls
 
 
 _WORKS = (_direct, _by_phases, _by_taps, _along_rows, _depthwise, _as_matmul)
-_FORMS = [Form(work, dtype) for dtype in ("bf16", "f32") for work in _WORKS]
+_FORMS = [ConvolutionForm(work, dtype) for dtype in ("bf16", "f32") for work in _WORKS]
 KERNELS: tuple[Kernel[Convolution], ...] = (xla, *_FORMS)
 
 
@@ -202,18 +202,24 @@ def gains(region: Convolution) -> bool:
 # Read a convolution's geometry from its op, and write its axes back.
 
 
-def axes_of(node: Node) -> tuple[Axes, Axes, Axes]:
-    """Those of the images, of the kernel and of the result."""
+def axes_of(node: Node) -> tuple[ImageAxes, ImageAxes, ImageAxes]:
+    """The axes of a convolution's images, of its kernel and of its result."""
     n = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
     kernel = n.kernel_output_feature_dimension, n.kernel_input_feature_dimension
     return (
-        Axes(n.input_batch_dimension, n.input_feature_dimension, (*n.input_spatial_dimensions,)),
-        Axes(*kernel, (*n.kernel_spatial_dimensions,)),
-        Axes(n.output_batch_dimension, n.output_feature_dimension, (*n.output_spatial_dimensions,)),
+        ImageAxes(
+            n.input_batch_dimension, n.input_feature_dimension, (*n.input_spatial_dimensions,)
+        ),
+        ImageAxes(*kernel, (*n.kernel_spatial_dimensions,)),
+        ImageAxes(
+            n.output_batch_dimension, n.output_feature_dimension, (*n.output_spatial_dimensions,)
+        ),
     )
 
 
-def set_axes(program: Program, node: Node, images: Axes, kernel: Axes, result: Axes) -> None:
+def set_axes(
+    program: Program, node: Node, images: ImageAxes, kernel: ImageAxes, result: ImageAxes
+) -> None:
     numbers = stablehlo.ConvDimensionNumbers.get(
         *(images.outer, images.inner, list(images.spatial)),
         *(kernel.inner, kernel.outer, list(kernel.spatial)),

@@ -13,6 +13,7 @@ from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
 from bf16lower_passes.ir.op_table import POOLING, Role
 from bf16lower_passes.ir.reductions import starts_at
+from bf16lower_passes.ir.semantics import comparison_direction
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.transforms.cpu.backend import Backend
 
@@ -71,7 +72,7 @@ def _is_max_pool_gradient(node: Node) -> bool:
     select, scatter = map(_only_op, node.regions)
     if select is None or scatter is None or "TOTALORDER" in str(select.attribute("compare_type")):
         return False
-    keeps_first = " GE>" in str(select.attribute("comparison_direction"))
+    keeps_first = select.name == "compare" and comparison_direction(select) == "GE"
     return keeps_first and scatter.name == "add" and starts_at(node, 0)
 
 

@@ -12,6 +12,7 @@ from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.axes import axes_of
 from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
 from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.semantics import comparison_direction
 from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.rewrites.tiling.rows import Tiling
 from bf16lower_passes.rewrites.tiling.splitting import Split, splits
@@ -92,7 +93,7 @@ def _wraps_negatives(program: Program, node: Node) -> bool:
     """Whether `node` is `where(i < 0, ..., i)`, which leaves a count as it is."""
     if node.name != "select" or (test := node.inputs[0].producer).name != "compare":
         return False
-    direction = stablehlo.ComparisonDirectionAttr(test.attribute("comparison_direction")).value
+    direction = comparison_direction(test)
     is_zero = program.scalars.known.get(test.inputs[1]) == 0
     return direction == "LT" and is_zero and test.inputs[0] is node.inputs[2]
 

@@ -11,7 +11,7 @@ from bf16lower_passes.analysis.memory.steps import (
     UPDATE,
     Array,
     Listing,
-    Step,
+    ScheduledOp,
     is_table,
 )
 from bf16lower_passes.ir.nodes import Node, Value
@@ -35,7 +35,9 @@ class Replay:
     """A block's steps in the order that a plan gives them, with the recomputed ones."""
 
     listing: Listing
-    originals: dict[Step, Step] = field(default_factory=dict)  # Of the steps that are no copies.
+    originals: dict[ScheduledOp, ScheduledOp] = field(
+        default_factory=dict
+    )  # Of the steps that are no copies.
 
 
 def replay(tape: Tape, plan: Plan, on_host: set[Value]) -> Replay:
@@ -63,7 +65,7 @@ class _Writer:
         results = [self._own.get(array, array) for array in tape.listing.results]
         return Replay(self._out.finish(results), originals)
 
-    def _recompute(self, reader: Step) -> None:
+    def _recompute(self, reader: ScheduledOp) -> None:
         """Make what `reader` lacks. The anchors come first, as the rest would have to wait."""
         if lacking := self._lacking(reader.inputs, reader):
             costly = [a for a in lacking if a.maker and a.maker.kind == COSTLY]
@@ -71,13 +73,13 @@ class _Writer:
             for wanted in (anchors, reader.inputs):
                 self._copy(self._lacking(wanted, reader), reader)
 
-    def _lacking(self, arrays: Iterable[Array], reader: Step) -> list[Array]:
+    def _lacking(self, arrays: Iterable[Array], reader: ScheduledOp) -> list[Array]:
         def lacking(among: Iterable[Array]) -> list[Array]:
             return [array for array in among if self._lacks(array, reader)]
 
         return walk(lacking(arrays), lambda array: lacking(_sources(array)))
 
-    def _lacks(self, array: Array, reader: Step) -> bool:
+    def _lacks(self, array: Array, reader: ScheduledOp) -> bool:
         if not self._is_planned(array, reader) or array in self._plan.kept:
             return False
         if array in self._tape.fixed or array not in self._tape.forward:
@@ -86,19 +88,19 @@ class _Writer:
             return not (array in self._plan.dropped or self._out.is_recent(self._copies[array]))
         return not self._out.is_recent(self._own[array])
 
-    def _is_planned(self, array: Array, reader: Step) -> bool:
+    def _is_planned(self, array: Array, reader: ScheduledOp) -> bool:
         tape = self._tape
         is_late = tape.is_late(array, reader) and array not in tape.free
         return is_late and tape.made_at(array) < self._plan.end
 
-    def _copy(self, arrays: list[Array], reader: Step) -> None:
+    def _copy(self, arrays: list[Array], reader: ScheduledOp) -> None:
         for step in self._makers(arrays):
             made = self._out.add(step, self._inputs(step, reader))
             for array, copy in zip(step.outputs, made.outputs, strict=True):
                 if array not in self._plan.kept and array not in self._tape.fixed:
                     self._copies[array] = copy
 
-    def _inputs(self, step: Step, reader: Step) -> list[Array]:
+    def _inputs(self, step: ScheduledOp, reader: ScheduledOp) -> list[Array]:
         """For `step`, which is `reader` or is copied for it."""
         tape = self._tape
         if step is reader and step in tape.tails and tape.forward.isdisjoint(step.inputs):
@@ -125,7 +127,7 @@ class _Writer:
         is_backward = is_sum and array not in self._tape.forward
         return is_backward and not self._out.is_new(self._own[array])
 
-    def _spreads(self, step: Step, array: Array) -> bool:
+    def _spreads(self, step: ScheduledOp, array: Array) -> bool:
         """Whether `step` makes a large array from small ones. XLA is to know a loop's counter."""
         small = self._tape.small
         is_seed = all(each.size < small for each in step.inputs)
@@ -156,12 +158,12 @@ class _Writer:
         self._out.use(self._copies[array])
         return self._copies[array]
 
-    def _makers(self, arrays: list[Array]) -> list[Step]:
+    def _makers(self, arrays: list[Array]) -> list[ScheduledOp]:
         makers = {array.maker for array in arrays if array.maker}
         return sorted(makers, key=self._tape.position.__getitem__)
 
 
-def _is_between_shard_maps(array: Array, reader: Step) -> bool:
+def _is_between_shard_maps(array: Array, reader: ScheduledOp) -> bool:
     """XLA fuses from one into the other, and a barrier would make it store the array."""
     return all(step and step.node and step.node.name == MANUAL for step in (array.maker, reader))
 
@@ -183,15 +185,15 @@ class BarrierScheduler:
 
     def __init__(self, small: float, on_host: set[Value]) -> None:
         self._small, self._on_host = small, on_host
-        self._steps: list[Step] = []
+        self._steps: list[ScheduledOp] = []
         self._now = 0  # This and the next two count costly steps.
         self._made: dict[Array, int] = {}
         self._used: dict[Array, int] = {}
         self._passed: dict[Array, Array] = {}  # Each clock, as it came out of its barrier.
-        self._barrier = Step(None, BARRIER, [])
+        self._barrier = ScheduledOp(None, BARRIER, [])
         self._clock: Array | None = None
         self._tied: dict[Array, Array] = {}
-        self._group: dict[Step, None] = {}  # The steps after that barrier.
+        self._group: dict[ScheduledOp, None] = {}  # The steps after that barrier.
 
     def is_recent(self, array: Array) -> bool:
         return self._now - self._used.get(array, self._made[array]) <= _SOON
@@ -219,8 +221,8 @@ class BarrierScheduler:
             self._tied[array] = self._pass(self.latest(array))
         return self._tied[array]
 
-    def add(self, like: Step, inputs: list[Array]) -> Step:
-        step = Step(like.node, like.kind, inputs, [], like.scratch, like.copied)
+    def add(self, like: ScheduledOp, inputs: list[Array]) -> ScheduledOp:
+        step = ScheduledOp(like.node, like.kind, inputs, [], like.scratch, like.copied)
         step.outputs = [Array(array.value, array.size, step) for array in like.outputs]
         self._made.update(dict.fromkeys(step.outputs, self._now))
         self._group[step] = None
@@ -236,7 +238,7 @@ class BarrierScheduler:
     def _bring_forward(self, array: Array) -> bool:
         """Move what makes `array` in front of the barrier, unless it waits for that anyway."""
 
-        def makers(arrays: list[Array]) -> list[Step]:
+        def makers(arrays: list[Array]) -> list[ScheduledOp]:
             return [each.maker for each in arrays if each.maker and each.maker in self._group]
 
         moved = set(walk(makers([array]), lambda step: makers(step.inputs)))
@@ -253,7 +255,7 @@ class BarrierScheduler:
         barrier.outputs.append(Array(array.value, array.size, barrier))
         return barrier.outputs[-1]
 
-    def _clock_of(self, step: Step) -> Array | None:
+    def _clock_of(self, step: ScheduledOp) -> Array | None:
         """The result for which later steps wait. They do not wait for a collective."""
         if step.kind != COSTLY or step.node is None or _only_sends(step.node):
             return None
@@ -279,7 +281,7 @@ class BarrierScheduler:
             for step in self._group:
                 step.inputs = [self._clock if each is passed else each for each in step.inputs]
         self._steps += self._group
-        self._barrier, self._tied, self._group = Step(None, BARRIER, []), {}, {}
+        self._barrier, self._tied, self._group = ScheduledOp(None, BARRIER, []), {}, {}
         self._clock = clock
         if clock:
             self._passed[clock] = self._pass(clock)

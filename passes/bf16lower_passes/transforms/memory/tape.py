@@ -8,7 +8,7 @@ import bisect
 import itertools
 from collections.abc import Iterable
 
-from bf16lower_passes.analysis.memory.steps import COSTLY, Array, Listing, Step, blank_arrays
+from bf16lower_passes.analysis.memory.steps import COSTLY, Array, Listing, ScheduledOp, blank_arrays
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.rewrites.anchors import Anchors
 
@@ -56,7 +56,7 @@ class Tape(Anchors):
         ]
         self._widths = self._alive(self._early)
 
-    def is_late(self, array: Array, reader: Step) -> bool:
+    def is_late(self, array: Array, reader: ScheduledOp) -> bool:
         return array.maker is not None and self.lap[array.maker] < self.lap[reader]
 
     def made_at(self, array: Array) -> int:
@@ -94,7 +94,7 @@ class Tape(Anchors):
     def _is_activation(self, array: Array) -> bool:
         return array.maker is not None and array.size >= self.small and array not in self.free
 
-    def _alive(self, uses: Iterable[tuple[Array, Step]]) -> list[int]:
+    def _alive(self, uses: Iterable[tuple[Array, ScheduledOp]]) -> list[int]:
         """For each step, the bytes that are held from it to the next, for these uses."""
         changes = [0] * len(self.listing.steps)
         for array, last in dict(uses).items():
@@ -103,8 +103,8 @@ class Tape(Anchors):
         return list(itertools.accumulate(changes))
 
 
-def _tails(steps: list[Step]) -> set[Step]:
-    leading: set[Step | None] = set()
+def _tails(steps: list[ScheduledOp]) -> set[ScheduledOp]:
+    leading: set[ScheduledOp | None] = set()
     for step in reversed(steps):
         if step.kind == COSTLY or step in leading:
             leading.add(step)

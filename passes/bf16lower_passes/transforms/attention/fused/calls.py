@@ -22,7 +22,7 @@ from bf16lower_passes.transforms.attention.fused.matching import Match
 from bf16lower_passes.transforms.attention.fused.operands import feature_axis, labels
 
 if TYPE_CHECKING:
-    from bf16lower_kernels.attention.call import Call
+    from bf16lower_kernels.attention.call import FusedCall
 
 Shape = tuple[int, ...]
 
@@ -108,8 +108,8 @@ class KernelCalls:
             value = program.reshape(place, value, part.value.shape)
         return program.convert(place, value, part.value.dtype)
 
-    def _describe(self, grid: Grid, fused: FusedAttention) -> Call:
-        from bf16lower_kernels.attention.call import Call
+    def _describe(self, grid: Grid, fused: FusedAttention) -> FusedCall:
+        from bf16lower_kernels.attention.call import FusedCall
 
         match, (q, k, _) = self._match, self._qkv
         masking, shared = match.masking, sorted(labels(k) - {grid.keys})
@@ -125,7 +125,7 @@ class KernelCalls:
 
         is_padding = masking.form == "segments" and not masking.window
         has_lengths = is_padding and "key ids" not in self._sides.names and not fused.has_segments
-        return Call(
+        return FusedCall(
             fused.kernel,
             match.scale,
             masking.window,
@@ -134,7 +134,7 @@ class KernelCalls:
             (tuple(batch), tuple(heads), (grid.queries,), (grid.keys,)),
             "lengths" if has_lengths else masking.form,
             self._sides.names,
-            masking.blind,
+            masking.fully_masked_row,
             bool(match.bias_gradients),
         )
 
@@ -200,7 +200,7 @@ def _check_fit(match: Match, grid: Grid, sharding: Sharding, fused: FusedAttenti
         raise Mismatch("the devices do not each hold whole groups of heads")
 
 
-def _mask_bytes(call: Call, sides: list[Shape], fused: FusedAttention) -> int:
+def _mask_bytes(call: FusedCall, sides: list[Shape], fused: FusedAttention) -> int:
     batch, heads, queries, keys = (math.prod(call.scores[a] for a in g) for g in call.score_order)
     if call.form == "segments":
         return 0 if fused.has_segments else 2 * batch * queries * keys
@@ -216,7 +216,7 @@ class Sides:
     """Each has the axes of the scores, and a size of 1 along those on which it does not vary.
 
     Attributes:
-        names: as a kernel's `Call` has them.
+        names: as a kernel's `FusedCall` has them.
         types: the shape and the dtype of each.
     """
 

@@ -6,19 +6,18 @@ An array has the rank of its part, and a size of 1 along each axis on which it d
 from __future__ import annotations
 
 import string
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.semantics import NUMPY_DTYPES, UFUNCS, ufunc_of
 from bf16lower_passes.ir.shardings import CONSTRAINTS
 from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.rewrites.tiling.loop import Grid
@@ -63,9 +62,9 @@ class Evaluation:
         name = part.value.dtype
         if part.value.is_float and self._is_ideal:
             return np.float64
-        if name not in _DTYPES:
+        if name not in NUMPY_DTYPES:
             raise NotComputable
-        return _DTYPES[name]
+        return NUMPY_DTYPES[name]
 
     def _of_op(
         self, node: Node, part: Part, parts: tuple[Part, ...], inputs: list[np.ndarray]
@@ -93,17 +92,14 @@ class Evaluation:
             return inputs[0][
                 tuple(slice(a, a + s * n, s) if m > 1 else slice(1) for a, s, n, m in bounds)
             ]
-        if name == "compare":
-            direction = stablehlo.ComparisonDirectionAttr(node.attribute("comparison_direction"))
-            return _COMPARISONS[direction.value](*inputs)
-        if name in _ELEMENTWISE and (part.value.is_float or name != "divide"):
-            return _ELEMENTWISE[name](*inputs)
+        if ufunc := ufunc_of(node):
+            return ufunc(*inputs)
         whole = [np.broadcast_to(x, self.shape(p)) for x, p in zip(inputs, parts, strict=True)]
         if name in ("dot", "dot_general"):
             return _dot(node, *whole)
         if name == "reduce" and (how := combiner(node)) in ("add", "maximum", "and", "or"):
-            total = _ELEMENTWISE[how].reduce(whole[0], tuple(node.attribute("dimensions")))
-            return _ELEMENTWISE[how](total, inputs[1])
+            total = UFUNCS[how].reduce(whole[0], tuple(node.attribute("dimensions")))
+            return UFUNCS[how](total, inputs[1])
         raise NotComputable
 
     def _start(self, axis: int | None) -> int:
@@ -164,50 +160,13 @@ def _dot(node: Node, left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return np.einsum(f"{''.join(one)},{''.join(other)}->{''.join(result)}", left, right)
 
 
-_DTYPES: dict[str, Any] = {
-    "i1": np.bool_,
-    "bf16": ml_dtypes.bfloat16,
-    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"{u}i{bits}": f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)},
-}
-_COMPARISONS: dict[str, Callable[..., Any]] = {
-    "EQ": np.equal,
-    "NE": np.not_equal,
-    "LT": np.less,
-    "LE": np.less_equal,
-    "GT": np.greater,
-    "GE": np.greater_equal,
-}
-_ELEMENTWISE: dict[str, Any] = {
-    "add": np.add,
-    "subtract": np.subtract,
-    "multiply": np.multiply,
-    "divide": np.divide,
-    "negate": np.negative,
-    "maximum": np.maximum,
-    "minimum": np.minimum,
-    "abs": np.abs,
-    "exponential": np.exp,
-    "log": np.log,
-    "sqrt": np.sqrt,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "power": np.float_power,
-    "chlo.square": np.square,
-    "is_finite": np.isfinite,
-    "select": np.where,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "not": np.invert,
-}
-
-
 # Tell whether a mask is the causal one, or a window of that, by computing every element.
 
 _ELEMENTS_AT_A_TIME = 2**22
 
 
 @dataclass(frozen=True)
-class Pattern:
+class MaskPattern:
     """An array that has one value where a query sees a key, and one where it does not."""
 
     window: int | None  # A query sees this many keys, the last being its own. None for all keys.
@@ -215,16 +174,16 @@ class Pattern:
     hidden: np.generic
 
 
-Known = dict[Hashable, Pattern | None]
+Known = dict[Hashable, MaskPattern | None]
 
 
-class Patterns:
+class MaskPatterns:
     """For one region. Each layer computes its mask anew, so they share what is `known`."""
 
     def __init__(self, grid: Grid, known: Known) -> None:
         self._grid, self._known = grid, known
 
-    def of(self, recipe: Recipe, part: Part) -> Pattern | None:
+    def of(self, recipe: Recipe, part: Part) -> MaskPattern | None:
         """For a part that needs no array of the running program."""
         steps, grid = needed_for(recipe, [part], {}), self._grid
         key = (_fingerprint(steps), grid.shape, grid.queries, grid.keys)
@@ -248,7 +207,7 @@ def _fingerprint(recipe: Recipe) -> Hashable:
     return tuple(described)
 
 
-def _pattern(recipe: Recipe, part: Part, grid: Grid) -> Pattern | None:
+def _pattern(recipe: Recipe, part: Part, grid: Grid) -> MaskPattern | None:
     queries, keys = grid.shape[grid.queries], grid.shape[grid.keys]
 
     def rows(start: int, count: int) -> np.ndarray:
@@ -274,4 +233,4 @@ def _pattern(recipe: Recipe, part: Part, grid: Grid) -> Pattern | None:
                 return None
         elif not np.all(array == np.where((columns <= at) & (columns > at - window), seen, hidden)):
             return None
-    return Pattern(window, seen, hidden)
+    return MaskPattern(window, seen, hidden)

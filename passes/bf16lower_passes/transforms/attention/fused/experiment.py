@@ -10,8 +10,8 @@ from bf16lower_passes.rewrites.tiling.recipe import Part, Recipe
 from bf16lower_passes.transforms.attention.fused.evaluation import (
     Arrays,
     Evaluation,
+    MaskPattern,
     NotComputable,
-    Pattern,
     needed_for,
 )
 from bf16lower_passes.transforms.attention.fused.logits import HIDDEN_BY, Logits, Mismatch
@@ -44,7 +44,7 @@ class Experiment:
         recipe: Recipe,
         logits: Logits,
         operands: Operands,
-        sides: Sequence[tuple[list[Part], Pattern | None]],
+        sides: Sequence[tuple[list[Part], MaskPattern | None]],
         grid: Grid,
     ) -> None:
         self._recipe, self._logits, self._operands = recipe, logits, operands
@@ -60,9 +60,9 @@ class Experiment:
     def conclude(self, results: list[Part]) -> dict[Part, Result]:
         candidates: dict[Part, list[Result]] = {}
         for number, (queries, keys, spread, mean) in enumerate((*_TRIALS, _TRIALS[0])):
-            has_blind_rows = number == len(_TRIALS)
+            has_masked_rows = number == len(_TRIALS)
             evaluation = self._evaluation(queries, keys)
-            given = self._draw_sides(evaluation, has_blind_rows)
+            given = self._draw_sides(evaluation, has_masked_rows)
             four = self._draw_operands(evaluation, given, spread / self.scale, mean / self.scale)
             offsets, gate = self._logits_for(evaluation, given, 0)
             expected = _plain_form(*four, scale=self.scale, offsets=offsets, gate=gate)
@@ -72,7 +72,7 @@ class Experiment:
                 wanted = self._comparable(part, expected)
                 if not number:
                     candidates[part] = [_fitted(kind, got, want) for kind, want in wanted.items()]
-                if not (has_blind_rows and np.isnan(got).any()):  # Then any number is better.
+                if not (has_masked_rows and np.isnan(got).any()):  # Then any number is better.
                     fits = (
                         r for r in candidates[part] if _is_close(got, r.factor * wanted[r.kind])
                     )
@@ -85,7 +85,7 @@ class Experiment:
         """The scale, from a place at which no mask hides the score."""
         for _ in range(16):
             evaluation = self._evaluation(8, 8)
-            given = self._draw_sides(evaluation, has_blind_rows=True)
+            given = self._draw_sides(evaluation, has_masked_rows=True)
             (low, gate), (high, _) = (self._logits_for(evaluation, given, x) for x in (0, 1))
             self.highest_fill = max(self.highest_fill, low[~gate].max(initial=-np.inf))
             if not self.highest_fill < HIDDEN_BY:
@@ -120,7 +120,7 @@ class Experiment:
             gate &= self._in_order(part, arrays[part], self._square) == opens
         return found, gate
 
-    def _draw_sides(self, evaluation: Evaluation, has_blind_rows: bool) -> Arrays:
+    def _draw_sides(self, evaluation: Evaluation, has_masked_rows: bool) -> Arrays:
         grid, given = self._grid, Arrays()
         whole = self._in_order_shape(evaluation, self._logits.scores, self._square)
         in_window = self._random.random(whole[-2:]) < 0.6
@@ -133,7 +133,7 @@ class Experiment:
                 array = array.reshape([1] * len(self._batch) + list(array.shape))
             elif parts[0] in self._open:
                 is_open = self._random.random(shape) < 0.7
-                if not has_blind_rows:
+                if not has_masked_rows:
                     is_open[..., 0] = True
                 elif grid.keys in parts[0].axes:
                     is_open[(0,) * (len(shape) - 1)] = False

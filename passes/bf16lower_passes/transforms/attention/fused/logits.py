@@ -13,7 +13,7 @@ HIDDEN_BY = -8000.0  # The least that a mask must take from a score. It admits -
 
 
 class Mismatch(Exception):
-    """Its text says how the region differs from what a kernel computes."""
+    """The region differs from what a fused kernel computes. The message says how."""
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from bf16lower_passes.ir.semantics import comparison_direction
 from bf16lower_passes.rewrites.tiling.loop import Grid
 from bf16lower_passes.rewrites.tiling.recipe import Part
 from bf16lower_passes.transforms.attention.fused.evaluation import (
     Arrays,
     Evaluation,
+    MaskPatterns,
     NotComputable,
-    Patterns,
     needed_for,
 )
 from bf16lower_passes.transforms.attention.fused.logits import (
@@ -38,7 +39,7 @@ class Masking:
 
     form: Literal["", "segments", "mask", "bias"]
     window: int | None = None
-    blind: Literal["zeros", "mean", "swallowed"] = "zeros"
+    fully_masked_row: Literal["zeros", "mean", "absorbed_by_bias"] = "zeros"
     sides: tuple[tuple[Any, Part], ...] = ()  # For segments.
     axes: frozenset[int] = frozenset()  # Those of the scores along which any side varies.
 
@@ -61,13 +62,13 @@ class _Row(NamedTuple):
 def masking_of(
     logits: Logits,
     grid: Grid,
-    patterns: Patterns,
+    patterns: MaskPatterns,
     highest_fill: float,
     needs_bias: bool,
     grouped: set[int],
 ) -> Masking:
     """`grouped` are the axes along which queries share their keys. Raises `Mismatch`."""
-    from bf16lower_kernels.attention.masking import NEAR, SWALLOWING
+    from bf16lower_kernels.attention.masking import ABSORBING, NEAR
 
     atoms = _Atoms(logits, grid, patterns)
     table = None if needs_bias else atoms.truth_table()
@@ -77,13 +78,13 @@ def masking_of(
     hidden = {row for row in rows if row.level < HIDDEN_BY}
     is_binary = table and all(b - a > NEAR for a, b in itertools.pairwise(levels))
     adds_masks = not is_binary or any(row.is_scored for row in hidden)
-    if (
-        adds_masks and highest_fill > SWALLOWING
-    ):  # A row could then have some scores and not others.
+    if adds_masks and highest_fill > ABSORBING:  # A row could then have some scores and not others.
         raise Mismatch("it adds to its scores, and masks them with a value that is not far lower")
     if not table or not is_binary:
-        return Masking("bias", blind="swallowed", axes=axes)
-    dense = Masking("mask", blind="swallowed" if adds_masks else "mean", axes=axes)
+        return Masking("bias", fully_masked_row="absorbed_by_bias", axes=axes)
+    dense = Masking(
+        "mask", fully_masked_row="absorbed_by_bias" if adds_masks else "mean", axes=axes
+    )
     seen = [bits for bits, row in table.items() if row not in hidden]
     if len(seen) != 1:
         return dense
@@ -97,14 +98,16 @@ def masking_of(
     if not sides:
         return Masking("", window)
     (level, is_scored), *others = hidden
-    if others or len(ids) > 1 or (is_scored and level > SWALLOWING) or axes & grouped:
+    if others or len(ids) > 1 or (is_scored and level > ABSORBING) or axes & grouped:
         return dense
-    blind: Any = "zeros" if level == -math.inf else "swallowed" if is_scored else "mean"
-    return Masking("segments", window, blind, tuple(sides), axes)
+    fully_masked_row: Any = (
+        "zeros" if level == -math.inf else "absorbed_by_bias" if is_scored else "mean"
+    )
+    return Masking("segments", window, fully_masked_row, tuple(sides), axes)
 
 
 class _Atoms:
-    def __init__(self, logits: Logits, grid: Grid, patterns: Patterns) -> None:
+    def __init__(self, logits: Logits, grid: Grid, patterns: MaskPatterns) -> None:
         self._logits, self._grid, self._patterns = logits, grid, patterns
         self.varying = varying_axes(logits.recipe, logits.scores)
         self._early = known_early(logits.recipe)
@@ -163,12 +166,12 @@ class _Atoms:
         how = self._logits.recipe[part]
         if how is None or how.node.name != "compare":
             return None
-        way = str(how.node.attribute("comparison_direction"))
+        way = comparison_direction(how.node)
         by_axis = {self._lengths(each): each for each in how.inputs}
         wanted = [frozenset({axis}) for axis in (self._grid.queries, self._grid.keys)]
-        if by_axis.keys() != set(wanted) or not ("EQ" in way or "NE" in way):
+        if by_axis.keys() != set(wanted) or way not in ("EQ", "NE"):
             return None
-        values = ("NE" in way, "EQ" in way)
+        values = (way == "NE", way == "EQ")
         return _Atom("ids", part, values, ids=tuple(by_axis[each] for each in wanted))
 
     def _lengths(self, part: Part) -> frozenset[int]:

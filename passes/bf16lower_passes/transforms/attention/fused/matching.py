@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.semantics import comparison_direction
 from bf16lower_passes.rewrites.tiling.loop import Grid
 from bf16lower_passes.rewrites.tiling.recipe import Part, Recipe
 from bf16lower_passes.rewrites.tiling.region import Region
-from bf16lower_passes.transforms.attention.fused.evaluation import NotComputable, Pattern, Patterns
+from bf16lower_passes.transforms.attention.fused.evaluation import (
+    MaskPattern,
+    MaskPatterns,
+    NotComputable,
+)
 from bf16lower_passes.transforms.attention.fused.experiment import OFFSETS, Experiment, Result
 from bf16lower_passes.transforms.attention.fused.logits import (
     Logits,
@@ -54,7 +59,7 @@ def match(
     recipe: Recipe,
     results: list[Part],
     grid: Grid,
-    patterns: Patterns,
+    patterns: MaskPatterns,
 ) -> Match:
     """`recipe` cuts every axis of the scores. Raises `Mismatch`."""
     members = {p: how for p, how in recipe.items() if how and how.node in region.members}
@@ -90,8 +95,8 @@ def match(
 
 
 def _sides(
-    recipe: Recipe, parts: list[Part], logits: Logits, patterns: Patterns
-) -> list[tuple[list[Part], Pattern | None]]:
+    recipe: Recipe, parts: list[Part], logits: Logits, patterns: MaskPatterns
+) -> list[tuple[list[Part], MaskPattern | None]]:
     early = known_early(recipe)
     known = {part: patterns.of(recipe, part) for part in parts if part in early}
     fixed = [([part], pattern) for part, pattern in known.items() if pattern]
@@ -116,6 +121,6 @@ def _branches(region: Region, node: Node) -> bool:
     """Whether `node` may act only on scores that no trial has. A maximum's gradient tests ==."""
     if node.role is Role.CAST:
         return node.inputs[0].is_float and not node.output.is_float
-    if node.name == "compare" and "EQ" in str(node.attribute("comparison_direction")):
+    if node.name == "compare" and comparison_direction(node) == "EQ":
         return False
     return node.name in _BRANCHING and region.is_large(node.output)

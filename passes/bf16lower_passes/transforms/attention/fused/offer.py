@@ -22,7 +22,7 @@ from bf16lower_passes.rewrites.tiling.steps import is_copyable
 from bf16lower_passes.rewrites.tiling.twice import phases, replace_results
 from bf16lower_passes.targets import FusedAttention
 from bf16lower_passes.transforms.attention.fused.calls import KernelCalls
-from bf16lower_passes.transforms.attention.fused.evaluation import Known, Patterns
+from bf16lower_passes.transforms.attention.fused.evaluation import Known, MaskPatterns
 from bf16lower_passes.transforms.attention.fused.logits import Mismatch, has_only_score_axes
 from bf16lower_passes.transforms.attention.fused.matching import Match, match
 from bf16lower_passes.transforms.attention.fused.operands import is_product
@@ -109,7 +109,7 @@ class Fuser:
             cuts[axis] = cut
 
         def is_mask(part: Part) -> bool:
-            """Its ops show which booleans it is made of, and along which axes it really varies."""
+            """Whether `part` is a mask, whose ops show its booleans and the axes it varies on."""
             role = part.value.producer.role
             is_square = {grid.queries, grid.keys}.issubset(part.axes)
             is_number = role in ELEMENTWISE and part.value.dtype != "i1"
@@ -119,7 +119,7 @@ class Fuser:
         parts = [member_part(value, cuts) for value in results]
         recipe = plan(program, region, cuts, parts, is_mask)
         whole = Grid(region.scores.shape, grid.queries, grid.keys, {})
-        found = match(program, region, recipe, parts, whole, Patterns(whole, self._patterns))
+        found = match(program, region, recipe, parts, whole, MaskPatterns(whole, self._patterns))
         calls = KernelCalls(program, found, whole, sharding, self._fused)
         if calls.mask_bytes > self._most_mask_bytes:
             raise Mismatch(f"the kernel's mask would take {calls.mask_bytes / 2**20:,.0f} MiB")
