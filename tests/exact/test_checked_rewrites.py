@@ -241,6 +241,6 @@ def test_with_every_rewrite_off_a_program_is_as_it_was_written():
         return jax.grad(lambda q: attend(q, k, v).sum())(q), jnp.square(convolve(x, w)).sum()
 
     args, policy = (*QKV, IMAGES, KERNEL), Policy(matmul="off", memory_budget="min")
-    trials, _ = precision_lower(fun, policy)._trials(args, {})
-    assert len(trials.record.changes.rewrites) >= 4
-    assert not trials.under(disabled=frozenset(Rewrite)).record.changes
+    call, _ = precision_lower(fun, policy)._replayable(args, {})
+    assert len(call.record.changes.rewrites) >= 4
+    assert not call.under(disabled=frozenset(Rewrite)).record.changes

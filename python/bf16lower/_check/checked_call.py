@@ -33,65 +33,63 @@ class Judgment:
 
 
 class CheckedCall:
-    """If the verdict may undo the call, that is only rehearsed, and is left to be made.
+    """If the verdict may undo the call, a dry run is judged, and the call is left to be made.
 
     Attributes:
         returned: what the call gave, once it is made.
         spare: the same call, with arguments that making it leaves as they were.
     """
 
-    def __init__(
-        self, subject: ReplayableCall, history: CheckHistory, is_asked: bool = False
-    ) -> None:
-        self.subject, self._history, self.is_asked = subject, history, is_asked
+    def __init__(self, call: ReplayableCall, history: CheckHistory, is_asked: bool = False) -> None:
+        self.call, self._history, self.is_asked = call, history, is_asked
         self.returned: Any = NOT_MADE
-        self.spare: ReplayableCall | None = subject
+        self.spare: ReplayableCall | None = call
 
     def make(self) -> Any:
         """Make the call and time it, unless that is done."""
         if self.returned is NOT_MADE:
             with returning_memory():
-                self.subject.computation.compile()
-            jax.block_until_ready(self.subject.leaves)
+                self.call.computation.compile()
+            jax.block_until_ready(self.call.leaves)
             start = time.perf_counter()
-            self.returned = jax.block_until_ready(self.subject.make())
+            self.returned = jax.block_until_ready(self.call.make())
             self._history.seconds = min(self._history.seconds, time.perf_counter() - start)
         return self.returned
 
     def judgment(self) -> Judgment:
         """Raises `Unjudged`, or what the call itself raises."""
-        subject, record = self.subject, self.subject.record
+        call, record = self.call, self.call.record
         with _as_unjudged():
-            reference = record.reference = record.reference or CompiledReference(subject)
+            reference = record.reference = record.reference or CompiledReference(call)
         if not reference.has_work:
             raise Unjudged(NOTHING_TO_JUDGE)
-        is_strict = subject.settings.policy.check != "warn"
-        leaves_traces = bool(subject.donated or subject.jaxpr.effects)
-        rehearses = self.is_asked or subject.has_refs or (is_strict and leaves_traces)
-        if not self.is_asked and self._may_be_long(reference, rehearses and is_strict):
-            self.spare = None if rehearses else subject.with_donated_args_copied()
+        is_strict = call.settings.policy.check != "warn"
+        leaves_traces = bool(call.donated or call.jaxpr.effects)
+        is_dry = self.is_asked or call.has_refs or (is_strict and leaves_traces)
+        if not self.is_asked and self._may_be_long(reference, is_dry and is_strict):
+            self.spare = None if is_dry else call.with_donated_args_copied()
             self.make()
             if self._is_long() or self.spare is None:
                 raise Postponed(self._why_not_now())
         with _as_unjudged():
-            reference.prepare(self.spare or subject)
+            reference.prepare(self.spare or call)
             start = time.perf_counter()
-            judge = reference.judge(self.spare or subject, self._history.sizes)
+            judge = reference.judge(self.spare or call, self._history.sizes)
             seconds = time.perf_counter() - start
-            if self.returned is NOT_MADE and not rehearses:
-                spare = subject.with_donated_args_copied(reference.spare_bytes(subject))
+            if self.returned is NOT_MADE and not is_dry:
+                spare = call.with_donated_args_copied(reference.spare_bytes(call))
                 # If a rewrite is to be turned off, the call must be made anew, and only once.
-                rehearses = reference.is_exact and (spare is None or bool(subject.jaxpr.effects))
-                self.spare = subject if rehearses else spare
-            rehearsal = subject.lowered() if rehearses else None
-        if rehearsal is None:
+                is_dry = reference.is_exact and (spare is None or bool(call.jaxpr.effects))
+                self.spare = call if is_dry else spare
+            dry_run = call.lowered() if is_dry else None
+        if dry_run is None:
             self.make()
         if not (record.changes or self.is_asked):
             raise Unjudged("it is not lowered")  # XLA has refused our module.
         with _as_unjudged():
             start = time.perf_counter()
             flat = jax.tree.leaves(self.returned)
-            results = rehearsal() if rehearsal else subject.sampling.digests(flat)
+            results = dry_run() if dry_run else call.sampling.digests(flat)
             worst = judge.worst(results)
             seconds += time.perf_counter() - start
         if worst is not None and worst.is_wrong:
@@ -104,24 +102,24 @@ class CheckedCall:
         arguments, its results stand in for them."""
         if self.spare is not None:
             return self.spare, judge
-        if (following := self.subject.following(self.returned)) is None:
+        if (following := self.call.following(self.returned)) is None:
             return None
-        its_judge = self.subject.record.reference.judge(following, self._history.sizes)
+        its_judge = self.call.record.reference.judge(following, self._history.sizes)
         its_judge.ignored = judge.ignored
         return following, its_judge
 
     def _ignore_chaos(self, judge: Judge, results: list[Digest]) -> None:
         with contextlib.suppress(Exception):  # Then the result stays wrong.
             if found := self.evidence(judge):
-                subject, its_judge = found
-                reference = self.subject.record.reference
-                judge.ignore_chaos(its_judge.verdicts(reference.perturbed(subject)), results)
+                call, its_judge = found
+                reference = self.call.record.reference
+                judge.ignore_chaos(its_judge.verdicts(reference.perturbed(call)), results)
                 if (
                     isinstance(judge, ExactJudge)
                     and its_judge is judge
                     and judge.excess(results) > 1
                 ):
-                    reference.ignore_chance(subject, judge, results)
+                    reference.ignore_chance(call, judge, results)
 
     def _may_be_long(self, reference: CompiledReference, trusts_a_guess: bool) -> bool:
         """Then the call is made first, to time it."""
@@ -129,10 +127,10 @@ class CheckedCall:
         is_doubtful = seconds > LONGEST_CALL_SECONDS or (is_guess and not trusts_a_guess)
         is_timed = self._history.seconds < math.inf
         is_long = self._history.seconds > LONGEST_CALL_SECONDS if is_timed else is_doubtful
-        return self.subject.devices.any(is_long)
+        return self.call.devices.any(is_long)
 
     def _is_long(self) -> bool:
-        return self.subject.devices.any(self._history.seconds > LONGEST_CALL_SECONDS)
+        return self.call.devices.any(self._history.seconds > LONGEST_CALL_SECONDS)
 
     def _why_not_now(self) -> str:
         if self._history.seconds > LONGEST_CALL_SECONDS:

@@ -46,36 +46,36 @@ class Checker:
         self._watches: dict[Hashable, Watch] = {}  # By their suspects.
         self._remedies: dict[Hashable, Diagnosis] = {}  # That have been warned of.
 
-    def count(self, subject: ReplayableCall) -> None:
+    def count(self, call: ReplayableCall) -> None:
         """A call that JAX has not cached, or that `calls_left` has sent here."""
         with self._lock:
             self._settle()
-            self._standing(subject)[0].advance()
+            self._standing(call)[0].advance()
             self._settle()
 
-    def is_due(self, subject: ReplayableCall) -> bool:
-        record = subject.record
+    def is_due(self, call: ReplayableCall) -> bool:
+        record = call.record
         if not record.is_checkable:
             return False
-        schedule, history = self._standing(subject)
+        schedule, history = self._standing(call)
         return record.is_being_checked or schedule.is_due(history)
 
-    def checked_call(self, subject: ReplayableCall) -> Any:
+    def checked_call(self, call: ReplayableCall) -> Any:
         """What the call returns, or what the repaired function does. Hold the record's lock."""
-        record, (schedule, history) = subject.record, self._standing(subject)
-        said, checked = (record.check, record.findings), CheckedCall(subject, history)
+        record, (schedule, history) = call.record, self._standing(call)
+        said, checked = (record.check, record.findings), CheckedCall(call, history)
         if not record.check:
             record.set_status(Status.UNCHECKED, "its first call has not ended")
         record.is_being_checked = True
         try:
             schedule.take(history)
-            self._look_for_stalls(subject, history)
-            if subject.lasting_effect is not None:
-                self._conclude(subject, Status.UNCHECKED, subject.lasting_effect.reason)
-                return subject.make()
+            self._look_for_stalls(call, history)
+            if call.lasting_effect is not None:
+                self._conclude(call, Status.UNCHECKED, call.lasting_effect.reason)
+                return call.make()
             if history.is_over:
-                return subject.make()
-            if subject.devices.any(not schedule.affords(history)):
+                return call.make()
+            if call.devices.any(not schedule.affords(history)):
                 return checked.make()
             repaired = self._act_on(checked)
             return checked.make() if repaired is None else repaired.make()
@@ -94,48 +94,48 @@ class Checker:
             if said != (record.check, record.findings):
                 record.announce()
 
-    def check_now(self, trials: DirectCall) -> None:
+    def check_now(self, call: DirectCall) -> None:
         """Check a call whether or not it is due, in a dry run that has no side effects."""
-        with trials.record.lock:
-            if effect := trials.lasting_effect:
-                name = trials.settings.name
+        with call.record.lock:
+            if effect := call.lasting_effect:
+                name = call.settings.name
                 raise ValueError(f"{name} cannot be checked: {effect.reason}; use compare.")
-            schedule, history = self._standing(trials)
+            schedule, history = self._standing(call)
             history.excess, history.is_over = None, False
             schedule.take(history)
             try:
-                self._act_on(CheckedCall(trials, history, is_asked=True))
+                self._act_on(CheckedCall(call, history, is_asked=True))
             finally:
                 with self._lock:
                     self._settle()
-                trials.record.announce()
+                call.record.announce()
 
-    def watch(self, trials: DirectCall) -> None:
+    def watch(self, call: DirectCall) -> None:
         """Before a call. If that ends the watch, act on what it shows."""
-        record, mode = trials.record, trials.settings.policy.check
-        if found := record.watch.follow(trials):
-            finding, numbers = state_fault(trials, found)
+        record, mode = call.record, call.settings.policy.check
+        if found := record.watch.follow(call):
+            finding, numbers = state_fault(call, found)
             record.findings += (finding,)
             record.announce()
             if is_repaired := mode == "repair" and bool(numbers):
                 self.repairs = self.repairs | {"state": numbers}
             _tell(finding, mode, is_repaired)
 
-    def _standing(self, subject: ReplayableCall) -> tuple[Schedule, CheckHistory]:
-        record = subject.record
+    def _standing(self, call: ReplayableCall) -> tuple[Schedule, CheckHistory]:
+        record = call.record
         if record.history is None:
             history, processes = CheckHistory(), None
-            if jax.process_count() > 1 and subject.devices.are_shared:
+            if jax.process_count() > 1 and call.devices.are_shared:
                 avals, processes = (
-                    tuple(map(str, subject.jaxpr.in_avals)),
-                    subject.devices.processes,
+                    tuple(map(str, call.jaxpr.in_avals)),
+                    call.devices.processes,
                 )
-                call = subject.settings.policy, subject.static_part, avals, processes
-                history = self._shared_histories.setdefault(call, history)
+                key = call.settings.policy, call.static_part, avals, processes
+                history = self._shared_histories.setdefault(key, history)
                 if history.calls:
                     why = "a job checks each shape only once, and on schedule"
                     record.set_status(Status.UNCHECKED, why)
-            period = subject.settings.policy.check_every
+            period = call.settings.policy.check_every
             record.history = self._schedules.setdefault(processes, Schedule(period)), history
         return record.history  # type: ignore[no-any-return]
 
@@ -147,16 +147,16 @@ class Checker:
         is_plain = len(schedules) == 1 and not self._owed
         self.calls_left = self._granted = schedules[0].calls_left if is_plain else 0
 
-    def _look_for_stalls(self, subject: ReplayableCall, history: CheckHistory) -> None:
+    def _look_for_stalls(self, call: ReplayableCall, history: CheckHistory) -> None:
         if history.calls > 1 and not history.is_owed:
-            history.stall = history.stall or Stall(subject)
-            if finding := history.stall.follow(subject):
-                subject.record.findings += (finding,)
-                _tell(finding, subject.settings.policy.check, is_repaired=False)
+            history.stall = history.stall or Stall(call)
+            if finding := history.stall.follow(call):
+                call.record.findings += (finding,)
+                _tell(finding, call.settings.policy.check, is_repaired=False)
 
     def _act_on(self, checked: CheckedCall) -> ReplayableCall | None:
         """Returns the repaired call, if that is to be made in place of this one."""
-        subject, (schedule, history) = checked.subject, self._standing(checked.subject)
+        call, (schedule, history) = checked.call, self._standing(checked.call)
         was_cached = history.excess is not None
         history.is_owed = False
         self._owed.discard(history)
@@ -164,7 +164,7 @@ class Checker:
             judgment = checked.judgment()
         except Unjudged as why:
             history.is_over = not isinstance(why, Postponed) and history.excess is None
-            self._conclude(subject, Status.UNCHECKED, str(why))
+            self._conclude(call, Status.UNCHECKED, str(why))
             return None
         schedule.charge(history, judgment.seconds)
         judge, worst = judgment.judge, judgment.worst
@@ -172,46 +172,46 @@ class Checker:
             history.sizes = judge.sizes
             if worst is not None and not judge.has_zero_update:
                 history.excess = max(history.excess or 0, worst.excess)
-            subject.record.findings = _without_faults(subject.record.findings)
+            call.record.findings = _without_faults(call.record.findings)
             status, detail = _status_without_fault(judgment, history.excess)
-            if status is Status.RIGHT and subject.record.reference.is_rewritten:
+            if status is Status.RIGHT and call.record.reference.is_rewritten:
                 detail += _REWRITTEN
-            self._conclude(subject, status, detail)
+            self._conclude(call, status, detail)
             return None
-        if subject.settings.policy.check == "raise":
+        if call.settings.policy.check == "raise":
             history.is_owed = True
             self._owed.update([history] if was_cached else [])
         try:
             return self._mend(checked, judgment)
         except KeyboardInterrupt:  # A search takes long, and the verdict stands without it.
             with contextlib.suppress(PrecisionWarning):
-                _tell(_finding(diagnose(subject, judgment, None)), "warn", is_repaired=False)
+                _tell(_finding(diagnose(call, judgment, None)), "warn", is_repaired=False)
             raise
 
     def _mend(self, checked: CheckedCall, judgment: Judgment) -> ReplayableCall | None:
-        subject, mode = checked.subject, checked.subject.settings.policy.check
-        _, history = self._standing(subject)
+        call, mode = checked.call, checked.call.settings.policy.check
+        _, history = self._standing(call)
         assert judgment.worst is not None
         # Other shapes of one program go wrong alike, and one search and one warning serve them.
-        kind = subject.static_part, judgment.worst.path
+        kind = call.static_part, judgment.worst.path
         told = None if checked.is_asked or mode == "raise" else self._remedies.get(kind)
         told = None if told and told.policy and mode == "repair" else told
         seconds = min(history.seconds, judgment.seconds)
-        is_quick = not subject.devices.any(seconds > LONGEST_SEARCHED_CALL_SECONDS)
+        is_quick = not call.devices.any(seconds > LONGEST_SEARCHED_CALL_SECONDS)
         may_search = told is None and (is_quick or checked.is_asked or mode == "repair")
-        evidence, has_rewrites = None, bool(subject.record.changes.rewrites)
+        evidence, has_rewrites = None, bool(call.record.changes.rewrites)
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             evidence = checked.evidence(judgment.judge) if may_search or has_rewrites else None
         if evidence and (faulty := faulty_rewrites(*evidence, judgment.judge)):
             return self._turn_off(faulty, checked, judgment, evidence[0])
-        found = diagnose(subject, judgment, evidence if may_search else None)
+        found = diagnose(call, judgment, evidence if may_search else None)
         advice = told or found
         finding = _finding(dataclasses.replace(advice, fault=found.fault))
         repaired = None
         if mode == "repair" and found.policy is not None:
-            repaired = self._repair(subject, subject, finding, policy=found.policy)
+            repaired = self._repair(call, call, finding, policy=found.policy)
         else:
-            self._conclude(subject, Status.WRONG, fault=finding)
+            self._conclude(call, Status.WRONG, fault=finding)
             history.is_over = mode != "raise"
         self._remedies[kind] = advice
         if told is None:
@@ -226,11 +226,11 @@ class Checker:
         stand_in: ReplayableCall,
     ) -> ReplayableCall | None:
         """If the call has consumed its arguments, only `stand_in` can be lowered anew."""
-        subject, spare = checked.subject, checked.spare
-        finding = _finding(blame_rewrites(subject, judgment, faulty, is_redone=spare is not None))
-        disabled = subject.settings.disabled | faulty
-        repaired = self._repair(subject, spare or stand_in, finding, disabled=disabled)
-        _tell(finding, subject.settings.policy.check, is_repaired=False)
+        call, spare = checked.call, checked.spare
+        finding = _finding(blame_rewrites(call, judgment, faulty, is_redone=spare is not None))
+        disabled = call.settings.disabled | faulty
+        repaired = self._repair(call, spare or stand_in, finding, disabled=disabled)
+        _tell(finding, call.settings.policy.check, is_repaired=False)
         return repaired if spare else None
 
     def _repair(
@@ -248,21 +248,17 @@ class Checker:
 
     def _conclude(
         self,
-        subject: ReplayableCall,
+        call: ReplayableCall,
         status: Status,
         detail: str = "",
         fault: Decision | None = None,
     ) -> None:
-        record = subject.record
+        record = call.record
         if fault is not None:
             record.findings = (*_without_faults(record.findings), fault)
         # Signatures that differ only in a batch's size pass the same state on to each other.
-        if (
-            isinstance(subject, DirectCall)
-            and not record.watch
-            and self._standing(subject)[1].calls == 1
-        ):
-            suspects = suspects_of(subject)
+        if isinstance(call, DirectCall) and not record.watch and self._standing(call)[1].calls == 1:
+            suspects = suspects_of(call)
             key = tuple(suspects.items())
             if key not in self._watches or self._watches[key].has_given_up:
                 self._watches[key] = Watch(suspects)

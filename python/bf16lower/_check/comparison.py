@@ -176,54 +176,53 @@ def largest_error(verdicts: Sequence[Verdict]) -> float:
     return max((verdict.error for verdict in verdicts), default=0.0)
 
 
-def comparison_of(trials: ComparedCall, own_results: Callable[[Any], Any]) -> Comparison:
+def comparison_of(call: ComparedCall, own_results: Callable[[Any], Any]) -> Comparison:
     """`own_results` picks what the user's function returned from all that a run returns."""
-    programs = trials.original(), trials.compiled(trials.lowering)
-    original = functools.partial(trials.run, programs[0])
-    lowered = functools.partial(trials.run, programs[1], *trials.leading)
+    programs = call.original(), call.compiled(call.lowering)
+    original = functools.partial(call.run, programs[0])
+    lowered = functools.partial(call.run, programs[1], *call.leading)
     before, after = (own_results(run().returned) for run in (original, lowered))
     errors = tuple(
         ResultError(each.path, each.error, each.new_nans, each.new_infinities)
-        for each in trials.errors_against(before)(after)
+        for each in call.errors_against(before)(after)
     )
     against_f32: Any = None
-    if trials.analyse(rounds_anything):
-        exact = own_results(trials.run(trials.reference(), *trials.leading).returned)
-        against_f32 = tuple(map(largest_error, map(trials.errors_against(exact), (before, after))))
-    seconds, memory = _race(trials, original, lowered), _memory(trials, programs)
+    if call.analyse(rounds_anything):
+        exact = own_results(call.run(call.reference(), *call.leading).returned)
+        against_f32 = tuple(map(largest_error, map(call.errors_against(exact), (before, after))))
+    seconds, memory = _race(call, original, lowered), _memory(call, programs)
     return Comparison(
-        trials.settings.policy, errors, seconds, memory, against_f32, _is_emulated(trials)
+        call.settings.policy, errors, seconds, memory, against_f32, _is_emulated(call)
     )
 
 
-def _memory(trials: DirectCall, programs: Sequence[Any]) -> tuple[int, int]:
+def _memory(call: DirectCall, programs: Sequence[Any]) -> tuple[int, int]:
     before, after = map(memory_analysis, programs)
     if before is not None and after is not None:
         return sum(counted_sizes(before)), sum(counted_sizes(after))
-    if (estimate := trials.record.report.memory) is None:
+    if (estimate := call.record.report.memory) is None:
         return 0, 0
     return estimate.arguments_before + estimate.temporaries_before, estimate.total
 
 
-def _is_emulated(trials: DirectCall) -> bool:
-    device = _compat.devices_of(trials.computation)[0]  # The report's target may be another.
+def _is_emulated(call: DirectCall) -> bool:
+    device = _compat.devices_of(call.computation)[0]  # The report's target may be another.
     hardware = HARDWARE[detect_target(device.platform, device)]
-    has_dots = hardware.has_f16_dots if trials.uses_float16 else hardware.has_bf16_dots
+    has_dots = hardware.has_f16_dots if call.uses_float16 else hardware.has_bf16_dots
     return any(
         each.code == MULTIPLIED_IN_F32
         or (each.action in ("narrowed", "already-narrow") and not has_dots)
-        for each in trials.record.report.decisions
+        for each in call.record.report.decisions
     )
 
 
 def _race(
-    trials: DirectCall, original: Callable[[], Run], lowered: Callable[[], Run]
+    call: DirectCall, original: Callable[[], Run], lowered: Callable[[], Run]
 ) -> tuple[float, float]:
     """The two take turns, so that a change in the machine's load falls on both."""
     rounds: list[tuple[float, float]] = []
     while len(rounds) < _ROUNDS.start or (
-        len(rounds) < _ROUNDS.stop
-        and not trials.devices.any(sum(map(sum, rounds)) > _TIMING_SECONDS)
+        len(rounds) < _ROUNDS.stop and not call.devices.any(sum(map(sum, rounds)) > _TIMING_SECONDS)
     ):
         rounds.append((original().seconds, lowered().seconds))
     return statistics.median(r[0] for r in rounds), statistics.median(r[1] for r in rounds)

@@ -42,99 +42,99 @@ class Diagnosis:
 
 
 def diagnose(
-    subject: ReplayableCall, judgment: Judgment, evidence: tuple[ReplayableCall, Judge] | None
+    call: ReplayableCall, judgment: Judgment, evidence: tuple[ReplayableCall, Judge] | None
 ) -> Diagnosis:
     """A search tries out the call in `evidence` some dozens of times. Without one, the remedy is
     not tried out."""
-    verdict, unrounded = judgment.worst, without_rounding(subject.settings.policy)
+    verdict, unrounded = judgment.worst, without_rounding(call.settings.policy)
     assert verdict is not None
-    fault = f"{subject.settings.name}'s {verdict.path} {verdict.fault}"
-    if subject.record.reference.is_exact:
+    fault = f"{call.settings.name}'s {verdict.path} {verdict.fault}"
+    if call.record.reference.is_exact:
         return Diagnosis(f"{fault}, although nothing is rounded", _AS_WRITTEN)
     if dtype := judgment.judge.too_coarse_dtype(judgment.results, verdict):
         remedy = "compute and return it in f32, as by passing f32 arguments"
         return Diagnosis(f"{fault}, since {dtype} cannot hold that", remedy)
     remedy = f"call `.check` on a smaller input to find the op, or use {_shown(unrounded)}"
     if evidence is not None:
-        call, judge = evidence
+        tried, judge = evidence
         with contextlib.suppress(JaxRuntimeError):  # A search needs more memory than the check.
-            if not isinstance(call, DirectCall):  # Its ops have other numbers than `keep` knows.
-                if _is_right(call.under(policy=unrounded), judge):
+            if not isinstance(tried, DirectCall):  # Its ops have other numbers than `keep` knows.
+                if _is_right(tried.under(policy=unrounded), judge):
                     remedy = f"decorate the function that transforms it, or use {_shown(unrounded)}"
                     return Diagnosis(fault, remedy, policy=unrounded)
                 return Diagnosis(
                     fault, "decorate the function that transforms it, to find the line"
                 )
-            if judge is judgment.judge or not _is_right(call, judge):
-                return _search(call, judge, verdict, fault)
+            if judge is judgment.judge or not _is_right(tried, judge):
+                return _search(tried, judge, verdict, fault)
             fault += ", although the same call is right from the state that it returned"
             remedy = f"if the loss falls as in f32, raise the tolerance; or use {_shown(unrounded)}"
     return Diagnosis(fault, remedy)
 
 
 def blame_rewrites(
-    subject: ReplayableCall, judgment: Judgment, faulty: frozenset[Rewrite], is_redone: bool
+    call: ReplayableCall, judgment: Judgment, faulty: frozenset[Rewrite], is_redone: bool
 ) -> Diagnosis:
     """For a result that is right without the `faulty` rewrites."""
     verdict = judgment.worst
     assert verdict is not None
-    names = ", ".join(each for each in Rewrite if each in faulty & subject.record.changes.rewrites)
+    names = ", ".join(each for each in Rewrite if each in faulty & call.record.changes.rewrites)
     which = "this call has the right result" if is_redone else "only later calls are right"
     return Diagnosis(
-        f"{subject.settings.name}'s {verdict.path} {verdict.fault}, from a fault in bf16lower's "
+        f"{call.settings.name}'s {verdict.path} {verdict.fault}, from a fault in bf16lower's "
         f"rewriting ({names}). That is now turned off for this function, and {which}",
         f"please {REPORT_A_BUG}",
     )
 
 
-def _search(trials: DirectCall, judge: Judge, verdict: Verdict, fault: str) -> Diagnosis:
-    start = trials.settings.policy
+def _search(call: DirectCall, judge: Judge, verdict: Verdict, fault: str) -> Diagnosis:
+    start = call.settings.policy
     unrounded = without_rounding(start)
-    if trials.has_nested and _is_right(trials.under(spares_nested=True), judge):
+    if call.has_nested and _is_right(call.under(spares_nested=True), judge):
         fault += ", from rounding in a decorated function inside it that has its own policy"
         return Diagnosis(fault, "call `.check` on that one, or give its policy to the outer one")
-    maker = first_non_finite(trials, judge) if verdict.is_spoiled else None
+    maker = first_non_finite(call, judge) if verdict.is_spoiled else None
     if maker is not None:
         fault += f", first from the {_describe(maker)}"
-    search = KeepSearch(trials, lambda results, _: judge.excess(results))
+    search = KeepSearch(call, lambda results, _: judge.excess(results))
     policy = search.cheapest(_MARGIN) or search.cheapest(1)
     if policy is not None and search.culprit is not None:
-        policy = _with_means(trials, judge, policy, search.kept_by(policy))
+        policy = _with_means(call, judge, policy, search.kept_by(policy))
         kind = "after rounding in" if maker else "mostly from rounding in"
         fault += f", {kind} the {_describe(search.culprit)}"
         is_long = len(policy.keep) - len(start.keep) > _MOST_NAMED_OPS
-        if is_long and start.check != "repair" and _is_right(trials.under(policy=unrounded), judge):
+        if is_long and start.check != "repair" and _is_right(call.under(policy=unrounded), judge):
             advice = _shown(unrounded)
             remedy = f'use {advice}, or check="repair" to keep only the ops to blame in f32'
         else:
             remedy = f"keep that in f32 with {_shown(policy)}"
         return Diagnosis(fault, remedy, search.culprit.source, policy)
     remedy = "cast that line's operands to f32, or pass f32 arguments"
-    updated = list(updated_leaves(trials))
-    settings = trials.settings
-    has_loop = trials.analyse(lambda program: any(node.is_carry for node in program.in_order()))
+    updated = list(updated_leaves(call))
+    settings = call.settings
+    has_loop = call.analyse(lambda program: any(node.is_carry for node in program.in_order()))
     if updated and has_loop and settings.state is None and not settings.is_unedited:
-        numbers = state_numbers(trials, updated)
-        if _is_right(trials.under(state=numbers), judge):
+        numbers = state_numbers(call, updated)
+        if _is_right(call.under(state=numbers), judge):
             remedy = f"pass state={numbers} to precision_lower"
-    line = worst_line(trials, judge)
+    line = worst_line(call, judge)
     if line is None:
         return Diagnosis(fault, _AS_WRITTEN, maker.source if maker else None)
     fault += f", mostly from the program's own 16-bit arithmetic{_at(line)}"
     return Diagnosis(fault, remedy, line.source)
 
 
-def _with_means(trials: DirectCall, judge: Judge, policy: Policy, kept: list[Decision]) -> Policy:
+def _with_means(call: DirectCall, judge: Judge, policy: Policy, kept: list[Decision]) -> Policy:
     """If it is enough, keep only the operands' means of the large matmuls in `kept`."""
     large = {e.id for e in kept if e.op == "dot_general" and e.flops >= _FEWEST_FLOPS_FOR_MEANS}
     keep = [entry + MEAN_SUFFIX if entry in large else entry for entry in policy.keep]
     cheaper = dataclasses.replace(policy, keep=keep)
-    is_enough = large and judge.excess(trials.under(policy=cheaper).lowered()()) <= _MARGIN
+    is_enough = large and judge.excess(call.under(policy=cheaper).lowered()()) <= _MARGIN
     return cheaper if is_enough else policy
 
 
-def _is_right(subject: ReplayableCall, judge: Judge) -> bool:
-    return judge.excess(subject.lowered()()) <= 1
+def _is_right(call: ReplayableCall, judge: Judge) -> bool:
+    return judge.excess(call.lowered()()) <= 1
 
 
 def _describe(decision: Decision) -> str:
@@ -155,11 +155,11 @@ def _shown(policy: Policy) -> str:
 # Find the source line behind a wrong result. Each search compiles once, and bisects.
 
 
-def worst_line(trials: DirectCall, judge: Judge) -> Decision | None:
+def worst_line(call: DirectCall, judge: Judge) -> Decision | None:
     """The line whose 16-bit values give the most error. None if it is wrong without them too."""
     # Stochastic rounding and the wire round by integer ops, which no switch reaches.
-    policy = dataclasses.replace(trials.settings.policy, rounding="nearest", collectives=False)
-    run, decisions = trials.switched(2, policy=policy, probe=GateLines())
+    policy = dataclasses.replace(call.settings.policy, rounding="nearest", collectives=False)
+    run, decisions = call.switched(2, policy=policy, probe=GateLines())
     lines = _of(GateLines, decisions)
     if not lines or judge.excess(run([0, 0])) > 1:
         return None
@@ -171,9 +171,9 @@ def worst_line(trials: DirectCall, judge: Judge) -> Decision | None:
     return lines[start]
 
 
-def first_non_finite(trials: DirectCall, judge: Judge) -> Decision | None:
+def first_non_finite(call: DirectCall, judge: Judge) -> Decision | None:
     """The first op that makes a NaN or an infinity which reaches a result."""
-    run, decisions = trials.switched(2, probe=GateNans())
+    run, decisions = call.switched(2, probe=GateNans())
     ops = _of(GateNans, decisions)
 
     def is_spoiled(count: int) -> bool:

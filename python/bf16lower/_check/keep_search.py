@@ -34,12 +34,12 @@ class KeepSearch:
         culprit: once a policy is found, a decision about the op in its `keep` with the most error.
     """
 
-    def __init__(self, trials: DirectCall, error_of: ErrorOf) -> None:
-        self._trials, self._error_of = trials, error_of
-        self._start = trials.settings.policy
+    def __init__(self, call: DirectCall, error_of: ErrorOf) -> None:
+        self._replayable, self._error_of = call, error_of
+        self._start = call.settings.policy
         self._gates: dict[str, Decision] = {}
         self._costs = Counter[str]()  # Of keeping each op, in FLOPs and bytes sent.
-        for decision in trials.record.report.decisions:
+        for decision in call.record.report.decisions:
             if gate := gate_for(decision):
                 self._gates[gate] = decision
                 saved = decision.bytes_before - decision.bytes_after
@@ -72,7 +72,7 @@ class KeepSearch:
 
     @cached_property
     def _switched(self) -> "_Search":
-        run, _ = self._trials.switched(len(self._gates), gated=tuple(self._gates))
+        run, _ = self._replayable.switched(len(self._gates), gated=tuple(self._gates))
         owners = [decision.id for decision in self._gates.values()]
         return _Search(self._costs, lambda on: run([each in on for each in owners]), self._error_of)
 
@@ -91,8 +91,8 @@ class KeepSearch:
 
     def _compile_and_run(self, rounded: set[str]) -> Any:
         policy = self._keeping(each for each in self._costs if each not in rounded)
-        trials = self._trials if policy == self._start else self._trials.under(policy=policy)
-        return trials.lowered()()
+        call = self._replayable if policy == self._start else self._replayable.under(policy=policy)
+        return call.lowered()()
 
 
 class _Search:

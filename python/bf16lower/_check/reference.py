@@ -63,25 +63,25 @@ class CompiledReference:
         estimate: the seconds that a call may take, and whether a loop's trips are only guessed.
     """
 
-    def __init__(self, subject: ReplayableCall) -> None:
-        self._sampling, devices = subject.sampling, subject.devices
-        kinds, names = subject.kinds(), subject.result_names()
+    def __init__(self, call: ReplayableCall) -> None:
+        self._sampling, devices = call.sampling, call.devices
+        kinds, names = call.kinds(), call.result_names()
         names += [(f"ref {number}", None) for number in range(len(kinds) - len(names))]
         self.kinds = [kinds[number] for number in self._sampling.shapes]
         self._names = [names[number] for number in self._sampling.shapes]
-        avals = _compat.result_avals(subject.computation)
+        avals = _compat.result_avals(call.computation)
         has_floats = any(is_inexact(avals[number].dtype) for number in self._sampling.shapes)
         self.has_work = has_floats or any(kind.measure != "none" for kind in self.kinds)
         wanted = {argument.number for kind in self.kinds for argument in kind.arguments}
-        self._arguments = sorted(wanted - subject.analyse(_arguments_on_the_host))
-        self._uses_float16 = subject.uses_float16
-        self.estimate = subject.analyse(lambda program: estimated_seconds(program, devices))
-        self._options = subject.analyse(lambda p: options_for_one_run(p, devices.platform) or {})
-        changes = subject.record.changes
+        self._arguments = sorted(wanted - call.analyse(_arguments_on_the_host))
+        self._uses_float16 = call.uses_float16
+        self.estimate = call.analyse(lambda program: estimated_seconds(program, devices))
+        self._options = call.analyse(lambda p: options_for_one_run(p, devices.platform) or {})
+        changes = call.record.changes
         self.is_exact = bool(changes) and changes.are_exact
         # An accelerator rounds the operands of f32 matmuls, and so magnifies any difference.
         self._judge = ExactJudge if self.is_exact and devices.platform == "cpu" else Judge
-        self._budgets, self._most_as_written = _budgets_for(subject)
+        self._budgets, self._most_as_written = _budgets_for(call)
         self._executable: _Executable | None = None
         self._perturbed: Probe | None = None
         self._failure = ""
@@ -91,71 +91,67 @@ class CompiledReference:
         """Whether the reference had to be tiled or recomputed, by the code that it is to check."""
         return self._executable is not None and self._executable.is_rewritten
 
-    def spare_bytes(self, subject: ReplayableCall) -> int:
-        """For copies that spare a rehearsal: what the reference took beyond the call's needs."""
-        memory = subject.record.report.memory
-        if not (self.is_exact and self._executable and memory) or subject.devices.are_shared:
+    def spare_bytes(self, call: ReplayableCall) -> int:
+        """For copies that spare a dry run: what the reference took beyond the call's needs."""
+        memory = call.record.report.memory
+        if not (self.is_exact and self._executable and memory) or call.devices.are_shared:
             return 0
         return int(USABLE_SHARE * self._executable.needed) - memory.temporaries
 
-    def prepare(self, subject: ReplayableCall) -> None:
+    def prepare(self, call: ReplayableCall) -> None:
         """Compile the reference, if that is yet to do, so that it fits what is free now."""
-        while subject.devices.any(bool(lack := self._lack(subject))):
+        while call.devices.any(bool(lack := self._lack(call))):
             if len(self._budgets) == 1:
                 raise Postponed(lack or "its f32 form cannot run in another process")
             del self._budgets[0]
             self._executable, self._perturbed, self._failure = None, None, ""
 
-    def judge(self, subject: ReplayableCall, earlier: Mapping[int, float]) -> Judge:
+    def judge(self, call: ReplayableCall, earlier: Mapping[int, float]) -> Judge:
         """Run the reference, once it is prepared."""
         assert self._executable is not None
-        return self._judge_by(self._executable.probe, subject, earlier)
+        return self._judge_by(self._executable.probe, call, earlier)
 
-    def perturbed(self, subject: ReplayableCall) -> list[Digest]:
+    def perturbed(self, call: ReplayableCall) -> list[Digest]:
         """What the reference gives from inputs that differ in their last few bits."""
-        return self._sampling.read(self._perturbed_probe(subject)(subject.inputs))[0]
+        return self._sampling.read(self._perturbed_probe(call)(call.inputs))[0]
 
-    def ignore_chance(
-        self, subject: ReplayableCall, judge: ExactJudge, results: list[Digest]
-    ) -> None:
+    def ignore_chance(self, call: ReplayableCall, judge: ExactJudge, results: list[Digest]) -> None:
         """Leave out the errors that do not come again from perturbed inputs, as a miscompile's do.
         Rounding noise is then drawn anew, and a near tie is no tie any more."""
-        again = subject.tried(subject.computation, Perturb(judge.perturbation))(subject.inputs)
+        again = call.tried(call.computation, Perturb(judge.perturbation))(call.inputs)
         judge.ignore_own_noise(results, again)
-        other = self._judge_by(self._perturbed_probe(subject), subject, judge.sizes)
+        other = self._judge_by(self._perturbed_probe(call), call, judge.sizes)
         repeated = {verdict.path for verdict in other.verdicts(again) if verdict.is_wrong}
         judge.ignored |= {v.path for v in judge.verdicts(results) if v.is_wrong} - repeated
 
-    def _judge_by(
-        self, probe: Probe, subject: ReplayableCall, earlier: Mapping[int, float]
-    ) -> Judge:
-        digests, samples = self._sampling.read(probe(subject.inputs))
-        olds, report = dict(zip(self._arguments, samples, strict=True)), subject.record.report
-        rounded, policy = set(report.state), subject.settings.policy
+    def _judge_by(self, probe: Probe, call: ReplayableCall, earlier: Mapping[int, float]) -> Judge:
+        digests, samples = self._sampling.read(probe(call.inputs))
+        olds, report = dict(zip(self._arguments, samples, strict=True)), call.record.report
+        rounded, policy = set(report.state), call.settings.policy
         expected = []
         for (path, family), value, kind in zip(self._names, digests, self.kinds, strict=True):
             given = tuple(olds[each.number] for each in kind.arguments if each.number in olds)
             is_state = kind.is_state or any(each.path in rounded for each in kind.arguments)
-            is_asked = policy.rounding == "stochastic" or bool(subject.settings.state)
+            is_asked = policy.rounding == "stochastic" or bool(call.settings.state)
             expected.append(Expected(path, value, kind, given, family, is_state or is_asked))
         return self._judge(expected, policy.tolerance, self._uses_float16, earlier)
 
-    def _perturbed_probe(self, subject: ReplayableCall) -> Probe:
+    def _perturbed_probe(self, call: ReplayableCall) -> Probe:
         if self._perturbed is None:
-            subject, outcome = self._in_f32(subject, Perturb(self._judge.perturbation))
-            self._perturbed = self._compiled(subject, outcome).probe
+            call, outcome = self._in_f32(call, Perturb(self._judge.perturbation))
+            self._perturbed = self._compiled(call, outcome).probe
         return self._perturbed
 
-    def _lack(self, subject: ReplayableCall) -> str:
+    def _lack(self, call: ReplayableCall) -> str:
         """Why the reference cannot run under the first of the budgets, if it cannot."""
-        room = USABLE_SHARE * subject.devices.free_bytes()
+        room = USABLE_SHARE * call.devices.free_bytes()
         may_shrink = self._budgets[0] == "off" and len(self._budgets) > 1
         room = min(room, self._most_as_written) if may_shrink else room
         if not (self._executable or self._failure):
             try:
-                unnested, outcome = self._in_f32(subject)
+                unnested, outcome = self._in_f32(call)
                 # The processes of a job differ in their room, and must compile the same programs.
-                may_skip = may_shrink and not subject.devices.are_shared
+                may_skip = may_shrink and not call.devices.are_shared
                 if may_skip and outcome.memory and outcome.memory.temporaries > room:
                     return "as written, it would not fit"
                 self._executable = self._compiled(unnested, outcome)
@@ -165,52 +161,52 @@ class CompiledReference:
             return self._failure
         return f"f32 needs {needed / 2**20:,.0f} MiB more, and would not fit in memory"
 
-    def _in_f32(self, subject: ReplayableCall, *further: Pass) -> tuple[ReplayableCall, Outcome]:
+    def _in_f32(self, call: ReplayableCall, *further: Pass) -> tuple[ReplayableCall, Outcome]:
         budget = self._budgets[0]
-        subject = with_nested_as_written(subject, budget)
-        sampler = subject.sampler(self._arguments, unrounded=True)
+        call = with_nested_as_written(call, budget)
+        sampler = call.sampler(self._arguments, unrounded=True)
         passes = [*[Reference()] * (not self.is_exact), *further, sampler]
-        return subject, in_f32(subject, passes, budget)
+        return call, in_f32(call, passes, budget)
 
-    def _compiled(self, subject: ReplayableCall, outcome: Outcome) -> _Executable:
+    def _compiled(self, call: ReplayableCall, outcome: Outcome) -> _Executable:
         rewrites = outcome.changes.rewrites
         is_paced = Rewrite.RECOMPUTATION in rewrites
-        for_barriers = options_for_barriers(subject.devices.platform) if is_paced else {}
-        probe = Probe(subject.computation, outcome.module, self._options | for_barriers)
+        for_barriers = options_for_barriers(call.devices.platform) if is_paced else {}
+        probe = Probe(call.computation, outcome.module, self._options | for_barriers)
         needed = outcome.memory.temporaries if outcome.memory else 0
         if (used := memory_analysis(probe.executable)) is not None:
             needed = sum(counted_sizes(used)) - used.argument_size_in_bytes
-        is_rewritten = bool((rewrites | subject.record.nested_rewrites) - _STAND_INS)
+        is_rewritten = bool((rewrites | call.record.nested_rewrites) - _STAND_INS)
         return _Executable(probe, needed, is_rewritten)
 
 
-def with_nested_as_written(subject: SomeCall, budget: Budget) -> SomeCall:
+def with_nested_as_written(call: SomeCall, budget: Budget) -> SomeCall:
     """The decorated functions inside it round nothing, and are tiled only under a budget."""
-    if not subject.has_nested:
-        return subject
+    if not call.has_nested:
+        return call
     if budget != "off":
-        return subject.under(spares_nested=True)
-    policy = dataclasses.replace(subject.settings.policy, memory_budget="off")
-    return subject.under(spares_nested=True, policy=policy, disabled=frozenset(Rewrite))
+        return call.under(spares_nested=True)
+    policy = dataclasses.replace(call.settings.policy, memory_budget="off")
+    return call.under(spares_nested=True, policy=policy, disabled=frozenset(Rewrite))
 
 
-def in_f32(subject: ReplayableCall, passes: Sequence[Pass], budget: Budget) -> Outcome:
+def in_f32(call: ReplayableCall, passes: Sequence[Pass], budget: Budget) -> Outcome:
     """The call's program after `passes`, and then tiled and recomputed if there is a `budget`."""
-    report, policy = subject.record.report, subject.settings.policy
-    target: Any = "cpu" if subject.devices.platform == "cpu" else report.target
+    report, policy = call.record.report, call.settings.policy
+    target: Any = "cpu" if call.devices.platform == "cpu" else report.target
     *tiling, _ = FitMemory(budget, target, memory=policy.memory).stages()
     has_onednn = any(each.code == ONEDNN for each in report.decisions)
     convolutions = (SlowConvolutions if budget == "off" else Convolutions)("cpu")
-    stages = [*subject.silencing(), *passes, *tiling, *[convolutions] * has_onednn]
-    disabled = subject.settings.disabled
+    stages = [*call.silencing(), *passes, *tiling, *[convolutions] * has_onednn]
+    disabled = call.settings.disabled
     if budget == "off":
         # Widened, a 16-bit program may outgrow itself. Then its casts are made where they are used.
-        is_widened = subject.analyse(lambda program: program.has_dtype(FORMATS))
+        is_widened = call.analyse(lambda program: program.has_dtype(FORMATS))
         allowed = _STAND_INS | ({Rewrite.RECOMPUTATION} if is_widened else set())
         budget, disabled = "auto", disabled | frozenset(Rewrite) - allowed
     stages.append(FitMemory(budget, target, memory=False))
     caller = Caller(report.name, runs_here=has_onednn, disabled=disabled)
-    return run_passes(subject.record.original, stages, caller=caller)
+    return run_passes(call.record.original, stages, caller=caller)
 
 
 def did_not_run(error: Exception) -> str:
@@ -218,10 +214,10 @@ def did_not_run(error: Exception) -> str:
     return f"its f32 form did not run ({type(error).__name__}: {cause})"
 
 
-def _budgets_for(subject: ReplayableCall) -> tuple[list[Budget], float]:
+def _budgets_for(call: ReplayableCall) -> tuple[list[Budget], float]:
     """The budgets to try for the reference, in turn, and the temporary bytes that the policy
     allows it as written."""
-    record, asked = subject.record, subject.settings.policy.memory_budget
+    record, asked = call.record, call.settings.policy.memory_budget
     if record.budget == "off" or (memory := record.report.memory) is None:
         return ["off"], math.inf
     fitted = record.budget

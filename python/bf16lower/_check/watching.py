@@ -40,18 +40,18 @@ class Suspect(NamedTuple):
     source: Source | None  # Of the result that is computed from it.
 
 
-def updated_leaves(trials: DirectCall) -> dict[int, Suspect]:
+def updated_leaves(call: DirectCall) -> dict[int, Suspect]:
     """The narrow arguments that a result of their type is computed from, by their places."""
-    updated = trials.analyse(updated_arguments) if any(map(_is_narrow_array, trials.leaves)) else {}
-    return {n: Suspect(p, updated[p]) for n, p in enumerate(trials.paths) if p in updated}
+    updated = call.analyse(updated_arguments) if any(map(_is_narrow_array, call.leaves)) else {}
+    return {n: Suspect(p, updated[p]) for n, p in enumerate(call.paths) if p in updated}
 
 
-def suspects_of(trials: DirectCall) -> dict[int, Suspect]:
+def suspects_of(call: DirectCall) -> dict[int, Suspect]:
     """The arguments that may be state, and that the report says nothing of, by number."""
-    if trials.settings.state is not None:
+    if call.settings.state is not None:
         return {}
-    told = {each.path for each in trials.record.report.decisions if each.action != "kept"}
-    return {n: each for n, each in updated_leaves(trials).items() if each.path not in told}
+    told = {each.path for each in call.record.report.decisions if each.action != "kept"}
+    return {n: each for n, each in updated_leaves(call).items() if each.path not in told}
 
 
 class Watch:
@@ -73,19 +73,19 @@ class Watch:
     def is_over(self) -> bool:
         return not self._doubts or self.has_given_up
 
-    def follow(self, trials: DirectCall) -> dict[int, Suspect]:
+    def follow(self, call: DirectCall) -> dict[int, Suspect]:
         """Note a call's arguments. Once some have come back often enough, that ends the watch, and
         gives those that are state."""
         self._calls += 1
         for number in self._doubts:
-            leaf = trials.leaves[number]
+            leaf = call.leaves[number]
             source, result = self._results.get(id(leaf), (-1, lambda: None))
             is_back = result() is leaf
             goes_on = is_back and self._sources.get(number, source) == source
             self._streaks[number] = self._streaks[number] + 1 if goes_on else int(is_back)
             self._sources[number] = source
         near = [number for number, streak in self._streaks.items() if streak >= STREAK - 1]
-        olds, self._olds = self._olds, _digests(trials, near)
+        olds, self._olds = self._olds, _digests(call, near)
         if not (due := [n for n in near if self._streaks[n] >= STREAK]):
             return {}
         found = {n: self._doubts[n] for n in due if _is_near(self._olds[n], olds[n])}
@@ -97,29 +97,29 @@ class Watch:
         self._results = {id(x): (n, weakref.ref(x)) for n, x in leaves if isinstance(x, jax.Array)}
 
 
-def state_fault(trials: DirectCall, found: dict[int, Suspect]) -> tuple[Decision, tuple[int, ...]]:
+def state_fault(call: DirectCall, found: dict[int, Suspect]) -> tuple[Decision, tuple[int, ...]]:
     """The warning about these arguments, and the `state=` that mends it, if one does."""
     (number, first), *others = found.items()
-    more, dtype = f" (and {len(others)} more)" if others else "", _dtype_name(trials.leaves[number])
+    more, dtype = f" (and {len(others)} more)" if others else "", _dtype_name(call.leaves[number])
     fault = (
-        f"{trials.settings.name}'s {dtype} argument {first.path}{more} keeps coming back with a "
+        f"{call.settings.name}'s {dtype} argument {first.path}{more} keeps coming back with a "
         "small change, so it is state, and rounding to nearest loses its updates"
     )
-    numbers = state_numbers(trials, list(found))
+    numbers = state_numbers(call, list(found))
     remedy = f"pass state={numbers} to precision_lower"
-    if trials.settings.is_unedited:
+    if call.settings.is_unedited:
         remedy = 'keep it in f32, or use Policy(check="repair")'
     place: dict[str, Any] = {"source": first.source, "path": first.path}
     return Decision(STAGE, "warning", "", fault, remedy, code="watched-state", **place), numbers
 
 
-def state_numbers(trials: DirectCall, places: Sequence[int]) -> tuple[int, ...]:
+def state_numbers(call: DirectCall, places: Sequence[int]) -> tuple[int, ...]:
     """What `state=` must be, to name the leaves at `places` beside the state that is known."""
-    known = set(trials.record.report.state)
-    wanted = {*places, *(n for n, path in enumerate(trials.paths) if path in known)}
-    dynamic = trials.forms.arguments.dynamic(trials.args, trials.kwargs)
+    known = set(call.record.report.state)
+    wanted = {*places, *(n for n, path in enumerate(call.paths) if path in known)}
+    dynamic = call.forms.arguments.dynamic(call.args, call.kwargs)
     owners = [name for name, tree in dynamic.items() for _ in jax.tree.leaves(tree)]
-    parameters = signature_of(trials.forms.fun).parameters
+    parameters = signature_of(call.forms.fun).parameters
     numbers = {name: number for number, name in enumerate(parameters)}
     found = (numbers.get(owners[place], owners[place]) for place in wanted)  # type: ignore[arg-type]
     return tuple(sorted({number for number in found if isinstance(number, int)}))
@@ -128,13 +128,13 @@ def state_numbers(trials: DirectCall, places: Sequence[int]) -> tuple[int, ...]:
 class Stall:
     """Follows the narrow weights whose gradients a function gives, from one check to the next."""
 
-    def __init__(self, subject: ReplayableCall) -> None:
-        leaves = subject.leaves
+    def __init__(self, call: ReplayableCall) -> None:
+        leaves = call.leaves
         narrow = [
             n for n, x in enumerate(leaves) if _is_narrow_array(x) and x.size >= _FEWEST_ELEMENTS
         ]
-        if narrow and not subject.is_differentiated:
-            pairs = zip(subject.kinds(), _compat.result_avals(subject.computation), strict=True)
+        if narrow and not call.is_differentiated:
+            pairs = zip(call.kinds(), _compat.result_avals(call.computation), strict=True)
             shapes = {
                 a.shape for kind, a in pairs if kind.measure == "direction" and not kind.arguments
             }
@@ -142,18 +142,18 @@ class Stall:
         self._numbers = sorted(narrow, key=lambda number: -leaves[number].size)[:_MOST_WEIGHTS]
         self._olds: dict[int, Digest] = {}
 
-    def follow(self, subject: ReplayableCall) -> Decision | None:
+    def follow(self, call: ReplayableCall) -> Decision | None:
         """The warning, once."""
-        olds, self._olds = self._olds, _digests(subject, self._numbers)
+        olds, self._olds = self._olds, _digests(call, self._numbers)
         moves = {n: _moves(old.sample, self._olds[n].sample) for n, old in olds.items()}
         due, made = (sum(pair[side] for pair in moves.values()) for side in (0, 1))
         if due < _FEWEST_MOVES or made > _STALLED_SHARE * due:
             return None
         number = max(moves, key=moves.__getitem__)
         self._numbers, self._olds = [], {}
-        path = _compat.argument_names(subject.jaxpr, len(subject.leaves))[number]
+        path = _compat.argument_names(call.jaxpr, len(call.leaves))[number]
         fault = (
-            f"{subject.settings.name}'s {_dtype_name(subject.leaves[number])} weights"
+            f"{call.settings.name}'s {_dtype_name(call.leaves[number])} weights"
             f"{path and f', such as {path},'} have stopped moving, all but the smallest, since the "
             "update that is made outside it is rounded away"
         )
@@ -172,13 +172,11 @@ def _moves(old: np.ndarray, new: np.ndarray) -> tuple[float, int]:
     return float(chances.sum()), int(np.count_nonzero(change[larger]))
 
 
-def _digests(subject: ReplayableCall, numbers: Sequence[int]) -> dict[int, Digest]:
+def _digests(call: ReplayableCall, numbers: Sequence[int]) -> dict[int, Digest]:
     if not numbers:
         return {}
-    leaves = [subject.leaves[number] for number in numbers]
-    sampling = Sampling(
-        dict(enumerate(x.shape for x in leaves)), _SAMPLED_ELEMENTS, subject.devices
-    )
+    leaves = [call.leaves[number] for number in numbers]
+    sampling = Sampling(dict(enumerate(x.shape for x in leaves)), _SAMPLED_ELEMENTS, call.devices)
     return dict(zip(numbers, sampling.digests(leaves), strict=True))
 
 

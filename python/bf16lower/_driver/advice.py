@@ -57,27 +57,27 @@ class _Argument:
         return bool(self.is_state or is_model) and 2 * wide > self.bytes()
 
 
-def next_steps(trials: DirectCall, options: dict[str, Any], may_edit: bool) -> tuple[NextStep, ...]:
-    """`options` are the decorator's. With `may_edit`, `trials` has the user's own arguments."""
-    report = trials.record.report
+def next_steps(call: DirectCall, options: dict[str, Any], may_edit: bool) -> tuple[NextStep, ...]:
+    """`options` are the decorator's. With `may_edit`, `call` has the user's own arguments."""
+    report = call.record.report
     if report.memory is None or report.memory.total < _FEWEST_BYTES:
         return ()
-    adviser = _Adviser(trials, options)
+    adviser = _Adviser(call, options)
     steps = [*adviser.on_policy(), *(adviser.on_arguments() if may_edit else ())]
     steps.sort(key=lambda step: -step.worth)
     return tuple(step for step in steps if step.worth >= _LEAST_SHARE)[:_MOST_STEPS]
 
 
 class _Adviser:
-    def __init__(self, trials: DirectCall, options: dict[str, Any]) -> None:
-        self._trials, self._options, self._report = trials, options, trials.record.report
+    def __init__(self, call: DirectCall, options: dict[str, Any]) -> None:
+        self._replayable, self._options, self._report = call, options, call.record.report
         assert self._report.memory is not None
         self._total = self._report.memory.total
         # Then another lowering would be compiled, and would fill the same budget.
         self._is_fitted = self._report.memory.budget is not None
 
     def on_policy(self) -> Iterator[NextStep]:
-        policy = self._trials.settings.policy
+        policy = self._replayable.settings.policy
         changes: dict[str, dict[str, Any]] = {}
         if policy.memory_budget == "auto":
             changes["Recompute activations in place of storing them"] = {"memory_budget": "min"}
@@ -100,7 +100,7 @@ class _Adviser:
             chosen: dict[str, Any] = {"donate_argnums": tuple(each.place for each in held)}
             if any(isinstance(each.place, str) for each in held):
                 chosen = {"donate_argnames": tuple(each.name for each in held)}
-            code = self._decorator(self._trials.settings.policy, **chosen)
+            code = self._decorator(self._replayable.settings.policy, **chosen)
             text = "Donate the state, so that its new value takes its place"
             yield NextStep(text, code, saved, saved / self._total)
         if saved := sum(
@@ -119,7 +119,9 @@ class _Adviser:
 
     def _in_bf16(self, wide: list[_Argument]) -> Iterator[NextStep]:
         """If a cast of all would warn, as a norm's statistics do, a cast of the rest."""
-        given = self._trials.forms.arguments.dynamic(self._trials.args, self._trials.kwargs)
+        given = self._replayable.forms.arguments.dynamic(
+            self._replayable.args, self._replayable.kwargs
+        )
         trees = tuple(jax.tree.map(_abstract, given[each.place]) for each in wide)
         names, is_one = ", ".join(each.name for each in wide), len(wide) == 1
         whole = trees[0] if is_one else trees
@@ -137,10 +139,10 @@ class _Adviser:
                 return
 
     def _arguments(self) -> Iterator[_Argument]:
-        trials = self._trials
-        roles, paths = trials.analyse(argument_roles), iter(trials.paths)
-        chosen = trials.forms.arguments
-        for place, tree in chosen.dynamic(trials.args, trials.kwargs).items():
+        call = self._replayable
+        roles, paths = call.analyse(argument_roles), iter(call.paths)
+        chosen = call.forms.arguments
+        for place, tree in chosen.dynamic(call.args, call.kwargs).items():
             leaves = [(key, leaf, next(paths)) for key, leaf in jax.tree.leaves_with_path(tree)]
             arrays = [(x, _bytes(x), roles.get(path, "")) for _, x, path in leaves if _bytes(x)]
             if arrays:
@@ -153,10 +155,10 @@ class _Adviser:
         self, text: str, code: str, given: dict[Any, Any], **changes: Any
     ) -> Iterator[NextStep]:
         """Nothing, if the function would then fail or warn."""
-        trials, before = self._trials, self._report
+        call, before = self._replayable, self._report
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-            arguments = replacing(trials.args, trials.kwargs, given)
-            after = DirectCall(trials.forms.under(**changes), *arguments, None).record.report
+            arguments = replacing(call.args, call.kwargs, given)
+            after = DirectCall(call.forms.under(**changes), *arguments, None).record.report
             if after.memory is not None and _warnings(after) <= _warnings(before):
                 saved = self._total - after.memory.total
                 faster = 1 - _time(after) / _time(before) if _time(before) else 0.0

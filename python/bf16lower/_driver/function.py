@@ -77,17 +77,20 @@ class LoweredFunction:
 
     def report(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Report:
         """What the passes do for these arguments, and why, and what to do next."""
-        trials, (*_, choices, options, _) = self._trials(args, kwargs, key=None)[0], self._made_from
+        call, (*_, choices, options, _) = (
+            self._replayable(args, kwargs, key=None)[0],
+            self._made_from,
+        )
         options = {n: x for n, x in choices.items() if n in _SHOWN and x not in (None, 0)} | options
-        steps = next_steps(trials, options, may_edit=trials.args is args)
-        return dataclasses.replace(trials.record.report, next_steps=steps)
+        steps = next_steps(call, options, may_edit=call.args is args)
+        return dataclasses.replace(call.record.report, next_steps=steps)
 
     def check(self, /, *args: Any, rounding_key: Any = None, **kwargs: Any) -> Comparison:
         """Run the check now, and return what `compare` does. No argument is consumed or changed."""
         key = self._counter.step if rounding_key is None else rounding_key
-        trials, own_results = self._trials(args, kwargs, key)
-        self._route().checker.check_now(DirectCall(trials.forms, trials.args, trials.kwargs, key))
-        return comparison_of(trials.under(policy=self.policy), own_results)
+        call, own_results = self._replayable(args, kwargs, key)
+        self._route().checker.check_now(DirectCall(call.forms, call.args, call.kwargs, key))
+        return comparison_of(call.under(policy=self.policy), own_results)
 
     def clear_cache(self) -> None:
         """As `jax.jit`'s."""
@@ -124,7 +127,7 @@ class LoweredFunction:
     def _recipe(self) -> pickling.Recipe:
         return pickling.recipe_for(self, self._made_from)
 
-    def _trials(
+    def _replayable(
         self, args: Args, kwargs: Kwargs, key: Any = 0, **changes: Any
     ) -> tuple[ComparedCall, Callable[[Any], Any]]:
         """Of what a direct call would run, and what picks the user's results from one's."""

@@ -26,10 +26,10 @@ def compare(
     `fun` may be plain, jitted or decorated. Donated arguments are not consumed, and the rounding
     counter does not advance.
     """
-    trials, own_results = _trials("compare", fun, args, policy)
+    call, own_results = _replayable("compare", fun, args, policy)
     from bf16lower._check.comparison import comparison_of
 
-    return comparison_of(trials, own_results)
+    return comparison_of(call, own_results)
 
 
 def tune(
@@ -54,14 +54,14 @@ def tune(
         raise ValueError(f"The tolerance cannot be {tolerance!r}; use a number, 0 or more.")
     if metric is not None and not callable(metric):
         raise TypeError(f"The metric cannot be {metric!r}; pass a function of two results.")
-    trials, own_results = _trials("tune", fun, args, policy)
+    call, own_results = _replayable("tune", fun, args, policy)
     from tqdm.auto import tqdm
 
     from bf16lower._check.comparison import largest_error
     from bf16lower._check.keep_search import KeepSearch
 
-    original = own_results(trials.run(trials.original()).returned)
-    errors_of = trials.errors_against(original)
+    original = own_results(call.run(call.original()).returned)
+    errors_of = call.errors_against(original)
 
     def error_of(run: Any, kept: int | None) -> float:
         lowered = own_results(run.returned)
@@ -75,7 +75,7 @@ def tune(
         return error
 
     with tqdm(desc="tune", unit=" runs") as progress:
-        search = KeepSearch(trials, error_of)
+        search = KeepSearch(call, error_of)
         found = search.cheapest(tolerance)
     if found is not None:
         _say_where(search.kept_by(found))
@@ -102,7 +102,7 @@ def _one_number(measured: Any) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def _trials(
+def _replayable(
     caller: str, fun: Callable[..., Any], args: Sequence[Any], policy: Policy | str | None
 ) -> tuple["ComparedCall", Callable[[Any], Any]]:
     """A decorator's policy and options are honoured."""
@@ -115,4 +115,4 @@ def _trials(
 
     decorated = fun if isinstance(fun, LoweredFunction) else precision_lower(fun)
     chosen = decorated.policy if policy is None else as_policy(policy)
-    return decorated._trials(args, {}, policy=chosen)
+    return decorated._replayable(args, {}, policy=chosen)
