@@ -87,6 +87,14 @@ def perturbed(array, seed):
     return jax.device_put(moved, array.sharding) if isinstance(array, jax.Array) else moved
 
 
+def is_as_written(got, fun, args):
+    """Whether it is what one device gives op by op, NaNs included. XLA has faults of its own: in
+    jaxlib 0.10.2, its partitioner gets some convolutions' gradients wrong."""
+    with jax.disable_jit():
+        want = fun(*(jax.numpy.asarray(np.asarray(each)) for each in args))
+    return max(*distances(got, want), *distances(want, got)) <= TOLERANCE
+
+
 def fault_of(case, tally=None):
     """What is wrong, or "". `tally` counts the rewrites that fire."""
     tally = Counter() if tally is None else tally
@@ -123,9 +131,12 @@ def fault_of(case, tally=None):
         for seed in range(PERTURBATIONS):
             noise = distances(plain(*(perturbed(each, seed) for each in args)), want)
             errors[errors <= BEYOND_NOISE * noise] = 0
-        if (errors > TOLERANCE).any():
+        if not (errors > TOLERANCE).any():
+            tally["differences that jax.jit shows too, from perturbed inputs"] += 1
+        elif is_as_written(got, fun, args):
+            tally["differences where only jax.jit departs from the program run op by op"] += 1
+        else:
             return f"result {errors.argmax()} is off by {errors.max():.2g}"
-        tally["differences that jax.jit shows too, from perturbed inputs"] += 1
     return ""
 
 

@@ -172,6 +172,11 @@ def start_for(count, neutral, other):
     return np.float32(other if count <= 32 else neutral)
 
 
+def truncated(x):
+    """No step is at 1, which XLA's several kernels for tanh reach at different inputs."""
+    return jnp.int32(x * 1.3)
+
+
 def reduced(draw, x, axes):
     start = np.float32(draw.pick(0, 0.5, -2))
     still = lax.stop_gradient(x)
@@ -191,7 +196,7 @@ def reduced(draw, x, axes):
         lambda: lax.reduce(still + jnp.sin(still), start_for(count, 0, start), lax.add, axes),
         lambda: lax.reduce(1 + still / 8 / count, start_for(count, 1, start), lax.mul, axes),
         lambda: draw.pick(jnp.any, jnp.all, jnp.sum)(still > 0.1, axes).astype(x.dtype),
-        lambda: lax.reduce(jnp.int32(still), np.int32(0), lax.bitwise_xor, axes).astype(x.dtype),
+        lambda: lax.reduce(truncated(still), np.int32(0), lax.bitwise_xor, axes).astype(x.dtype),
         lambda: x.astype("complex64").sum(axes).real / count,
         lambda: jnp.sqrt(1 + jnp.square(x / largest()).sum(axes)),
         lambda: jax.nn.logsumexp(x, axes) if x.size else x.sum(axes),

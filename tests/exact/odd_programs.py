@@ -256,13 +256,16 @@ def mesh():
     return jax.sharding.Mesh(np.array(jax.devices()[:DEVICES]), ("devices",))
 
 
-def framed(frame, body):
+def framed(case, body):
     """`body` takes a batch and the pool, and gives a loss and further results."""
+    frame = case.frame
 
     def scanned(x, pool):
         def step(scale, _):
             loss, results = body(x * scale, pool)
-            return scale + jnp.tanh(loss / 99) / 9, (loss, results)
+            # Ties last only among whole numbers. Otherwise the order of additions breaks them.
+            change = 1 if case.data == "ties" else jnp.tanh(loss / 99) / 9
+            return scale + change, (loss, results)
 
         losses, results = lax.scan(step, np.float32(1), length=2)[1]
         return losses.sum(), results
@@ -303,7 +306,7 @@ def program(case):
             return _BY_NAME[case.region](draw, x), draw.results
 
         def loss(x, pool):
-            loss, results = framed(case.frame, body)(x, pool)
+            loss, results = framed(case, body)(x, pool)
             smooth = [each for each in results[::2] if each.dtype == "float32"]
             return loss + sum(each.sum() for each in smooth) / 8, results
 

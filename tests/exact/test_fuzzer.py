@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from fuzz_rewrites import failures, fault_of, low_thresholds, shrunk
 from miscompiles import MISCOMPILES
-from odd_programs import Step, random_case
+from odd_programs import Case, Step, random_case
 
 from bf16lower_passes.exact import Rewrite
 from support import on_x86
@@ -32,6 +32,14 @@ def test_those_programs_show_a_miscompile(name):
     cases = (case for case in map(random_case, SEEDS) if case.region in regions)
     with low_thresholds(), miscompile.present():
         assert any(map(fault_of, cases))
+
+
+def test_a_matmul_that_a_plan_only_moves_is_lowered():
+    """Its original is erased, so the report cannot name that as recomputed."""
+    steps = (Step(1, "scatter", 552011),)
+    case = Case("shared_bias", 4020, steps, "checkpoint", has_gradient=True, budget="min")
+    with low_thresholds():
+        assert fault_of(case) == ""
 
 
 def test_a_failure_is_shrunk_to_the_step_that_causes_it(monkeypatch):

@@ -113,6 +113,7 @@ def apply(program: Program, block: Block, replay: Replay) -> list[Node]:
     for node in (s.node for s in reversed(replay.originals) if s.node and s not in needed):
         if not any(value.users for value in results_of(program, node)):
             program.erase(node)
+            copied = [each for each in copied if each is not node]  # It has only moved.
     return copied
 
 
