@@ -131,12 +131,10 @@ def fault_of(case, tally=None):
         for seed in range(PERTURBATIONS):
             noise = distances(plain(*(perturbed(each, seed) for each in args)), want)
             errors[errors <= BEYOND_NOISE * noise] = 0
-        if not (errors > TOLERANCE).any():
-            tally["differences that jax.jit shows too, from perturbed inputs"] += 1
-        elif is_as_written(got, fun, args):
-            tally["differences where only jax.jit departs from the program run op by op"] += 1
-        else:
-            return f"result {errors.argmax()} is off by {errors.max():.2g}"
+        if (errors > TOLERANCE).any():
+            hint = ", but is what the program gives op by op" * bool(is_as_written(got, fun, args))
+            return f"result {errors.argmax()} is off by {errors.max():.2g}{hint}"
+        tally["differences that jax.jit shows too, from perturbed inputs"] += 1
     return ""
 
 
