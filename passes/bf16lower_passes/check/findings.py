@@ -39,6 +39,11 @@ class StateStep:
         true, gap = gaps.change_from(olds[0]) if olds else gaps.exact, gaps.step_gap
         return cls(true.size, squares(true), squares(gap), inner(gap, true), kind)
 
+    def is_off_by(self, error: float) -> str:
+        """The words for this leaf's relative error, to follow its name in a warning."""
+        what = "has an update" if self.kind.arguments else "is a gradient"
+        return f"{what} that is {percent(error)} off"
+
 
 def findings_of_steps(
     steps: Mapping[int, StateStep], floors: Mapping[int, float], tolerance: float
@@ -92,9 +97,8 @@ def _leaves(
     for number, error in errors.items():
         step = steps[number]
         allowed = (_LEAF_AFTER_FLIPS if step.kind.may_flip else _LEAF) * tolerance
-        what = "has an update that is" if step.kind.arguments else "is a gradient that is"
-        off = percent(math.sqrt(ratio(step.gap, step.true)))
-        fault = f"{what} {off} off, where others are {percent(ordinary)} off"
+        off = math.sqrt(ratio(step.gap, step.true))
+        fault = f"{step.is_off_by(off)}, where others are {percent(ordinary)} off"
         yield number, Finding(error / max(allowed, _FAR_WORSE * ordinary), "leaf", fault)
 
 

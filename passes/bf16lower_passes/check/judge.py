@@ -299,6 +299,5 @@ class ExactJudge(Judge):
         for number, error in leaf_errors(steps, floors).items():
             kind = steps[number].kind
             allowed = self._tight * (_LEAF_AFTER_FLIPS if kind.may_flip else _LEAF)
-            what = "has an update that is" if kind.arguments else "is a gradient that is"
-            found.append((number, Finding(error / allowed, "leaf", f"{what} {percent(error)} off")))
+            found.append((number, Finding(error / allowed, "leaf", steps[number].is_off_by(error))))
         return found

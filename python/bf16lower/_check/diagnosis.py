@@ -215,5 +215,5 @@ def _fits_and_is_right(call: ReplayableCall, judge: Judge) -> bool:
     memory, free = call.record.report.memory, USABLE_SHARE * call.devices.free_bytes()
     if not call.devices.any(memory is not None and memory.temporaries > free):
         with contextlib.suppress(JaxRuntimeError):
-            return judge.excess(call.lowered()()) <= 1
+            return _is_right(call, judge)
     return False

@@ -12,7 +12,6 @@ from bf16lower_passes.analysis.varying_axes import VaryingAxes
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import Collectives
 from bf16lower_passes.ir.axes import Labels
-from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Block, Mark, Node, Value
 from bf16lower_passes.ir.op_table import HALF, Role, element_bytes
 from bf16lower_passes.ir.replica_groups import Groups
@@ -162,8 +161,6 @@ class ImpliedCollectives:
         written = "f32" if node.has(Mark.STORED) else result.dtype
         if node.name == "gather":  # All but one of its terms are zeros.
             refusal = self._eligibility.against_move(node, result, elements)
-        elif node.name == "reduce" and not self._is_plain_sum(node):
-            refusal = Reason("not-a-sum", "it is not a sum that starts from zero")
         else:
             refusal = self._eligibility.against_sum(node, elements, size.devices, shards)
         if refusal is None:
@@ -174,9 +171,6 @@ class ImpliedCollectives:
             sent = size.ring_bytes(element_bytes(written))
             self._ledger.kept(node, name_of_sum(size), refusal, sent)
         return refusal is None
-
-    def _is_plain_sum(self, reduce: Node) -> bool:
-        return combiner(reduce) == "add" and self._program.scalars.known.get(reduce.inputs[1]) == 0
 
     def _spares_a_large_array(self, op: ShardedOp) -> bool:
         """Whether the plan moves only small operands. Left to itself, XLA may send a large one."""
