@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 from benchmarks.models.sharded_models import wire_bytes
 from bf16lower import Policy, keep_f32, precision_lower
 from bf16lower_passes.targets import HARDWARE
-from bf16lower_passes.transforms.collectives import buckets
+from bf16lower_passes.transforms.collectives import sums as buckets
 
 N = 2**14  # Elements in the smallest f32 array that is compressed.
 FAST = {"xla_backend_optimization_level": 0}

@@ -96,7 +96,7 @@ def measure(warm_up: str, text: str) -> Measurement:
     from bf16lower_passes.pipeline import run_passes
     from bf16lower_tools.arguments import Request
     from bf16lower_tools.compat import make_context
-    from bf16lower_tools.console import Console
+    from bf16lower_tools.diagnostics import Console
     from bf16lower_tools.job import run_job
 
     class Quiet(Console):

@@ -11,7 +11,7 @@ from bf16lower import precision_lower
 from bf16lower._check import sampling
 from bf16lower._check.devices import Devices
 from bf16lower._check.sampling import Sampling
-from bf16lower_kernels.sampling import sample
+from bf16lower_kernels.probes import sample
 from support import ALL, normal
 
 pytestmark = pytest.mark.checked

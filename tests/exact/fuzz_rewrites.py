@@ -34,7 +34,7 @@ BEYOND_NOISE, PERTURBATIONS = 10, 6
 REFUSED = "programs that jax.jit cannot compile"
 THRESHOLDS = {
     "analysis.memory.budget._SMALLEST_BYTES": 0,
-    "transforms.attention.tile_sizes._FEWEST_ROWS": 2,
+    "transforms.attention.attention._FEWEST_ROWS": 2,
     "transforms.memory.tape._SMALLEST_BYTES": 16,
     "transforms.cpu.legalize_cpu._FEWEST_TABLE_USES": 0,
     "transforms.cpu.legalize_cpu._SMALLEST_TABLE": 0,

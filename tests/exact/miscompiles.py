@@ -11,7 +11,7 @@ from jax import lax
 
 from bf16lower_passes.exact import Rewrite
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.rewrites.tiling.steps import source_splits
+from bf16lower_passes.rewrites.tiling.splitting import source_splits
 from support import normal
 
 QKV = tuple(normal(4, 1024, 8, seed=seed) for seed in range(3))

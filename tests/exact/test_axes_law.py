@@ -17,8 +17,13 @@ from bf16lower_passes.ir.axes import TABLE, axes_of
 from bf16lower_passes.ir.nodes import Place, tensor
 from bf16lower_passes.ir.op_table import BITWISE
 from bf16lower_passes.rewrites.tiling.rows import Tiling
-from bf16lower_passes.rewrites.tiling.splitting import cut_axes, splits
-from bf16lower_passes.rewrites.tiling.steps import Step, source_splits, step_splits
+from bf16lower_passes.rewrites.tiling.splitting import (
+    Step,
+    cut_axes,
+    source_splits,
+    splits,
+    step_splits,
+)
 from bf16lower_tools import compat
 from bf16lower_tools.checking.execution import execute
 

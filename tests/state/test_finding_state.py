@@ -13,7 +13,7 @@ from flax import nnx
 from jax import lax
 
 from bf16lower import Policy, PrecisionWarning, everywhere, precision_lower, to_bf16
-from bf16lower._jitting.call import Call
+from bf16lower._jitting.forms import Call
 from support import BF16, error, f64, normal, same_bits
 
 ONES = jnp.ones((64, 64))

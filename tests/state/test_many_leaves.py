@@ -7,7 +7,7 @@ import pytest
 from jax import P, lax
 
 from bf16lower import precision_lower
-from bf16lower_passes.transforms.cpu import roundings
+from bf16lower_passes.transforms.cpu import legalize_cpu as roundings
 from support import f64, normal
 
 SHAPES = [(8, 16), (32,), (4, 2, 6)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from bf16lower_tools import main
-from bf16lower_tools.console import Console
+from bf16lower_tools.diagnostics import Console
 from bf16lower_tools.job import run_job
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -11,7 +11,7 @@ SCRIPT = """
 import json, os, sys, time, types
 from bf16lower_tools import limits
 from bf16lower_tools import main
-from bf16lower_tools.console import READING
+from bf16lower_tools.diagnostics import READING
 import contextlib, io
 from multiprocessing.connection import Connection
 

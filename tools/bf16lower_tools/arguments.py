@@ -8,7 +8,7 @@ import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from bf16lower_passes.declarations import Pipeline
 from bf16lower_passes.policy import Policy, suggest
@@ -25,30 +25,12 @@ from bf16lower_tools.pass_options import (
 )
 
 REPORTS = ("text", "json", "html")
-DEFAULT_TOLERANCE = 0.02
 
-# name: (the value's name, or None for a switch; help)
-_FLAGS: dict[str, tuple[str | None, str]] = {
-    "emit": ("FORMAT", f"the output's format: {', '.join(FORMATS)} (default: mlir)"),
-    "emit-bytecode": (None, "the same as --emit=bytecode"),
-    "pass-pipeline": ("TEXT", "passes, like 'builtin.module(bf16-autocast{matmul=all},cse)'"),
-    "policy": ("FILE", "a saved Policy, which gives the defaults of the passes' options"),
-    "report": ("text|json|html", "print the decisions in place of the IR; --report alone is text"),
-    "check": (None, "run the module before and after, and print each result's error"),
-    "inputs": ("FILE.npz", "the arguments for --check (default: seeded random ones)"),
-    "tolerance": ("X", f"the largest error that --check accepts (default: {DEFAULT_TOLERANCE})"),
-    "split-input-file": (None, "treat the text between '// -----' lines as separate inputs"),
-    "verify-diagnostics": (None, "match diagnostics with the input's expected-* comments"),
-    "allow-unregistered-dialect": (None, "accept generic ops of unknown dialects"),
-    "mlir-print-op-generic": (None, "print ops in the generic form"),
-    "mlir-print-debuginfo": (None, "print locations"),
-    "mlir-print-local-scope": (None, "print locations and attributes in place, not as aliases"),
-    "mlir-print-ir-after-all": (None, "print the IR on standard error after each pass"),
-    "mlir-timing": (None, "print the time of each step on standard error"),
-    "debug": (None, "show tracebacks and XLA's own log"),
-    "version": (None, "print the versions of bf16lower, jaxlib and StableHLO"),
-    "help": (None, "print this"),
-}
+
+def _flag(text: str, value: str | None = None, default: Any = None) -> Any:
+    """`value` names what follows the flag. A switch has none."""
+    text += f" (default: {default})" if default else ""
+    return dataclasses.field(default=default if value else False, metadata={"flag": (value, text)})
 
 
 @dataclass(frozen=True)
@@ -58,22 +40,26 @@ class Request:
     input: str = "-"
     output: str = "-"
     steps: tuple[Step, ...] = ()
-    emit: Format = "mlir"
-    report: str | None = None
-    check: bool = False
-    inputs: str | None = None
-    tolerance: float = DEFAULT_TOLERANCE
-    split_input_file: bool = False
-    verify_diagnostics: bool = False
-    allow_unregistered_dialect: bool = False
-    mlir_print_op_generic: bool = False
-    mlir_print_debuginfo: bool = False
-    mlir_print_local_scope: bool = False
-    mlir_print_ir_after_all: bool = False
-    mlir_timing: bool = False
-    debug: bool = False
-    version: bool = False
-    help: bool = False
+    emit: Format = _flag(f"the output's format: {', '.join(FORMATS)}", "FORMAT", "mlir")
+    report: str | None = _flag(
+        "print the decisions in place of the IR; --report alone is text", "text|json|html"
+    )
+    check: bool = _flag("run the module before and after, and print each result's error")
+    inputs: str | None = _flag(
+        "the arguments for --check (default: seeded random ones)", "FILE.npz"
+    )
+    tolerance: float = _flag("the largest error that --check accepts", "X", 0.02)
+    split_input_file: bool = _flag("treat the text between '// -----' lines as separate inputs")
+    verify_diagnostics: bool = _flag("match diagnostics with the input's expected-* comments")
+    allow_unregistered_dialect: bool = _flag("accept generic ops of unknown dialects")
+    mlir_print_op_generic: bool = _flag("print ops in the generic form")
+    mlir_print_debuginfo: bool = _flag("print locations")
+    mlir_print_local_scope: bool = _flag("print locations and attributes in place, not as aliases")
+    mlir_print_ir_after_all: bool = _flag("print the IR on standard error after each pass")
+    mlir_timing: bool = _flag("print the time of each step on standard error")
+    debug: bool = _flag("show tracebacks and XLA's own log")
+    version: bool = _flag("print the versions of bf16lower, jaxlib and StableHLO")
+    help: bool = _flag("print this")
 
     @property
     def name(self) -> str:
@@ -85,6 +71,16 @@ class Request:
         """The target of the last pass that has one."""
         targets = [step.target for step in self.steps if hasattr(step, "target")]
         return targets[-1] if targets else Pipeline.target
+
+
+# For each flag, the name of its value and its help. The first three are read into other fields.
+_FLAGS: dict[str, tuple[str | None, str]] = {
+    "pass-pipeline": ("TEXT", "passes, like 'builtin.module(bf16-autocast{matmul=all},cse)'"),
+    "policy": ("FILE", "a saved Policy, which gives the defaults of the passes' options"),
+    "emit-bytecode": (None, "the same as --emit=bytecode"),
+} | {
+    f.name.replace("_", "-"): f.metadata["flag"] for f in dataclasses.fields(Request) if f.metadata
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -13,8 +13,7 @@ from pathlib import Path
 
 from bf16lower_tools import limits
 from bf16lower_tools.arguments import Request
-from bf16lower_tools.console import READING, Console, JobResult
-from bf16lower_tools.diagnostics import ToolError, gist
+from bf16lower_tools.diagnostics import READING, Console, JobResult, ToolError, gist
 
 
 class _ChildConsole(Console):

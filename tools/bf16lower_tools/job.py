@@ -18,9 +18,14 @@ from bf16lower_passes.report import Report
 from bf16lower_passes.targets import ACCELERATORS
 from bf16lower_tools import compat
 from bf16lower_tools.arguments import Request
-from bf16lower_tools.console import READING, Console, JobResult
-from bf16lower_tools.diagnostics import Diagnostic, ToolError
-from bf16lower_tools.expectations import mismatches
+from bf16lower_tools.diagnostics import (
+    READING,
+    Console,
+    Diagnostic,
+    JobResult,
+    ToolError,
+    mismatches,
+)
 from bf16lower_tools.formats import hlo, signature
 from bf16lower_tools.formats.detect import Format, detect
 from bf16lower_tools.formats.dialects import run_pipeline

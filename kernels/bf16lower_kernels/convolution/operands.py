@@ -45,7 +45,3 @@ def merged(array: jax.Array, first: int, count: int = 2) -> jax.Array:
 
 def spatial(spans: Sequence[Span], first: int = 1) -> range:
     return range(first, first + len(spans))
-
-
-def sum_of_rows(table: jax.Array) -> jax.Array:
-    return table.sum(0)

@@ -6,7 +6,7 @@ error of one part in 256 in a side can exceed the result.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Literal
@@ -40,7 +40,24 @@ class _Reading:
     route: frozenset[Node]  # The products, sums and contractions that it goes through.
 
 
-_Term = tuple[int, Value]  # Its sign, or 0 if that is unknown; and the value, up to scaling.
+def _opposed_terms(
+    program: Program, is_wanted: Callable[[Node], bool], doubts_signs: bool = False
+) -> Iterator[tuple[Node, Value, Value]]:
+    """Each addition, with each pair of wanted terms that meet in it with opposite signs, through
+    any sums before it. With `doubts_signs`, a factor given at run time may have either sign."""
+    arithmetic, sums = program.analysis(Arithmetic), dict[Value, list[tuple[int, Value]]]()
+
+    def signed(term: Term) -> list[tuple[int, Value]]:
+        sign = 0 if doubts_signs and not term.is_sign_known else term.sign
+        if term.core in sums:
+            return [(sign * inner, value) for inner, value in sums[term.core]]
+        return [(sign, term.core)] if is_wanted(term.core.producer) else []
+
+    for node in program.with_role(Role.ARITHMETIC):
+        if node.name in SUMS_OF_TWO and node.output.is_float:
+            left, right = map(signed, arithmetic.terms(node))
+            sums[node.output] = (left + right)[-_MAX_TERMS:]
+            yield from ((node, a, b) for (s, a), (t, b) in product(left, right) if s * t <= 0)
 
 
 class Cancellations:
@@ -48,34 +65,21 @@ class Cancellations:
 
     def __init__(self, program: Program) -> None:
         self._arithmetic = program.analysis(Arithmetic)
-        self._terms: dict[Value, list[_Term]] = {}
         self._readings: dict[Value, list[_Reading]] = {}
         self.found: list[Cancellation] = []
-        for node in program.with_role(Role.ARITHMETIC):
-            if node.name in SUMS_OF_TWO and node.output.is_float:
-                self._visit(node)
+        for node, one, other in _opposed_terms(program, self._may_cancel, doubts_signs=True):
+            matches = [
+                frozenset(n for n in a.route | b.route if n.role is Role.CONTRACTION)
+                for a, b in product(self._readings_of(one), self._readings_of(other))
+                if one is not other and (_cancel(a, b) or _cancel(b, a))
+            ]
+            if matches:
+                self.found.append(Cancellation(node, min(matches, key=len)))
 
-    def _visit(self, node: Node) -> None:
-        left, right = map(self._terms_of, self._arithmetic.terms(node))
-        self._terms[node.output] = (left + right)[-_MAX_TERMS:]
-        for (sign, one), (other_sign, other) in product(left, right):
-            if sign * other_sign <= 0 and one is not other:
-                matches = [
-                    frozenset(n for n in a.route | b.route if n.role is Role.CONTRACTION)
-                    for a, b in product(self._readings_of(one), self._readings_of(other))
-                    if _cancel(a, b) or _cancel(b, a)
-                ]
-                if matches:
-                    self.found.append(Cancellation(node, min(matches, key=len)))
-
-    def _terms_of(self, term: Term) -> list[_Term]:
-        core, sign = term.core, term.sign if term.is_sign_known else 0
-        if core in self._terms:
-            return [(sign * inner_sign, term) for inner_sign, term in self._terms[core]]
-        node = core.producer
+    def _may_cancel(self, node: Node) -> bool:
         pair = factors(node)
         is_of_means = pair and all(self._core(each).producer.role in _MEANS for each in pair)
-        return [(sign, core)] if node.role in _MEANS or is_of_means else []
+        return node.role in _MEANS or bool(is_of_means)
 
     def _readings_of(self, term: Value) -> list[_Reading]:
         if term not in self._readings:
@@ -140,7 +144,6 @@ def _is_inner_product(reading: _Reading) -> bool:
 
 # A difference of two products of the same data cancels, as a determinant does.
 
-_MOST_TERMS = 8
 _SMALL_MATRIX = 8
 
 
@@ -167,13 +170,6 @@ def explained_squares(program: Program) -> Iterator[Node]:
     """In `y.T @ y - w @ (z.T @ y)`, the second term is the part of the first that a fit explains.
     Gives the contractions of both."""
     arithmetic = program.analysis(Arithmetic)
-    sums: dict[Value, list[tuple[int, Node]]] = {}
-
-    def products_in(term: Term) -> list[tuple[int, Node]]:
-        if term.core in sums:
-            return [(term.sign * sign, node) for sign, node in sums[term.core]]
-        node = term.core.producer
-        return [(term.sign, node)] if node.role is Role.CONTRACTION else []
 
     def operands(node: Node) -> list[Value]:
         return [arithmetic.term(value).core for value in node.inputs[:2]]
@@ -188,11 +184,6 @@ def explained_squares(program: Program) -> Iterator[Node]:
         if data is same and square not in chain and any(data in operands(n) for n in chain):
             yield from (square, *chain)
 
-    for node in program.with_role(Role.ARITHMETIC):
-        if node.name in SUMS_OF_TWO and node.output.is_float:
-            left, right = map(products_in, arithmetic.terms(node))
-            sums[node.output] = (left + right)[-_MOST_TERMS:]
-            for (sign, one), (other_sign, other) in product(left, right):
-                if sign != other_sign:
-                    yield from explains(one, other)
-                    yield from explains(other, one)
+    for _, one, other in _opposed_terms(program, lambda node: node.role is Role.CONTRACTION):
+        yield from explains(one.producer, other.producer)
+        yield from explains(other.producer, one.producer)

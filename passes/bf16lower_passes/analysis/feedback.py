@@ -26,9 +26,10 @@ from bf16lower_passes.ir.walks import (
     other_input,
     repeats,
     results_of,
-    solve,
+    spread_bits,
     upstream,
     walk,
+    with_roles,
 )
 
 # Attention takes both operands from earlier products twice in a row.
@@ -74,31 +75,24 @@ class Feedback:
     @cached_property
     def _probabilities(self) -> set[Value]:
         powers = results_of(n for n in self._program.in_order() if n.name == "exponential")
-        totals = (u for v in downstream(powers, _only_views) for u in v.users if u.role is Role.SUM)
+        totals = (
+            u for v in downstream(powers, with_roles(VIEWS)) for u in v.users if u.role is Role.SUM
+        )
         normalized = {origin(total.inputs[0], VIEWS) for total in totals}
         return downstream(normalized & self._derived, lambda n, _: is_light(n) and not n.is_carry)
 
     def _in_cycles(self) -> list[Node]:
-        # Sets of contractions are the bits of an integer, so that one walk serves them all.
+        def passes(node: Node, value: Value) -> bool:
+            return value.is_float and self._is_linear(node, value)
+
         looped = (node for node in self._contractions if loops_around(node))
-        bits = {node: 1 << number for number, node in enumerate(looped)}
-        behind: dict[Value, int] = {}
-
-        def arriving(node: Node) -> int:
-            joined = 0
-            for value in node.data:
-                if value in behind and self._is_linear(node, value):
-                    joined |= behind[value]
-            return joined
-
-        def update(node: Node) -> list[Value]:
-            joined = arriving(node) | bits.get(node, 0)
-            changed = [value for value in node.outputs if behind.get(value, 0) != joined]
-            behind.update(dict.fromkeys(changed, joined))
-            return changed
-
-        solve(self._program.in_order(), bits, update)
-        return [node for node, bit in bits.items() if arriving(node) & bit]
+        bits = {node.output: 1 << number for number, node in enumerate(looped)}
+        behind = spread_bits(self._program.in_order(), bits, passes)
+        return [
+            node
+            for node, bit in ((value.producer, bit) for value, bit in bits.items())
+            if any(behind.get(value, 0) & bit and passes(node, value) for value in node.inputs)
+        ]
 
     def _in_chains(self) -> list[Node]:
         chained = upstream(self._ends_of_chains(), self._is_linear)
@@ -149,7 +143,3 @@ class Feedback:
             if not cotangents.isdisjoint(node.inputs)
             and any(saved_array(value) in arrays for value in node.inputs[:2])
         ]
-
-
-def _only_views(node: Node, _: Value) -> bool:
-    return node.role in VIEWS

@@ -12,7 +12,14 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir import contraction, locations
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import VIEWS, Role
-from bf16lower_passes.ir.walks import downstream, is_light, origin, results_of, solve, walk
+from bf16lower_passes.ir.walks import (
+    downstream,
+    is_light,
+    origin,
+    results_of,
+    spread_bits,
+    walk,
+)
 
 
 class Gradients:
@@ -59,7 +66,6 @@ def named_backward_results(program: Program) -> list[Value]:
 
 
 def _cotangents(program: Program, contractions: list[Node]) -> list[Value]:
-    # Sets of contractions are the bits of an integer, so that one walk serves them all.
     bits = {node: 1 << number for number, node in enumerate(contractions)}
     # For an array and the size of a product: the contractions that read it, by how they do.
     readers: dict[tuple[Value, int], dict[object, int]] = defaultdict(lambda: defaultdict(int))
@@ -76,26 +82,9 @@ def _cotangents(program: Program, contractions: list[Node]) -> list[Value]:
         for its_axes, forward in readers.get((array, other.size), {}).items()
         if its_axes != axes
     ]
-    behind = _contractions_behind(program, bits) if candidates else {}
+    seeds = {node.output: bit for node, bit in bits.items() if candidates}
+    behind = spread_bits(program.in_order(), seeds)
     return [other for other, forward in candidates if behind.get(other, 0) & forward]
-
-
-def _contractions_behind(program: Program, bits: dict[Node, int]) -> dict[Value, int]:
-    behind: dict[Value, int] = {}
-
-    def update(node: Node) -> list[Value]:
-        joined = bits.get(node, 0)
-        for value in node.inputs:
-            if more := behind.get(value):
-                joined = joined | more if joined else more
-        if not node.outputs or behind.get(node.output, 0) == joined:
-            return []
-        for value in node.outputs:
-            behind[value] = joined
-        return node.outputs
-
-    solve(program.in_order(), bits, update)
-    return behind
 
 
 def _contracted_axes(node: Node, side: int) -> object:

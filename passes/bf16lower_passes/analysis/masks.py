@@ -11,9 +11,9 @@ import numpy as np
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir import locations
-from bf16lower_passes.ir.constants import f32_table
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import PLAIN, Role
+from bf16lower_passes.ir.semantics import f32_table
 from bf16lower_passes.ir.walks import downstream, origin, other_input, results_of
 
 _VIEWS = (Role.LAYOUT, Role.EXTRACT, Role.CAST)

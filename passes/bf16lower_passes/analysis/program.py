@@ -13,12 +13,11 @@ from bf16lower_passes.decisions import Action, Decision, Reason
 from bf16lower_passes.exact import Rewrite, RewriteLog
 from bf16lower_passes.ir import locations, weights
 from bf16lower_passes.ir.builder import Builder
-from bf16lower_passes.ir.inlining import inline_calls
+from bf16lower_passes.ir.inlining import inline_calls, signature_attribute
 from bf16lower_passes.ir.nodes import Block, Node, Value
 from bf16lower_passes.ir.op_table import Role
 
 Analysis = TypeVar("Analysis")
-_UNNUMBERED = frozenset({Role.CONTRACTION, Role.CONSTANT, Role.LINK})
 
 
 @dataclass(frozen=True)
@@ -75,10 +74,25 @@ class Entry:
         return f"result[{index}]" if path is None else str(path.value)
 
     def attribute(self, kind: str, index: int, name: str) -> Any:
-        attributes = self.body.handle.owner.attributes
-        if kind in attributes and name in attributes[kind][index]:
-            return attributes[kind][index][name]
-        return None
+        return signature_attribute(self.body.handle.owner, kind, index, name)
+
+    def aliases(self) -> dict[int, int]:
+        """For each donated argument that JAX has paired with a result, that result's number."""
+        numbers = range(len(self.body.arguments))
+        found = {n: self.attribute("arg_attrs", n, "tf.aliasing_output") for n in numbers}
+        return {number: alias.value for number, alias in found.items() if alias is not None}
+
+    def donated(self) -> set[int]:
+        """The numbers of the donated arguments, paired or not."""
+        numbers = range(len(self.body.arguments))
+        donors = (n for n in numbers if self.attribute("arg_attrs", n, "jax.buffer_donor"))
+        return {*donors, *self.aliases()}
+
+    def shardings(self, name: str) -> list[Any]:
+        """The attributes of that name on its arguments and results."""
+        ends = (("arg_attrs", self.body.arguments), ("res_attrs", self.results))
+        found = (self.attribute(kind, n, name) for kind, values in ends for n in range(len(values)))
+        return [sharding for sharding in found if sharding is not None]
 
 
 class Program(Builder):
@@ -101,7 +115,7 @@ class Program(Builder):
         self._scopes: dict[Node, str] = {}
         numbers = caller.scalars if caller else ()
         self._scalars = Scalars(self, tuple(self.entries[0].body.arguments[n] for n in numbers))
-        self.ids = self._number_other_ops() | self._number_contractions()
+        self.ids = self._number_ops()
         arguments = [value for entry in self.entries for value in entry.body.arguments]
         renamed = dict(caller.better_names if caller else ())
         paths = weights.weight_paths(self.with_role(Role.CONTRACTION), arguments, renamed)
@@ -159,25 +173,17 @@ class Program(Builder):
             }
         self.decisions.append(Decision(self.stage, action, reason=reason.text, **fields | details))
 
-    def _number_other_ops(self) -> dict[Node, str]:
-        """Any op may be where a value is sent or stacked, so each has a name, like "reduce#2"."""
+    def _number_ops(self) -> dict[Node, str]:
+        """Identifiers like "matmul#3" count in program order, so they do not depend on shapes.
+        Any op may be where a value is sent or stacked, so the others have names like "reduce#2"."""
         counts: Counter[str] = Counter()
         prefix = self.caller.id_prefix if self.caller else ""
         ids = {}
         for node in self.in_order():
-            if node.role not in _UNNUMBERED:
+            if node.role is not Role.CONSTANT and node.role is not Role.LINK:
                 kind = node.name.rpartition(".")[2]
+                if node.role is Role.CONTRACTION:
+                    kind = "conv" if "conv" in kind else "matmul"
                 ids[node] = f"{prefix}{kind}#{counts[kind]}"
                 counts[kind] += 1
-        return ids
-
-    def _number_contractions(self) -> dict[Node, str]:
-        """Identifiers count contractions in program order, so they do not depend on shapes."""
-        counts: Counter[str] = Counter()
-        prefix = self.caller.id_prefix if self.caller else ""
-        ids = {}
-        for node in self.with_role(Role.CONTRACTION):
-            kind = "conv" if "conv" in node.name else "matmul"
-            ids[node] = f"{prefix}{kind}#{counts[kind]}"
-            counts[kind] += 1
         return ids

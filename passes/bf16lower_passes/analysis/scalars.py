@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 
-from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.graph import Graph
 from bf16lower_passes.ir.nodes import Block, Node, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, REDUCTIONS, Role
-from bf16lower_passes.ir.semantics import comparison_direction, ufunc_of
+from bf16lower_passes.ir.semantics import comparison_direction, splat_value, ufunc_of
 
 _FOLDED = frozenset({"add", "subtract", "multiply", "divide", "negate", "sqrt", "rsqrt"})
 _KEEPS_UNIFORM = ELEMENTWISE | {Role.COMPARE}

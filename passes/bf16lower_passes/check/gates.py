@@ -20,8 +20,7 @@ from bf16lower_passes.ir.nodes import Block, Node, Place, Value
 from bf16lower_passes.ir.op_table import MOVEMENT, Role
 from bf16lower_passes.policy import Compute
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
-from bf16lower_passes.rewrites.noise import entry_of
-from bf16lower_passes.rewrites.region_operands import RegionOperands
+from bf16lower_passes.rewrites.noise import RegionOperands, entry_of
 
 # Put each rounding of the pipeline behind a run-time switch, so that `tune` compiles only once.
 #

@@ -301,3 +301,8 @@ class ExactJudge(Judge):
             allowed = self._tight * (_LEAF_AFTER_FLIPS if kind.may_flip else _LEAF)
             found.append((number, Finding(error / allowed, "leaf", steps[number].is_off_by(error))))
         return found
+
+
+def judge_for(is_exact: bool, platform: str) -> type[Judge]:
+    """An accelerator rounds the operands of f32 matmuls, and so magnifies any difference."""
+    return ExactJudge if is_exact and platform == "cpu" else Judge

@@ -38,7 +38,7 @@ class SampleResults(Pass):
     unrounded: bool = False
 
     def run(self, program: Program) -> None:
-        from bf16lower_kernels.sampling import count_non_finite, sample
+        from bf16lower_kernels.probes import count_non_finite, sample
 
         entry = program.entries[0]
         end, given = Place.before(entry.body.terminator), list(entry.results)

@@ -97,8 +97,7 @@ def widen_all(program: Program) -> dict[Value, str]:
     computed = (v for v in narrow if v.producer.role is Role.ARITHMETIC or v in updated)
     for cut in dict.fromkeys(state_cuts(program)):
         if in_entry(cut.block):
-            program.replace(cut.output, cut.inputs[0])
-            program.erase(cut)
+            program.replace_op(cut, cut.inputs[0])
     wanted = set(walk(computed, _of_one_type))
     halves = {value: value.dtype for value in narrow if value.dtype in HALF or value in wanted}
     widened = {}

@@ -13,7 +13,7 @@ from bf16lower_passes.analysis.arithmetic import factors
 from bf16lower_passes.analysis.gradients import Gradients, named_backward_results
 from bf16lower_passes.analysis.program import Entry, Program
 from bf16lower_passes.analysis.rounding import format_of_cut, last_cuts, rounds
-from bf16lower_passes.analysis.state import State, narrow_dtypes
+from bf16lower_passes.analysis.state import State, narrow_dtypes, states_of
 from bf16lower_passes.check.result_uses import Holds, Uses
 from bf16lower_passes.formats import FORMATS, Format
 from bf16lower_passes.ir.locations import CODING_SCOPE, name_of
@@ -22,6 +22,7 @@ from bf16lower_passes.ir.op_table import VIEWS, Role
 from bf16lower_passes.ir.semantics import comparison_direction
 from bf16lower_passes.ir.walks import (
     all_after,
+    all_before,
     carries_errors,
     downstream,
     origin,
@@ -79,8 +80,7 @@ def result_kinds(program: Program, entry: Entry) -> list[ResultKind]:
     flow, uses, arguments = _Flow(program), Uses(program), entry.body.arguments
     updated = {
         piece.result: piece.argument
-        for dtype in ("f32", *narrow_dtypes(program))
-        for state in [program.analysis(State, dtype, None)]
+        for state in states_of(program)
         for piece in (*state.near_misses, *state.widened, *state.pieces)
         if piece.entry is entry and arguments[piece.argument].shape == piece.value.shape
     }
@@ -196,7 +196,7 @@ class _Flow:
     def _fed_back(self) -> list[Value]:
         """The choices that later choices are made from, as generated tokens are."""
         contractions = self._program.with_role(Role.CONTRACTION)
-        read = set(walk((v for n in contractions for v in n.inputs), lambda v: v.producer.inputs))
+        read = all_before(value for node in contractions for value in node.inputs)
         carried = [
             value
             for link in self._program.with_role(Role.LINK)

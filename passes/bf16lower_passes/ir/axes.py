@@ -7,6 +7,7 @@ label, the op combines the elements along it. An axis labelled None cannot be cu
 import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jaxlib.mlir.dialects import stablehlo
 
@@ -26,6 +27,28 @@ class Axes:
 
     inputs: tuple[Labels, ...]
     result: Labels
+
+
+class Lookup(NamedTuple):
+    """The dimension numbers of a gather or a scatter, under one set of names."""
+
+    window: list[int]  # The axes of the slices that run along the table.
+    collapsed: list[int]  # The axes of the table that the slices lack.
+    indexed: list[int]  # The axes of the table that an index has an entry for.
+    batching: tuple[list[int], list[int]]  # Of the table, and of the indices.
+    index_vector: int
+
+
+def lookup_of(node: Node) -> Lookup:
+    if node.name == "gather":
+        n = stablehlo.GatherDimensionNumbers(node.attribute("dimension_numbers"))
+        axes = n.offset_dims, n.collapsed_slice_dims, n.start_index_map
+        batching = n.operand_batching_dims, n.start_indices_batching_dims
+    else:
+        n = stablehlo.ScatterDimensionNumbers(node.attribute("scatter_dimension_numbers"))
+        axes = n.update_window_dims, n.inserted_window_dims, n.scattered_dims_to_operand_dims
+        batching = n.input_batching_dims, n.scatter_indices_batching_dims
+    return Lookup(*axes, batching, n.index_vector_dim)
 
 
 def axes_of(node: Node) -> Axes | None:
@@ -135,47 +158,12 @@ def _convolution_axes(node: Node) -> Axes:
     return Axes((images, kernel), labels("output", batch=batch, feature=out))
 
 
-def _gather_axes(node: Node) -> Axes:
-    numbers = stablehlo.GatherDimensionNumbers(node.attribute("dimension_numbers"))
-    table, indices, slices = _lookup_labels(
-        node,
-        node.output.shape,
-        numbers.offset_dims,
-        numbers.collapsed_slice_dims,
-        numbers.start_index_map,
-        (numbers.operand_batching_dims, numbers.start_indices_batching_dims),
-        numbers.index_vector_dim,
-    )
-    return Axes((table, indices), slices)
-
-
-def _scatter_axes(node: Node) -> Axes | None:
+def _lookup_axes(node: Node) -> Axes | None:
     if len(node.outputs) > 1:
         return None
-    numbers = stablehlo.ScatterDimensionNumbers(node.attribute("scatter_dimension_numbers"))
-    table, indices, slices = _lookup_labels(
-        node,
-        node.inputs[2].shape,
-        numbers.update_window_dims,
-        numbers.inserted_window_dims,
-        numbers.scattered_dims_to_operand_dims,
-        (numbers.input_batching_dims, numbers.scatter_indices_batching_dims),
-        numbers.index_vector_dim,
-    )
-    return Axes((table, indices, slices), table)
-
-
-def _lookup_labels(
-    node: Node,
-    slices: tuple[int, ...],
-    window: list[int],
-    collapsed: list[int],
-    indexed: list[int],
-    batching: tuple[list[int], list[int]],
-    index_vector: int,
-) -> tuple[Labels, Labels, Labels]:
-    """For a gather or a scatter: those of the table, of the indices and of the slices."""
+    window, collapsed, indexed, batching, index_vector = lookup_of(node)
     table, indices = node.inputs[:2]
+    slices = (node.output if node.name == "gather" else node.inputs[2]).shape
     positions = [axis for axis in range(len(indices.shape)) if axis != index_vector]
     of_table: dict[int, Hashable] = {a: ("at", b) for a, b in zip(*batching, strict=True)}
     outside = [axis for axis in range(len(slices)) if axis not in window]
@@ -186,11 +174,12 @@ def _lookup_labels(
             of_table[axis] = of_slices[slice_axis] = ("whole", axis)
     if len(indexed) == 1 and indexed[0] in collapsed and indices.dtype in ("i32", "i64"):
         of_table[indexed[0]] = ROWS
-    return (
+    whole, parts = (
         _labels(len(table.shape), of_table.items()),
-        _labels(len(indices.shape), ((axis, ("at", axis)) for axis in positions)),
         _labels(len(slices), of_slices.items()),
     )
+    at = _labels(len(indices.shape), ((axis, ("at", axis)) for axis in positions))
+    return Axes((whole, at), parts) if node.name == "gather" else Axes((whole, at, parts), whole)
 
 
 _ATTRIBUTES = """accuracy algorithm batch_group_count broadcast_dimensions compare_type
@@ -216,6 +205,6 @@ TABLE: dict[str, Callable[[Node], Axes | None]] = {
     "dot": _dot_axes,
     "dot_general": _dot_axes,
     "convolution": _convolution_axes,
-    "gather": _gather_axes,
-    "scatter": _scatter_axes,
+    "gather": _lookup_axes,
+    "scatter": _lookup_axes,
 }

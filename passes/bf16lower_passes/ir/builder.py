@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from bf16lower_passes.ir.editor import Editor
+from bf16lower_passes.ir.editor import Attribute, Editor
 from bf16lower_passes.ir.nodes import Place, Value, tensor
 
 BuildBody = Callable[[Place, list[Value]], Sequence[Value]]
@@ -22,7 +23,7 @@ class Builder(Editor):
         name: str,
         inputs: Sequence[Value],
         types: Sequence[ir.Type],
-        attributes: Mapping[str, ir.Attribute],
+        attributes: Mapping[str, Attribute],
         bodies: Sequence[tuple[Sequence[ir.Type], BuildBody]],
     ) -> list[Value]:
         """Insert a `case` or a `shard_map`, and return its results. Each body is given as the types
@@ -49,7 +50,7 @@ class Builder(Editor):
         name: str,
         inputs: Sequence[Value],
         shape: Sequence[int],
-        attributes: Mapping[str, ir.Attribute],
+        attributes: Mapping[str, Attribute],
         combiner: str = "add",
     ) -> Value:
         """Insert an op, such as an `all_reduce`, whose body applies `combiner` to two elements."""
@@ -69,8 +70,15 @@ class Builder(Editor):
         self, place: Place, value: Value, start: Value, axis: int, combiner: str = "add"
     ) -> Value:
         shape = value.shape[:axis] + value.shape[axis + 1 :]
-        along = {"dimensions": ir.DenseI64ArrayAttr.get([axis])}
+        along = {"dimensions": [axis]}
         return self.create_combining(place, "reduce", [value, start], shape, along, combiner)
+
+    def shaped(
+        self, place: Place, name: str, inputs: Sequence[Value], shape: Sequence[int], **attrs: Any
+    ) -> Value:
+        """Insert an op whose result has `shape`, and the dtype of its first input."""
+        types = [tensor(list(shape), inputs[0].dtype)]
+        return self.create(place, name, inputs, types, attrs).output
 
     def apply(self, place: Place, name: str, *inputs: Value) -> Value:
         """Insert an op whose result has the type of its last input."""
@@ -92,16 +100,14 @@ class Builder(Editor):
         return self.create(place, "bitcast_convert", [value], types).output
 
     def reshape(self, place: Place, value: Value, shape: Sequence[int]) -> Value:
-        if value.shape == tuple(shape):
-            return value
-        return self.create(place, "reshape", [value], [tensor(list(shape), value.dtype)]).output
+        is_same = value.shape == tuple(shape)
+        return value if is_same else self.shaped(place, "reshape", [value], shape)
 
     def transpose(self, place: Place, value: Value, order: Sequence[int]) -> Value:
         if list(order) == sorted(order):
             return value
-        type_ = tensor([value.shape[axis] for axis in order], value.dtype)
-        permutation = {"permutation": ir.DenseI64ArrayAttr.get(list(order))}
-        return self.create(place, "transpose", [value], [type_], permutation).output
+        shape = [value.shape[axis] for axis in order]
+        return self.shaped(place, "transpose", [value], shape, permutation=list(order))
 
     def slice(self, place: Place, value: Value, axis: int, start: int, count: int) -> Value:
         if count == value.shape[axis]:
@@ -109,40 +115,43 @@ class Builder(Editor):
         starts, limits = [0] * len(value.shape), list(value.shape)
         starts[axis], limits[axis] = start, start + count
         bounds = {"start_indices": starts, "limit_indices": limits, "strides": [1] * len(starts)}
-        attributes = {name: ir.DenseI64ArrayAttr.get(numbers) for name, numbers in bounds.items()}
-        type_ = tensor([*value.shape[:axis], count, *value.shape[axis + 1 :]], value.dtype)
-        return self.create(place, "slice", [value], [type_], attributes).output
+        shape = [*value.shape[:axis], count, *value.shape[axis + 1 :]]
+        return self.shaped(place, "slice", [value], shape, **bounds)
+
+    def dynamic_slice(
+        self, place: Place, value: Value, corner: Sequence[Value], shape: tuple[int, ...]
+    ) -> Value:
+        if shape == value.shape:
+            return value
+        return self.shaped(place, "dynamic_slice", [value, *corner], shape, slice_sizes=shape)
+
+    def update_slice(self, place: Place, whole: Value, part: Value, at: Sequence[Value]) -> Value:
+        if part.shape == whole.shape:
+            return part
+        return self.shaped(place, "dynamic_update_slice", [whole, part, *at], whole.shape)
 
     def pad(self, place: Place, value: Value, fill: Value, axis: int, low: int, high: int) -> Value:
         if low == high == 0:
             return value
         edges = {"edge_padding_low": low, "edge_padding_high": high, "interior_padding": 0}
-        attributes = {
-            name: ir.DenseI64ArrayAttr.get([width * (a == axis) for a in range(len(value.shape))])
-            for name, width in edges.items()
-        }
-        shape = [size + (low + high) * (a == axis) for a, size in enumerate(value.shape)]
-        return self.create(
-            place, "pad", [value, fill], [tensor(shape, value.dtype)], attributes
-        ).output
+        axes = range(len(value.shape))
+        widths = {name: [width * (a == axis) for a in axes] for name, width in edges.items()}
+        shape = [value.shape[a] + (low + high) * (a == axis) for a in axes]
+        return self.shaped(place, "pad", [value, fill], shape, **widths)
 
     def concatenate(self, place: Place, values: Sequence[Value], axis: int) -> Value:
         if len(values) == 1:
             return values[0]
         shape = list(values[0].shape)
         shape[axis] = sum(value.shape[axis] for value in values)
-        along = {"dimension": ir.IntegerAttr.get(ir.IntegerType.get_signless(64), axis)}
-        return self.create(
-            place, "concatenate", values, [tensor(shape, values[0].dtype)], along
-        ).output
+        return self.shaped(place, "concatenate", values, shape, dimension=axis)
 
     def broadcast(
         self, place: Place, value: Value, shape: Sequence[int], axes: Sequence[int] = ()
     ) -> Value:
         """`value`, repeated to `shape`, with its own dimensions at `axes`."""
-        attributes = {"broadcast_dimensions": ir.DenseI64ArrayAttr.get(list(axes))}
-        types = [tensor(list(shape), value.dtype)]
-        return self.create(place, "broadcast_in_dim", [value], types, attributes).output
+        along = list(axes)
+        return self.shaped(place, "broadcast_in_dim", [value], shape, broadcast_dimensions=along)
 
     def barrier(self, place: Place, value: Value) -> Value:
         return self.barriers(place, [value])[0]
@@ -156,6 +165,9 @@ class Builder(Editor):
     def constant(self, place: Place, array: np.ndarray | np.generic) -> Value:
         attribute = ir.DenseElementsAttr.get(np.asarray(array), signless=array.dtype.kind != "u")
         return self.create(place, "constant", [], [attribute.type], {"value": attribute}).output
+
+    def integer(self, place: Place, number: int) -> Value:
+        return self.constant(place, np.int32(number))
 
     def zeros(self, place: Place, shape: Sequence[int], dtype: str) -> Value:
         return self.splat(place, shape, dtype, 0)

@@ -9,6 +9,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir.nodes import ASSUMED_DYNAMIC_SIZE, Mark, Node
+from bf16lower_passes.ir.op_table import CONVOLUTION_CALLS
 
 ASKS_FOR_PRECISION = Reason(
     "precision", "the program asks for its precision", "drop its precision setting"
@@ -42,9 +43,9 @@ def is_convolution(node: Node) -> bool:
     return node.name in ("convolution", "dynamic_conv")
 
 
-def is_onednn_call(node: Node) -> bool:
+def is_convolution_call(node: Node) -> bool:
     target = node.attribute("call_target_name").value if node.name == "custom_call" else ""
-    return target.startswith("__onednn$")
+    return target.startswith(CONVOLUTION_CALLS)
 
 
 def dot_axes(node: Node) -> DotAxes:

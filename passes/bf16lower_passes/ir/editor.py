@@ -1,6 +1,7 @@
 """Change a module and its index together."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 from jaxlib.mlir import ir
 
@@ -10,6 +11,7 @@ from bf16lower_passes.ir.nodes import Block, Mark, Node, Place, Value, size_of, 
 from bf16lower_passes.ir.op_table import FLOAT_BYTES, RETYPABLE, Role
 from bf16lower_passes.ir.walks import walk
 
+Attribute: TypeAlias = ir.Attribute | bool | int | Sequence[int]
 _REMOVABLE = (RETYPABLE | {Role.CONSTANT, Role.IOTA, Role.CONTRACTION}) - {Role.LINK}
 
 
@@ -27,15 +29,16 @@ class Editor(Graph):
         name: str,
         inputs: Sequence[Value],
         types: Sequence[ir.Type],
-        attributes: Mapping[str, ir.Attribute] | None = None,
+        attributes: Mapping[str, Attribute] | None = None,
         regions: Sequence[Callable[[ir.Region], object]] = (),
     ) -> Node:
         """Insert a new op. Each of `regions` fills one of its regions, before it is indexed."""
+        given = {key: _as_attribute(value) for key, value in (attributes or {}).items()}
         op = ir.Operation.create(
             name if "." in name else f"stablehlo.{name}",
             results=list(types),
             operands=[value.handle for value in inputs],
-            attributes={**(place.metadata if inputs else {}), **(attributes or {})},
+            attributes={**(place.metadata if inputs else {}), **given},
             regions=len(regions),
             loc=place.location,
             ip=place.point,
@@ -112,6 +115,19 @@ class Editor(Graph):
         old.users = [user for user in old.users if user not in chosen]
         self.version += 1
 
+    def replace_op(self, node: Node, *values: Value) -> None:
+        """Erase an op, and give its users `values` in place of its results."""
+        for old, new in zip(node.outputs, values, strict=True):
+            self.replace(old, new)
+        self.erase(node)
+
+    def interpose(self, value: Value, build: Callable[[Place], Value]) -> Value:
+        """Give the present users of `value` what `build` makes, just after it, in its place."""
+        users = list(value.users)
+        if (new := build(Place.after(value))) is not value:
+            self.replace(value, new, users)
+        return new
+
     def set_dtype(self, value: Value, dtype: str) -> None:
         value.handle.set_type(self._with_dtype(value, dtype))
         value.dtype, value.is_float = dtype, dtype in FLOAT_BYTES
@@ -122,8 +138,8 @@ class Editor(Graph):
         value.shape, value.size = shape, size_of(shape)
         self.version += 1
 
-    def set_attribute(self, node: Node, name: str, attribute: ir.Attribute) -> None:
-        node.op.attributes[name] = attribute
+    def set_attribute(self, node: Node, name: str, attribute: Attribute) -> None:
+        node.op.attributes[name] = _as_attribute(attribute)
         node.parsed = None
         self.version += 1
 
@@ -134,7 +150,7 @@ class Editor(Graph):
             self.version += 1
 
     def mark(self, node: Node, mark: Mark) -> None:
-        self.set_attribute(node, mark, ir.BoolAttr.get(True))
+        self.set_attribute(node, mark, True)
 
     def unmark(self, node: Node, mark: Mark) -> None:
         self.remove_attribute(node, mark)
@@ -296,3 +312,11 @@ class Editor(Graph):
 
 def _is_unused(node: Node) -> bool:
     return not any(value.users for value in node.outputs)
+
+
+def _as_attribute(value: Attribute) -> ir.Attribute:
+    if isinstance(value, bool):
+        return ir.BoolAttr.get(value)
+    if isinstance(value, int):
+        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+    return ir.DenseI64ArrayAttr.get(list(value)) if isinstance(value, list | tuple) else value

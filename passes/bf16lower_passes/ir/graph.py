@@ -8,9 +8,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from jaxlib.mlir import ir
 
 from bf16lower_passes.ir import op_table
-from bf16lower_passes.ir.constants import splat_value
+from bf16lower_passes.ir.inlining import visibility_of
 from bf16lower_passes.ir.nodes import Block, Mark, Node, Value, size_of
 from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.semantics import splat_value
 
 _LINKED = op_table.ISOLATED | {"while", "optimization_barrier", "func.call"}
 _RANK_BITS = 256  # The room between two ops, for those that are inserted later.
@@ -220,7 +221,7 @@ class Graph:
                 sites.setdefault(node.attribute("callee").value, []).append(node)
         for name, calls in sites.items():
             body = self.functions.get(name)
-            if body is None or not is_private(body):
+            if body is None or visibility_of(body.handle.owner) != "private":
                 continue
             for i, argument in enumerate(body.arguments):
                 self.link(calls[0], [(call, i) for call in calls], [argument])
@@ -244,11 +245,6 @@ def _is_two(value: Value) -> bool:
     while value.producer.role in op_table.VIEWS:
         value = value.producer.inputs[0]
     return value.producer.role is Role.CONSTANT and splat_value(value.producer) == 2
-
-
-def is_private(function: Block) -> bool:
-    attributes = function.handle.owner.attributes
-    return "sym_visibility" in attributes and attributes["sym_visibility"].value == "private"
 
 
 def combiner(node: Node) -> str | None:

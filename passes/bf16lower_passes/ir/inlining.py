@@ -5,6 +5,7 @@ MLIR's own inliner either canonicalizes, which rounds the exact constants, or sk
 
 import graphlib
 import re
+from typing import Any
 
 from jaxlib.mlir import ir
 
@@ -39,6 +40,16 @@ def nested_ops(op: ir.Operation) -> list[ir.Operation]:
     return found
 
 
+def visibility_of(function: ir.Operation) -> str:
+    return getattr(function.attributes.get("sym_visibility"), "value", "public")
+
+
+def signature_attribute(function: Any, kind: str, index: int, name: str) -> Any:
+    """One attribute of an argument or a result, or None. `kind` is "arg_attrs" or "res_attrs"."""
+    listed = function.attributes.get(kind)
+    return listed[index][name] if listed is not None and name in listed[index] else None
+
+
 def inline_calls(module: ir.Module) -> set[str]:
     """Inline every plain call, and return the names of the functions that are entry points."""
     functions = {
@@ -63,7 +74,7 @@ def inline_calls(module: ir.Module) -> set[str]:
     entries = {
         name
         for name, function in functions.items()
-        if _is_public(function) or not (name in called or name in referenced)
+        if visibility_of(function) == "public" or not (name in called or name in referenced)
     }
     order = _callers_first(callees, sizes)
     for name in order:
@@ -129,11 +140,6 @@ def _is_inlinable(function: ir.Operation) -> bool:
     attributes = function.attributes
     text = "".join(str(attributes[n]) for n in ("arg_attrs", "res_attrs") if n in attributes)
     return len(function.regions[0].blocks) == 1 and not _PLACEMENT.search(text)
-
-
-def _is_public(function: ir.Operation) -> bool:
-    attributes = function.attributes
-    return "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"
 
 
 def _symbols(op: ir.Operation) -> list[str]:

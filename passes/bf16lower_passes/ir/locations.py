@@ -35,7 +35,7 @@ def name_of(location: ir.Location) -> str:
         return ""
     if isinstance(location, ir.NameLoc) and not (name := location.name_str).endswith(":"):
         return name  # type: ignore[no-any-return]
-    names = (part.name_str for part in _parts(location, False) if isinstance(part, ir.NameLoc))
+    names = (part.name_str for part in parts_of(location, False) if isinstance(part, ir.NameLoc))
     return next((name for name in names if not name.endswith(":")), "")
 
 
@@ -68,7 +68,7 @@ def sources_of(location: ir.Location) -> tuple[Source | None, Source | None]:
     Where no line is the user's, the model's stands in for it, or else the innermost of all.
     """
     innermost = in_model = None
-    for part in _parts(location, True):
+    for part in parts_of(location, True):
         if isinstance(part, ir.FileLineColLoc):
             source = Source(part.filename, part.start_line, part.start_col)
             if not _LIBRARY.search(source.file):
@@ -94,7 +94,8 @@ def _below(location: ir.Location, caller: ir.Location) -> ir.Location:
     return ir.Location.callsite(location, [caller])
 
 
-def _parts(location: ir.Location, with_frames: bool) -> Iterator[ir.Location]:
+def parts_of(location: ir.Location, with_frames: bool) -> Iterator[ir.Location]:
+    """`location` and all that it holds, from the innermost frame out."""
     pending = [location]
     while pending:
         part = pending.pop()

@@ -104,8 +104,7 @@ class Node:
         return mark in self.op.attributes
 
     def attribute(self, name: str) -> Any:
-        attributes = self.op.attributes
-        return attributes[name] if name in attributes else None  # noqa: SIM401
+        return self.op.attributes.get(name)
 
     def read_once(self, read: Callable[[Node], Fact]) -> Fact:
         """`read(self)`, for a fact that is parsed from the op's attributes, which is slow."""

@@ -105,6 +105,8 @@ CUSTOM_CALL_ROLES = {
     re.compile(r".*(cudnn|cublas|triton|mosaic|tpu_custom_call|scaled_dot).*"): Role.KERNEL,
 }
 
+CONVOLUTION_CALLS = ("__onednn$",)  # How the targets of pure custom calls that convolve begin.
+
 BITWISE = frozenset(
     {"and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"}
 )

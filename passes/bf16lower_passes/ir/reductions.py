@@ -1,10 +1,10 @@
 """What a reduction computes. `Role.SUM` is not enough for a rewrite: it also covers products, and
 any start value."""
 
-from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import VIEWS, Role
+from bf16lower_passes.ir.semantics import splat_value
 from bf16lower_passes.ir.walks import origin
 
 _IDEMPOTENT = frozenset({"maximum", "minimum", "and", "or"})

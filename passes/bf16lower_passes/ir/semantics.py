@@ -1,13 +1,18 @@
-"""What StableHLO's elementwise ops compute, in NumPy, for whatever is evaluated at compile time."""
+"""What StableHLO's elementwise ops and constants compute, in NumPy, at compile time."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.ir.nodes import Node
+
+# What StableHLO's elementwise ops compute, in NumPy, for whatever is evaluated at compile time.
 
 NUMPY_DTYPES: dict[str, Any] = {
     "i1": np.bool_,
@@ -57,3 +62,30 @@ def ufunc_of(node: Node) -> Callable[..., Any] | None:
         return COMPARISONS[comparison_direction(node)]
     is_integer_division = node.name == "divide" and not node.output.is_float
     return None if is_integer_division else UFUNCS.get(node.name)
+
+
+# Read the elements of constants.
+
+
+def splat_value(constant: Node) -> float | None:
+    """The number that a constant repeats, if it is one number."""
+    is_real = constant.output.is_float or constant.output.dtype.startswith(("i", "ui"))
+    # MLIR's bindings raise as they read a complex constant.
+    attribute = constant.attribute("value") if is_real else None
+    if isinstance(attribute, ir.DenseElementsAttr) and attribute.is_splat:
+        return float(attribute.get_splat_value().value)
+    return None
+
+
+def f32_table(constant: Node) -> np.ndarray | None:
+    """The elements of an f32 constant that is not a splat, without copying them."""
+    attribute = constant.attribute("value") if constant.output.dtype == "f32" else None
+    is_dense = isinstance(attribute, ir.DenseElementsAttr) and not attribute.is_splat
+    if is_dense and constant.output.size:
+        return np.asarray(attribute).reshape(-1)
+    return None
+
+
+def has_fractions(table: np.ndarray) -> bool:
+    # The first few elements settle it for weights, which can take gigabytes.
+    return any(np.any(part != np.round(part)) for part in (table[:64], table))

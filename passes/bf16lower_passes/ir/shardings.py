@@ -29,14 +29,15 @@ class Mesh:
     reference: ir.Attribute = field(compare=False)  # Its symbol, or itself.
 
     @classmethod
-    def of(cls, reference: ir.Attribute, module: ir.Module) -> "Mesh":
+    def of(cls, reference: ir.Attribute, module: ir.Module, is_inlined: bool = False) -> "Mesh":
+        """A mesh that `is_inlined` needs no symbol, and so serves in any module."""
         attribute = reference
         if isinstance(reference, ir.FlatSymbolRefAttr):
             attribute = ir.SymbolTable(module.operation)[reference.value].attributes["mesh"]
         mesh = sdy.MeshAttr(attribute)
         axes = [sdy.MeshAxisAttr(axis) for axis in mesh.axes]
         names, sizes = tuple(a.name for a in axes), tuple(a.size for a in axes)
-        return cls(names, sizes, tuple(mesh.device_ids), reference)
+        return cls(names, sizes, tuple(mesh.device_ids), attribute if is_inlined else reference)
 
     def count(self, axes: Iterable[str]) -> int:
         return math.prod(self.sizes[self.names.index(axis)] for axis in axes)

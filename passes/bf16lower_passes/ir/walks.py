@@ -3,7 +3,7 @@
 They cross loops, branches and calls, and none of them recurses.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from bf16lower_passes.ir.nodes import Mark, Node, Value
@@ -54,6 +54,27 @@ def solve(
                 is_due[user.order] = True
 
 
+def spread_bits(
+    nodes: Sequence[Node], seeds: Mapping[Value, int], passable: Passable | None = None
+) -> dict[Value, int]:
+    """For each value, the union of the `seeds` that it is computed from. Sets are the bits of an
+    integer, so that one walk serves every seed."""
+    reached = dict(seeds)
+
+    def update(node: Node) -> list[Value]:
+        joined = 0
+        for value in node.inputs:
+            if (more := reached.get(value)) and (passable is None or passable(node, value)):
+                joined = joined | more if joined else more
+        changed = [v for v in node.outputs if joined & ~reached.get(v, 0)]
+        for value in changed:
+            reached[value] = reached[value] | joined if value in reached else joined
+        return changed
+
+    solve(nodes, (user for value in seeds for user in value.users), update)
+    return reached
+
+
 def with_roles(roles: Iterable[Role]) -> Passable:
     allowed = frozenset(roles)
     return lambda node, _: node.role in allowed
@@ -94,6 +115,11 @@ def all_after(seeds: Iterable[Value]) -> set[Value]:
                     seen.add(output)
                     reached.append(output)
     return seen
+
+
+def all_before(seeds: Iterable[Value]) -> set[Value]:
+    """`seeds` and all that they are computed from, of any type."""
+    return set(walk(seeds, lambda value: value.producer.inputs))
 
 
 def origin(value: Value, roles: Iterable[Role] = (Role.LAYOUT,)) -> Value:

@@ -3,14 +3,12 @@
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
-from bf16lower_passes.decisions import Action, Decision, NextStep, Source
 from bf16lower_passes.files import write_atomically
-from bf16lower_passes.footprint import Footprint, Held
 from bf16lower_passes.policy import Policy, stored_fields
 from bf16lower_passes.report.html import render_fragment, render_page
 from bf16lower_passes.report.summary import Contents, Totals
@@ -114,17 +112,8 @@ class Report(Contents):
             )
         try:
             policy = document["policy"]
-            return cls(
-                name=_checked("name", document["name"], str),
-                policy=None if policy is None else Policy(**policy),
-                target=_checked("target", document["target"], str),
-                decisions=tuple(map(_read_decision, document["decisions"])),
-                check=_checked("check", document.get("check", ""), str),
-                memory=_read_memory(document.get("memory")),
-                next_steps=tuple(
-                    _read_record(NextStep, _checked("a step", each, dict))
-                    for each in document.get("next_steps", ())
-                ),
+            return dataclasses.replace(
+                _read(cls, document | {"policy": None}), policy=policy and Policy(**policy)
             )
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
@@ -132,57 +121,32 @@ class Report(Contents):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole report as `.html`, `.json` or `.txt`, by the extension of `path`."""
-        match Path(path).suffix.lower():
-            case ".html" | ".htm":
-                text = self.to_html()
-            case ".json":
-                text = self.to_json()
-            case ".txt":
-                text = self.to_text(full=True)
-            case _:
-                raise ValueError(
-                    f"The name {os.fspath(path)!r} does not say which form to save; "
-                    "end it in .html, .json or .txt."
-                )
-        write_atomically(path, (text + "\n").encode(errors="backslashreplace"))
+        if (form := FORMS.get(Path(path).suffix.lower())) is None:
+            raise ValueError(
+                f"The name {os.fspath(path)!r} does not say which form to save; "
+                "end it in .html, .json or .txt."
+            )
+        write_atomically(path, (form(self) + "\n").encode(errors="backslashreplace"))
 
 
-def _checked(name: str, value: Any, kind: Any) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(f"{name} cannot be {value!r}")
-    return value
+FORMS: dict[str, Callable[[Report], str]] = {
+    **dict.fromkeys((".html", ".htm"), Report.to_html),
+    ".json": Report.to_json,
+    ".txt": lambda report: report.to_text(full=True),
+}
 
 
-def _read_record(kind: Any, entry: Any) -> Any:
-    """Fields that a later release adds to version 1 are skipped."""
-    types = {field.name: field.type for field in dataclasses.fields(kind)} | {"action": str}
-    known = {name: value for name, value in entry.items() if name in types}
-    return kind(**{name: _checked(name, value, types[name]) for name, value in known.items()})
-
-
-def _with_sources(entry: Any) -> Any:
-    return _checked("an entry", entry, dict) | {
-        name: _read_record(Source, _checked(name, entry[name], dict))
-        for name in ("source", "library_source")
-        if entry.get(name) is not None
-    }
-
-
-def _read_decision(entry: Any) -> Decision:
-    decision: Decision = _read_record(Decision, _with_sources(_checked("a decision", entry, dict)))
-    if decision.action not in get_args(Action):
-        raise ValueError(f"action cannot be {decision.action!r}")
-    return decision
-
-
-def _read_memory(entry: Any) -> Footprint | None:
-    if entry is None:
-        return None
-    rest = dict(_checked("memory", entry, dict))
-    lists = {
-        name: tuple(_checked(name, size, int) for size in rest.pop(name))
-        for name in ("live_before", "live")
-    }
-    largest = tuple(_read_record(Held, _with_sources(each)) for each in rest.pop("largest"))
-    memory: Footprint = _read_record(Footprint, rest)
-    return dataclasses.replace(memory, largest=largest, **lists)  # type: ignore[arg-type]
+def _read(kind: Any, value: Any, name: str = "the report") -> Any:
+    """JSON as a value of an annotated type. Fields that a later release adds are skipped."""
+    options = get_args(kind)
+    if type(None) in options:
+        return None if value is None else _read(options[0], value, name)
+    if get_origin(kind) is tuple and isinstance(value, list):
+        return tuple(_read(options[0], each, f"an entry of {name}") for each in value)
+    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        fields = dataclasses.fields(kind)
+        wanted = (f for f in fields if f.name in value or f.default is dataclasses.MISSING)
+        return kind(**{f.name: _read(f.type, value[f.name], f.name) for f in wanted})  # type: ignore[operator]
+    if value in options if options else isinstance(value, kind):
+        return value
+    raise TypeError(f"{name} cannot be {value!r}")

@@ -20,8 +20,7 @@ def absorb_transpose(program: Program, dot: Node) -> Node:
     if list(transpose.attribute("permutation")) != swapped or not is_plain:
         return dot
     turned = swapped_copy(program, dot, transpose.output.handle.type)
-    program.replace(transpose.output, turned.output)
-    program.erase(transpose)
+    program.replace_op(transpose, turned.output)
     program.erase(dot)
     return turned
 

@@ -13,7 +13,7 @@ from bf16lower_passes.ir.shardings import CONSTRAINTS, MANUAL, per_value
 from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.rewrites.copies import copy_ops
 from bf16lower_passes.rewrites.tiling.rows import with_ops_between
-from bf16lower_passes.rewrites.tiling.steps import owner_of
+from bf16lower_passes.rewrites.tiling.splitting import owner_of
 
 _JOINED = Reason("shard-maps-joined", "its forward and backward passes now share one shard_map")
 _ATTRIBUTES = {"in_shardings", "out_shardings", "manual_axes"}

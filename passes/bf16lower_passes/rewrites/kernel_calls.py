@@ -1,16 +1,20 @@
 """Lower a kernel, which is a JAX function, and put it into the program."""
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.decisions import Reason
 from bf16lower_passes.formats import numpy_name
 from bf16lower_passes.ir.inlining import inline_calls, nested_ops
-from bf16lower_passes.ir.nodes import Place, Value
+from bf16lower_passes.ir.nodes import Node, Place, Value
 
 _Signature = tuple[tuple[tuple[int, ...], str], ...]
 _Key = tuple[Callable[..., Any], _Signature, tuple[Any, ...], str | None]
@@ -29,9 +33,7 @@ def call_kernel(
 
 def map_kernel(program: Program, value: Value, kernel: Callable[..., Any], **static: Any) -> None:
     """Give all users of `value` what the kernel makes of it."""
-    users = list(value.users)
-    (mapped,) = call_kernel(program, Place.after(value), kernel, [value], **static)
-    program.replace(value, mapped, users)
+    program.interpose(value, lambda at: call_kernel(program, at, kernel, [value], **static)[0])
 
 
 def call_shared_kernel(
@@ -87,12 +89,7 @@ class VendorKernel:
 
 
 def _key(kernel: Callable[..., Any], inputs: Sequence[Value], static: dict[str, Any]) -> _Key:
-    return (
-        kernel,
-        tuple((value.shape, value.dtype) for value in inputs),
-        tuple(static.items()),
-        None,
-    )
+    return kernel, tuple((v.shape, v.dtype) for v in inputs), tuple(static.items()), None
 
 
 def _function(program: Program, key: _Key) -> ir.Operation:
@@ -145,3 +142,47 @@ def _lower(kernel: Callable[..., Any], signature: _Signature, platform: str | No
                 return str(lowered.as_text())
         exported = jax.export.export(jitted, platforms=("cuda",))(*specs)
         return str(exported.mlir_module())
+
+
+# The one interface of kernels. A kernel is one way to compute a region on a target.
+#
+# Given a region, a kernel makes an `Offer`, declines with a `Reason`, or returns None if the region
+# is not of its kind. A pass takes the cheapest offer that passes its trial.
+
+Region = TypeVar("Region")
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a kernel would cost, and how to put it in the region's place."""
+
+    cost: float  # An estimate of time, in a unit that the kernels of one pass share.
+    emit: Callable[[], None] = lambda: None  # By default, the region stays as it is written.
+    reason: Reason | None = None  # For the report, if it changes anything.
+    trial: Callable[[], Reason | None] = lambda: None  # Why it cannot be trusted, if so.
+
+
+Kernel = Callable[[Region], Offer | Reason | None]
+
+
+def best_offer(region: Region, kernels: Iterable[Kernel[Region]]) -> tuple[Offer, list[Reason]]:
+    """With the refusals. Of offers that cost the same, the first wins. Only a winner is tried."""
+    answers = [kernel(region) for kernel in kernels]
+    refusals = [answer for answer in answers if isinstance(answer, Reason)]
+    for offer in sorted((a for a in answers if isinstance(a, Offer)), key=lambda a: a.cost):
+        if (fault := offer.trial()) is None:
+            return offer, refusals
+        refusals.append(fault)
+    return Offer(0), refusals
+
+
+def take_best_offer(
+    program: Program, node: Node, region: Region, kernels: Iterable[Kernel[Region]]
+) -> None:
+    """Emit the best kernel for `region`. The choice and each refusal are recorded at `node`."""
+    best, refusals = best_offer(region, kernels)
+    for refusal in dict.fromkeys(refusals):
+        program.record("kept", node, refusal)
+    if best.reason is not None:
+        program.record("rewritten", node, best.reason)
+    best.emit()

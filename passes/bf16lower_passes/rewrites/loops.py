@@ -16,7 +16,7 @@ def counted_loop(
     program: Program, place: Place, trips: int, initial: Sequence[Value]
 ) -> tuple[Place, Value, list[Node]]:
     """Build an empty `while`; return its insertion point, induction variable and carries."""
-    operands = [program.constant(place, np.int32(0)), *initial]
+    operands = [program.integer(place, 0), *initial]
     types = [value.handle.type for value in operands]
 
     def number(value: int) -> ir.Value:

@@ -1,9 +1,12 @@
 """Round values stochastically, each with the noise of its own site, iteration and shard."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable
 
 import numpy as np
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import sdy
 
 from bf16lower_passes.analysis.program import Entry, Program
 from bf16lower_passes.analysis.rounding import format_of_cut
@@ -11,9 +14,15 @@ from bf16lower_passes.analysis.state.arguments import step_counters
 from bf16lower_passes.formats import BF16, FORMATS
 from bf16lower_passes.ir.nodes import Block, Mark, Node, Place, Value, tensor
 from bf16lower_passes.ir.op_table import BRANCHES, ISOLATED
-from bf16lower_passes.ir.shardings import enclosing_mesh, manual_axes, manual_computations
+from bf16lower_passes.ir.shardings import (
+    Dims,
+    Mesh,
+    enclosing_mesh,
+    manual_axes,
+    manual_computations,
+    per_value,
+)
 from bf16lower_passes.rewrites.kernel_calls import call_kernel, call_shared_kernel
-from bf16lower_passes.rewrites.region_operands import RegionOperands, pass_sharded
 
 _TINY = 1024  # Elements. To start a kernel for the key alone would cost more than to round these.
 
@@ -88,8 +97,7 @@ class Noise:
                 has_subnormals=format.has_subnormals,
             )
             rounded = program.convert(place, wide, format.dtype)
-        program.replace(cast.output, rounded)
-        program.erase(cast)
+        program.replace_op(cast, rounded)
 
     def _opaque(self, words: list[Value]) -> list[Value]:
         """XLA would fuse these words into each update, and then compile a kernel for each leaf.
@@ -172,3 +180,40 @@ class Noise:
 def _module_name(program: Program) -> str:
     attributes = program.module.operation.attributes
     return str(attributes["sym_name"].value) if "sym_name" in attributes else ""
+
+
+# Make a small value visible inside nested regions, some of which see nothing outside them.
+
+
+class RegionOperands:
+    """Passes values into isolated regions, each value once."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._passed: dict[tuple[Node, Value], Value] = {}
+
+    def within(self, block: Block, value: Value) -> Value:
+        """`value`, which is defined outside `block` and is replicated, as `block` sees it."""
+        blocks = block.enclosing()
+        for inner in reversed(blocks[: blocks.index(value.block)]):
+            owner = inner.owner
+            if owner is not None and owner.name in ISOLATED:
+                if (owner, value) not in self._passed:
+                    dims = ((),) * len(value.shape)
+                    passed = pass_sharded(self._program, owner, value, value.handle.type, dims)
+                    self._passed[owner, value] = passed
+                value = self._passed[owner, value]
+        return value
+
+
+def pass_sharded(
+    program: Program, node: Node, value: Value, inner_type: ir.Type, dims: Dims
+) -> Value:
+    """Give an op with an isolated region one more operand, split as `dims` says."""
+    if node.attribute("in_shardings") is not None:
+        given = per_value(node.attribute("in_shardings"))
+        example = (given or per_value(node.attribute("out_shardings")))[0]
+        mesh = Mesh.of(sdy.TensorShardingAttr(example).mesh_or_ref, program.module)
+        shardings = sdy.TensorShardingPerValueAttr.get([*given, mesh.sharding(dims)])
+        program.set_attribute(node, "in_shardings", shardings)
+    return program.pass_into(node, value, inner_type)

@@ -23,7 +23,7 @@ from bf16lower_passes.policy import ConvolutionMode
 _MOST_SPANS = 3
 
 
-def obstacle_to_onednn(program: Program, node: Node, mode: ConvolutionMode) -> Reason | None:
+def obstacle(program: Program, node: Node, mode: ConvolutionMode) -> Reason | None:
     """What can be told without a trial."""
     if mode == "xla":
         return _left(
@@ -47,10 +47,10 @@ def obstacle_to_onednn(program: Program, node: Node, mode: ConvolutionMode) -> R
     return None
 
 
-def lack_of_onednn(program: Program, dtype: str) -> Reason | None:
+def lack(program: Program, dtype: str) -> Reason | None:
     """What takes a trial to tell, and holds for every convolution with operands of `dtype`."""
-    if lack := absence(dtype):
-        return lack
+    if reason := absence(dtype):
+        return reason
     if program.caller and program.caller.is_saved and not can_be_saved():
         why = "this jaxlib cannot write a call of oneDNN to the persistent compilation cache"
         return _left("onednn-not-saved", why, "upgrade JAX, or turn that cache off")

@@ -49,13 +49,10 @@ def marked_cast(editor: Builder, place: Place, value: Value, dtype: str) -> Valu
     return cast
 
 
-def round_afterwards(editor: Builder, node: Node) -> Value:
-    """Give a contraction an f32 result. Returns the bf16 cast of it that its readers now get."""
-    result, users = node.output, list(node.output.users)
-    editor.set_dtype(result, "f32")
-    narrow = editor.convert(Place.after(result), result, "bf16")
-    editor.replace(result, narrow, users)
-    return narrow
+def round_afterwards(editor: Builder, node: Node, dtype: str = "bf16") -> Value:
+    """Give a contraction an f32 result. Returns the narrow cast of it that its readers now get."""
+    editor.set_dtype(node.output, "f32")
+    return editor.interpose(node.output, lambda place: editor.convert(place, node.output, dtype))
 
 
 def widen_rounded(editor: Builder, place: Place, operand: Value) -> Value:
@@ -111,8 +108,7 @@ def retype(
                     editor.set_input(user, index, cast)
     for node in ordered:
         if node.role is Role.CAST and node.inputs[0].dtype == node.output.dtype:
-            editor.replace(node.output, node.inputs[0])
-            editor.erase(node)
+            editor.replace_op(node, node.inputs[0])
     return exits
 
 

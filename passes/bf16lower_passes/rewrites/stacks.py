@@ -8,7 +8,7 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import origin, readers
-from bf16lower_passes.rewrites.tiling import steps
+from bf16lower_passes.rewrites.tiling import splitting
 
 _Line = tuple[float, float]  # An index's first value in its loop, and its stride.
 Fetch = Callable[[Value], Value]  # From a value of the writing loop to the same in a reading one.
@@ -94,9 +94,9 @@ def remove_stack(program: Program, stack: Stack) -> None:
     """Delete a scan's stack that nothing reads any more."""
     row, initial = stack.row, stack.links[0].inputs[0]
     for link in reversed(stack.links):
-        steps.retire(program, link)
+        splitting.retire(program, link)
     program.erase(stack.write)
-    steps.erase_dead(program, [row, initial])
+    splitting.erase_dead(program, [row, initial])
 
 
 def can_be_stacked(value: Value) -> bool:
@@ -110,17 +110,17 @@ def blank_stack(program: Program, place: Place, like: Value, rows: int) -> Value
 def write_row(program: Program, place: Place, stack: Value, value: Value, index: Value) -> Value:
     row = program.reshape(place, value, (1, *stack.shape[1:]))
     corner = _corner(program, place, index, len(stack.shape))
-    return steps.update_slice(program, place, stack, row, corner)
+    return program.update_slice(place, stack, row, corner)
 
 
 def read_row(program: Program, place: Place, stack: Value, index: Value) -> Value:
     corner = _corner(program, place, index, len(stack.shape))
-    row = steps.dynamic_slice(program, place, stack, corner, (1, *stack.shape[1:]))
+    row = program.dynamic_slice(place, stack, corner, (1, *stack.shape[1:]))
     return program.reshape(place, row, stack.shape[1:])
 
 
 def _add_stack(program: Program, like: Stack, value: Value) -> Value:
-    loop = steps.owner_of(program, like.links[0])
+    loop = splitting.owner_of(program, like.links[0])
     blank = blank_stack(program, Place.before(loop), value, like.write.output.shape[0])
     held = program.pass_into(loop, blank, blank.handle.type)
     place = Place.before(loop.regions[1].terminator)
@@ -143,7 +143,7 @@ def _stack(program: Program, link: Node) -> Stack | None:
     if not is_private or write.inputs[0] is not held or write.inputs[1].shape != row_shape:
         return None
     count, order = whole.shape[0], _line(program, write.inputs[2])
-    trips = program.scalars.trip_count(steps.owner_of(program, link))
+    trips = program.scalars.trip_count(splitting.owner_of(program, link))
     if order is None or trips != count or order not in ((0, 1), (count - 1, -1)):
         return None
     links, reads = [link], {}

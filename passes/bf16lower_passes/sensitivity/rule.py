@@ -8,7 +8,7 @@ from typing import Literal
 
 from bf16lower_passes.analysis.arithmetic import Arithmetic
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.state import State, narrow_dtypes
+from bf16lower_passes.analysis.state import State, states_of
 from bf16lower_passes.formats import Format
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import SUMS_OF_TWO
@@ -48,11 +48,7 @@ class Facts:
 
     @cached_property
     def states(self) -> list[State]:
-        """The f32 state and the bf16 state."""
-        return [
-            self.program.analysis(State, t, self.named_state)
-            for t in ("f32", *narrow_dtypes(self.program))
-        ]
+        return states_of(self.program, self.named_state)
 
     def is_state(self, value: Value) -> bool:
         """Whether `value` is state on its way to its updated result."""

@@ -14,7 +14,7 @@ from jaxlib.mlir import ir
 from bf16lower import _compat
 from bf16lower._check.devices import Devices
 from bf16lower._check.sampling import MOST_ELEMENTS, Probe, Sampling
-from bf16lower._jitting.call import Call
+from bf16lower._jitting.forms import Call
 from bf16lower._jitting.jit_options import by_name, replacing
 from bf16lower._lowering.marks import Form, Settings
 from bf16lower._lowering.outermost import record_of

@@ -35,7 +35,7 @@ class KeepSearch:
     """
 
     def __init__(self, call: DirectCall, error_of: ErrorOf) -> None:
-        self._replayable, self._error_of = call, error_of
+        self._call, self._error_of = call, error_of
         self._start = call.settings.policy
         self._gates: dict[str, Decision] = {}
         self._costs = Counter[str]()  # Of keeping each op, in FLOPs and bytes sent.
@@ -72,7 +72,7 @@ class KeepSearch:
 
     @cached_property
     def _switched(self) -> "_Search":
-        run, _ = self._replayable.switched(len(self._gates), gated=tuple(self._gates))
+        run, _ = self._call.switched(len(self._gates), gated=tuple(self._gates))
         owners = [decision.id for decision in self._gates.values()]
         return _Search(self._costs, lambda on: run([each in on for each in owners]), self._error_of)
 
@@ -91,7 +91,7 @@ class KeepSearch:
 
     def _compile_and_run(self, rounded: set[str]) -> Any:
         policy = self._keeping(each for each in self._costs if each not in rounded)
-        call = self._replayable if policy == self._start else self._replayable.under(policy=policy)
+        call = self._call if policy == self._start else self._call.under(policy=policy)
         return call.lowered()()
 
 

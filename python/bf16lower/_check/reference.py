@@ -20,15 +20,15 @@ from bf16lower_passes.analysis.memory import Work
 from bf16lower_passes.analysis.program import Caller, Program
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.check.gaps import Digest, Expected, is_inexact
-from bf16lower_passes.check.judge import ExactJudge, Judge
+from bf16lower_passes.check.judge import ExactJudge, Judge, judge_for
 from bf16lower_passes.check.reference import Perturb, Reference
-from bf16lower_passes.decisions import ONEDNN
 from bf16lower_passes.declarations import Convolutions, FitMemory, Pass, SlowConvolutions
 from bf16lower_passes.exact import Rewrite
 from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir.nodes import Block
 from bf16lower_passes.ir.op_table import MOVEMENT, Role
 from bf16lower_passes.pipeline import Outcome, run_passes
+from bf16lower_passes.rewrites.libraries import libraries_called
 
 # The compiler's plan leaves out scratch space and fragmentation.
 USABLE_SHARE = 0.8
@@ -79,8 +79,7 @@ class CompiledReference:
         self._options = call.analyse(lambda p: options_for_one_run(p, devices.platform) or {})
         changes = call.record.changes
         self.is_exact = bool(changes) and changes.are_exact
-        # An accelerator rounds the operands of f32 matmuls, and so magnifies any difference.
-        self._judge = ExactJudge if self.is_exact and devices.platform == "cpu" else Judge
+        self._judge = judge_for(self.is_exact, devices.platform)
         self._budgets, self._most_as_written = _budgets_for(call)
         self._executable: _Executable | None = None
         self._perturbed: Probe | None = None
@@ -195,9 +194,9 @@ def in_f32(call: ReplayableCall, passes: Sequence[Pass], budget: Budget) -> Outc
     report, policy = call.record.report, call.settings.policy
     target: Any = "cpu" if call.devices.platform == "cpu" else report.target
     *tiling, _ = FitMemory(budget, target, memory=policy.memory).stages()
-    has_onednn = any(each.code == ONEDNN for each in report.decisions)
+    has_library = bool(libraries_called(report.decisions))
     convolutions = (SlowConvolutions if budget == "off" else Convolutions)("cpu")
-    stages = [*call.silencing(), *passes, *tiling, *[convolutions] * has_onednn]
+    stages = [*call.silencing(), *passes, *tiling, *[convolutions] * has_library]
     disabled = call.settings.disabled
     if budget == "off":
         # Widened, a 16-bit program may outgrow itself. Then its casts are made where they are used.
@@ -205,7 +204,7 @@ def in_f32(call: ReplayableCall, passes: Sequence[Pass], budget: Budget) -> Outc
         allowed = _STAND_INS | ({Rewrite.RECOMPUTATION} if is_widened else set())
         budget, disabled = "auto", disabled | frozenset(Rewrite) - allowed
     stages.append(FitMemory(budget, target, memory=False))
-    caller = Caller(report.name, runs_here=has_onednn, disabled=disabled)
+    caller = Caller(report.name, runs_here=has_library, disabled=disabled)
     return run_passes(call.record.original, stages, caller=caller)
 
 

@@ -18,7 +18,7 @@ from jaxlib.mlir import ir
 from bf16lower import _compat
 from bf16lower._check.devices import Devices
 from bf16lower._lowering.entry import main_of
-from bf16lower_kernels import sampling
+from bf16lower_kernels import probes
 from bf16lower_passes.check.gaps import Digest
 from bf16lower_passes.formats import numpy_name
 
@@ -98,7 +98,7 @@ def _digest_of(array: Any, most: int) -> list[Any]:
         with jax.transfer_guard("allow"), np.errstate(all="ignore"):
             view = np.asarray(array)
             if np.isfinite(np.einsum("i->", view.ravel("K"))):
-                return [sampling.sample(view, most), np.zeros(2, np.uint32)]
+                return [probes.sample(view, most), np.zeros(2, np.uint32)]
     return _digest_on_device(array, most)
 
 
@@ -116,7 +116,7 @@ def _digest_on_device(array: Any, most: int) -> list[jax.Array]:
 
 @jax.jit(static_argnums=1)
 def _digest(array: jax.Array, most: int) -> list[jax.Array]:
-    return [sampling.sample(array, most), sampling.count_non_finite(array)]
+    return [probes.sample(array, most), probes.count_non_finite(array)]
 
 
 # Keep what a compile or a reference has freed from counting towards the call's peak memory.

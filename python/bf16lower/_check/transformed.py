@@ -13,7 +13,7 @@ from jax.extend.source_info_util import current_name_stack
 from bf16lower import _compat
 from bf16lower._check.calls import ReplayableCall
 from bf16lower._check.checker import Checker
-from bf16lower._jitting.call import places_of
+from bf16lower._jitting.forms import places_of
 from bf16lower._lowering import hooks
 from bf16lower._lowering.marks import MarkedName, Settings
 from bf16lower._lowering.outermost import record_for

@@ -6,9 +6,7 @@ Nothing private is touched at import. `require` tells whether all of it is there
 # ruff: noqa: F403
 from bf16lower._compat.computations import *
 from bf16lower._compat.hooks import *
-from bf16lower._compat.jaxprs import *
 from bf16lower._compat.jits import *
 from bf16lower._compat.names import *
-from bf16lower._compat.proxies import *
 from bf16lower._compat.rules import *
 from bf16lower._compat.runtime import *

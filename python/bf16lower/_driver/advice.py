@@ -70,14 +70,14 @@ def next_steps(call: DirectCall, options: dict[str, Any], may_edit: bool) -> tup
 
 class _Adviser:
     def __init__(self, call: DirectCall, options: dict[str, Any]) -> None:
-        self._replayable, self._options, self._report = call, options, call.record.report
+        self._call, self._options, self._report = call, options, call.record.report
         assert self._report.memory is not None
         self._total = self._report.memory.total
         # Then another lowering would be compiled, and would fill the same budget.
         self._is_fitted = self._report.memory.budget is not None
 
     def on_policy(self) -> Iterator[NextStep]:
-        policy = self._replayable.settings.policy
+        policy = self._call.settings.policy
         changes: dict[str, dict[str, Any]] = {}
         if policy.memory_budget == "auto":
             changes["Recompute activations in place of storing them"] = {"memory_budget": "min"}
@@ -100,7 +100,7 @@ class _Adviser:
             chosen: dict[str, Any] = {"donate_argnums": tuple(each.place for each in held)}
             if any(isinstance(each.place, str) for each in held):
                 chosen = {"donate_argnames": tuple(each.name for each in held)}
-            code = self._decorator(self._replayable.settings.policy, **chosen)
+            code = self._decorator(self._call.settings.policy, **chosen)
             text = "Donate the state, so that its new value takes its place"
             yield NextStep(text, code, saved, saved / self._total)
         if saved := sum(
@@ -119,9 +119,7 @@ class _Adviser:
 
     def _in_bf16(self, wide: list[_Argument]) -> Iterator[NextStep]:
         """If a cast of all would warn, as a norm's statistics do, a cast of the rest."""
-        given = self._replayable.forms.arguments.dynamic(
-            self._replayable.args, self._replayable.kwargs
-        )
+        given = self._call.forms.arguments.dynamic(self._call.args, self._call.kwargs)
         trees = tuple(jax.tree.map(_abstract, given[each.place]) for each in wide)
         names, is_one = ", ".join(each.name for each in wide), len(wide) == 1
         whole = trees[0] if is_one else trees
@@ -139,7 +137,7 @@ class _Adviser:
                 return
 
     def _arguments(self) -> Iterator[_Argument]:
-        call = self._replayable
+        call = self._call
         roles, paths = call.analyse(argument_roles), iter(call.paths)
         chosen = call.forms.arguments
         for place, tree in chosen.dynamic(call.args, call.kwargs).items():
@@ -155,7 +153,7 @@ class _Adviser:
         self, text: str, code: str, given: dict[Any, Any], **changes: Any
     ) -> Iterator[NextStep]:
         """Nothing, if the function would then fail or warn."""
-        call, before = self._replayable, self._report
+        call, before = self._call, self._report
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
             arguments = replacing(call.args, call.kwargs, given)
             after = DirectCall(call.forms.under(**changes), *arguments, None).record.report

@@ -1,14 +1,18 @@
 """The object that stands in for a jitted function."""
 
+from __future__ import annotations
+
+import copyreg
 import dataclasses
 import functools
+import operator
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 from bf16lower._check.calls import DirectCall
 from bf16lower._check.comparison import ComparedCall, Comparison, comparison_of
-from bf16lower._driver import pickling
 from bf16lower._driver.advice import next_steps
 from bf16lower._driver.routing import Router
 from bf16lower._driver.stages import Traced
@@ -111,21 +115,21 @@ class LoweredFunction:
         return f"<precision_lower of {bodies.name_of(self._fun)}>"
 
     def __reduce__(self) -> Any:
-        return pickling.reduce(self, self._made_from)
+        return _reduced(self, self._made_from)
 
     def __setstate__(self, state: Any) -> None:
         hooks.install()
-        pickling.restore(self, state)
+        _restore(self, state)
 
-    def __copy__(self) -> "LoweredFunction":
+    def __copy__(self) -> LoweredFunction:
         return self
 
-    def __deepcopy__(self, _: Any) -> "LoweredFunction":
+    def __deepcopy__(self, _: Any) -> LoweredFunction:
         return self
 
     @functools.cached_property
-    def _recipe(self) -> pickling.Recipe:
-        return pickling.recipe_for(self, self._made_from)
+    def _recipe(self) -> Recipe:
+        return _recipe_for(self, self._made_from)
 
     def _replayable(
         self, args: Args, kwargs: Kwargs, key: Any = 0, **changes: Any
@@ -153,3 +157,54 @@ class UneditedFunction(LoweredFunction):
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Traced:
         return Traced(self._route(), self._counter, args, kwargs)
+
+
+# Pickle a decorated function as a plain one pickles: by name if another process can import it, and
+# otherwise, with cloudpickle, by value.
+
+# Gives the function itself, if this process has it, and the arguments that would make it anew.
+Recipe = Callable[[], tuple[Any, tuple[Any, ...]]]
+
+
+class _ThisProcessOnly:
+    """Holds a value that is None in any copy."""
+
+    def __init__(self, value: Any = None) -> None:
+        self.value = value
+
+    def __reduce__(self) -> Any:
+        return _ThisProcessOnly, ()
+
+
+def _recipe_for(function: Any, arguments: tuple[Any, ...]) -> Recipe:
+    """For the `_recipe` of a function of `__main__`. Only the pickler knows whether the other side
+    has that module. Given a plain function, pickle sends its name, and cloudpickle its value."""
+    original = _ThisProcessOnly(function)
+
+    def recipe() -> tuple[Any, tuple[Any, ...]]:
+        return original.value, arguments
+
+    recipe.__module__, recipe.__qualname__ = "__main__", f"{function.__qualname__}._recipe"
+    return recipe
+
+
+def _reduced(function: Any, arguments: tuple[Any, ...]) -> Any:
+    """For the `__reduce__` of `function`, which `arguments` would make anew."""
+    module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
+    try:
+        has_name = operator.attrgetter(name)(sys.modules[module]) is function
+    except (AttributeError, KeyError):
+        has_name = False
+    if has_name and module != "__main__":
+        return name
+    state = function._recipe if has_name else arguments
+    return copyreg.__newobj__, (type(function),), state  # type: ignore[attr-defined]
+
+
+def _restore(function: Any, state: Recipe | tuple[Any, ...]) -> None:
+    """For its `__setstate__`."""
+    original, arguments = state() if callable(state) else (None, state)
+    if original is None:
+        function.__init__(*arguments)
+    else:
+        function.__dict__ = original.__dict__

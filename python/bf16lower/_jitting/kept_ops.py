@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
-from bf16lower._lowering.entry import Entry
+from bf16lower._lowering.entry import MainFunction
 from bf16lower._lowering.marks import without_op_names
 from bf16lower_passes.analysis.program import Caller, Program
 from bf16lower_passes.declarations import Pipeline
@@ -37,7 +37,9 @@ def keeping(
     return jaxpr_as_fun(scoped)  # type: ignore[no-any-return]
 
 
-def _scopes_by_serial(entry: Entry, pipeline: Pipeline, caller: Caller) -> set[tuple[int, str]]:
+def _scopes_by_serial(
+    entry: MainFunction, pipeline: Pipeline, caller: Caller
+) -> set[tuple[int, str]]:
     program = Program(entry.module, caller)
     scopes = {
         int(serial): scope

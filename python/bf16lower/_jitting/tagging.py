@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import jaxprs_in_params
 
 from bf16lower import _compat
 from bf16lower._jitting import kept_ops
 from bf16lower._jitting.jit_options import ArgumentOptions, replacing
-from bf16lower._lowering.entry import Entry, main_of
+from bf16lower._lowering.entry import MainFunction, main_of
 from bf16lower._lowering.hooks import NARROW_DTYPES
 from bf16lower._lowering.marks import MarkedName, Settings
+from bf16lower._lowering.overrides import equations_in
 from bf16lower._lowering.tags import Tag, register_experimental_rules, tagged
 from bf16lower_passes.analysis.program import Caller, Program
 from bf16lower_passes.analysis.state import State
@@ -87,8 +87,7 @@ def _rounds_inside(jaxpr: Any) -> bool:
         _loops[jaxpr] = any(
             (equation.primitive.name in ("scan", "while") and carries_narrow(equation))
             or cuts(equation)
-            or any(map(_rounds_inside, jaxprs_in_params(equation.params)))
-            for equation in jaxpr.eqns
+            for equation, _ in equations_in(jaxpr)
         )
     return _loops[jaxpr]
 
@@ -249,7 +248,7 @@ def _is_jax_dtype_error(error: Exception) -> bool:
 # What the decorator must learn from the passes before it can give its results their types.
 
 
-def widened_results(entry: Entry, pipeline: Pipeline, caller: Caller) -> set[int]:
+def widened_results(entry: MainFunction, pipeline: Pipeline, caller: Caller) -> set[int]:
     """The results that `widen_results` returns as f32."""
     upcast = UpcastSoftmaxXent(
         widen_results=True, keep=pipeline.keep, state=pipeline.state, narrow=pipeline.narrow
@@ -259,13 +258,13 @@ def widened_results(entry: Entry, pipeline: Pipeline, caller: Caller) -> set[int
     return _numbers(entry, (index for index, kind in enumerate(before) if after[index] != kind))
 
 
-def state_results(entry: Entry, pipeline: Pipeline, caller: Caller) -> set[int]:
+def state_results(entry: MainFunction, pipeline: Pipeline, caller: Caller) -> set[int]:
     """The results that are updated bf16 state."""
     state = State(Program(entry.module, caller), "bf16", pipeline.state)
     return _numbers(entry, (piece.result for piece in state.pieces))
 
 
-def _numbers(entry: Entry, indices: Iterable[int]) -> set[int]:
+def _numbers(entry: MainFunction, indices: Iterable[int]) -> set[int]:
     """From places in the module's signature to places among the function's own results."""
     tags = (entry.results.get(index) for index in indices)
     return {tag.number for tag in tags if tag is not None and tag.kind == "result"}

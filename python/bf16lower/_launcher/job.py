@@ -10,14 +10,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bf16lower._launcher.escapes import Escapes
-from bf16lower._launcher.summary import matters, progress_line, summary_lines
+from bf16lower._launcher.summary import Escapes, matters, progress_line, summary_lines
 from bf16lower._lowering.records import Record, Status, listeners
 from bf16lower_passes.files import write_atomically
 from bf16lower_passes.report import Report
 from bf16lower_passes.report.html import render_page
 
-REPORT_SUFFIXES = (".html", ".htm", ".json", ".txt")
 _PATIENCE_SECONDS = 30.0  # A line waits this long for the verdict on a first call.
 # A job with hundreds of shapes spends on saving only this many seconds, and this share of its time.
 _SAVING_SECONDS, _SAVING_SHARE = 2.0, 0.02

@@ -18,10 +18,11 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from bf16lower._jitting.policies import get_policy, set_policy
-from bf16lower._launcher.job import REPORT_SUFFIXES, Job
+from bf16lower._launcher.job import Job
 from bf16lower._launcher.program import run_as_main
 from bf16lower_passes.budgets import as_budget
 from bf16lower_passes.policy import NAMED_POLICIES, Policy, suggest
+from bf16lower_passes.report.document import FORMS
 
 PROGRAM = "python -m bf16lower"
 _USAGE = (
@@ -95,7 +96,7 @@ def _policy(name: str) -> Policy:
 def _report_path(name: str) -> Path:
     """Refuse now what would otherwise fail only after the program has run."""
     path = Path(name).absolute()  # The program may change its directory.
-    if path.suffix.lower() not in REPORT_SUFFIXES or path.is_dir():
+    if path.suffix.lower() not in FORMS or path.is_dir():
         raise ValueError(f"--report cannot be {name!r}; name a file ending in .html, .json or .txt")
     if not path.parent.is_dir():
         raise ValueError(f"the directory of the report {name!r} does not exist; create it first")

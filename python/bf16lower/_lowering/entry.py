@@ -12,6 +12,7 @@ from jaxlib.mlir.dialects import func
 from bf16lower._lowering.tags import Tag, read_tag
 from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir.inlining import copy_module
+from bf16lower_passes.ir.walks import walk
 
 _LISTS = ("arg_attrs", "res_attrs")
 _ALIAS = "tf.aliasing_output"
@@ -21,7 +22,7 @@ def main_of(module: ir.Module) -> Any:
     return ir.SymbolTable(module.operation)["main"]
 
 
-class Entry:
+class MainFunction:
     """A copy of a module's `main`, with its tags read and removed.
 
     Attributes:
@@ -58,7 +59,7 @@ class Entry:
         main = main_of(self.module)
         counts = (len(main.type.inputs), len(main.type.results))
         for name, count, added in zip(_LISTS, counts, (arguments, results), strict=True):
-            given = main.attributes[name] if name in main.attributes else ()  # noqa: SIM401
+            given = main.attributes.get(name) or ()
             entries = [{each.name: each.attr for each in entry} for entry in given]
             entries += [{}] * (count - len(entries))
             merged = [ir.DictAttr.get(entry | added.get(n, {})) for n, entry in enumerate(entries)]
@@ -149,13 +150,7 @@ def _set_results(function: Any, values: Sequence[ir.Value]) -> None:
 
 def _move_to_start(value: ir.Value, block: ir.Block) -> None:
     """Move the few integer ops that compute `value` ahead of all others."""
-    needed, pending = {value}, [value]
-    while pending:
-        owner = pending.pop().owner
-        if not isinstance(owner, ir.Block):
-            fresh = set(owner.operands) - needed
-            needed |= fresh
-            pending += fresh
+    needed = set(walk([value], lambda each: getattr(each.owner, "operands", ())))
     ops = [op for op in block if not needed.isdisjoint(op.results)]
     for op in reversed(ops):
         if op != block.operations[0]:

@@ -15,13 +15,14 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func
 
 from bf16lower import _compat
-from bf16lower._lowering.entry import Entry, main_of
+from bf16lower._lowering.entry import MainFunction, main_of
 from bf16lower._lowering.fitting import fitted
 from bf16lower._lowering.marks import MarkedName, Settings, without_rounding
 from bf16lower._lowering.overrides import lower_with_overrides
 from bf16lower._lowering.records import Record
 from bf16lower._lowering.rewriting import Rewritten, budget_of, rewrite
 from bf16lower._lowering.target import Surroundings
+from bf16lower_passes.ir.inlining import signature_attribute
 
 _outermost = contextvars.ContextVar[tuple[Settings, list[Rewritten]] | None]("", default=None)
 
@@ -114,7 +115,7 @@ def _last_call() -> Any:
     return next(op for op in backwards if op.operation.name == "func.call")
 
 
-def _entry(module: ir.Module, shardings: Sequence[Any], params: dict[str, Any]) -> Entry:
+def _entry(module: ir.Module, shardings: Sequence[Any], params: dict[str, Any]) -> MainFunction:
     """The callee as `main`, with what the jit's equation knows of its arguments and results."""
     symbols = ir.SymbolTable(module.operation)
     callee = symbols[_last_call().attributes["callee"].value]
@@ -135,7 +136,7 @@ def _entry(module: ir.Module, shardings: Sequence[Any], params: dict[str, Any]) 
         if is_donated:
             arguments[number]["jax.buffer_donor"] = ir.BoolAttr.get(True)
     results = _result_attributes(callee, jaxpr)
-    entry = Entry(module)
+    entry = MainFunction(module)
     for number in entry.results:
         results[number].pop("jax.result_info", None)
     entry.annotate(arguments, results)
@@ -158,7 +159,7 @@ def _result_attributes(callee: Any, jaxpr: Any) -> dict[int, dict[str, Any]]:
     return results
 
 
-def _varying(entry: Entry, jaxpr: Any) -> tuple[frozenset[str], ...]:
+def _varying(entry: MainFunction, jaxpr: Any) -> tuple[frozenset[str], ...]:
     count = len(main_of(entry.module).arguments) - (entry.key is not None)
     known = tuple(map(_compat.varying_axes, jaxpr.in_avals))
     return (frozenset(),) * (count - len(known)) + known
@@ -191,8 +192,5 @@ def _sharding_of(value: ir.Value) -> Any:
     if not isinstance(owner, ir.Block):
         is_constraint = owner.operation.name == "sdy.sharding_constraint"
         return owner.attributes["sharding"] if is_constraint else None
-    attributes = owner.owner.attributes
-    if "arg_attrs" not in attributes:
-        return None
-    given = attributes["arg_attrs"][ir.BlockArgument(value).arg_number]
-    return given["sdy.sharding"] if "sdy.sharding" in given else None  # noqa: SIM401
+    number = ir.BlockArgument(value).arg_number
+    return signature_attribute(owner.owner, "arg_attrs", number, "sdy.sharding")

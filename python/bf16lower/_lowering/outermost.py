@@ -10,7 +10,7 @@ from jax.errors import JaxRuntimeError
 from jaxlib.mlir import ir
 
 from bf16lower import _compat
-from bf16lower._lowering.entry import Entry
+from bf16lower._lowering.entry import MainFunction
 from bf16lower._lowering.fitting import Compiler, compiled_sizes, fitted
 from bf16lower._lowering.marks import MarkedName
 from bf16lower._lowering.nested import enclosing
@@ -24,10 +24,9 @@ from bf16lower._lowering.target import (
     options_for_barriers,
 )
 from bf16lower_passes.budgets import Budget
-from bf16lower_passes.decisions import ONEDNN
 from bf16lower_passes.exact import Changes
 from bf16lower_passes.report import Report
-from bf16lower_passes.rewrites.onednn import can_be_saved
+from bf16lower_passes.rewrites.libraries import libraries_called
 
 # Each is told the name and the jaxpr of every program that is about to run without our passes.
 unmarked_listeners: list[Callable[[str, Any], None]] = []
@@ -101,7 +100,7 @@ def _rewrite(
 
     def rewrite_for(budget: Budget, **further: Any) -> Rewritten:
         with original.context, ir.Location.unknown():
-            return rewrite(Entry(original), settings, where, budget, **known, **further)
+            return rewrite(MainFunction(original), settings, where, budget, **known, **further)
 
     def install(rewritten: Rewritten) -> None:
         is_tuned = rewritten.module and rewritten.changes.rounds and where.runs_here
@@ -123,9 +122,13 @@ def _rewrite(
     if rewritten.module is not None:
         _compat.wrap_compiling(computation, functools.partial(_compile_either, record, given))
     report = Report.combined([each.report for each in (*nested, rewritten)])
-    if any(each.code == ONEDNN for each in report.decisions):
+    if libraries := libraries_called(report.decisions):
         portable = functools.partial(rewrite_for, rewritten.budget, is_saved=True)
-        record.for_saving = lambda: None if can_be_saved() else portable().module or original
+        record.for_saving = lambda: (
+            None
+            if all(each.can_be_saved() for each in libraries)
+            else portable().module or original
+        )
     inside = functools.reduce(operator.or_, (each.changes for each in nested), Changes())
     record.changes, record.nested_rewrites = inside | rewritten.changes, inside.rewrites
     record.budget = rewritten.budget

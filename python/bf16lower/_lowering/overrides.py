@@ -47,7 +47,7 @@ def lower_with_overrides(lower: Callable[[Any], Lowered], jaxpr: Any, parameters
         raise
 
 
-def _equations_in(jaxpr: Any) -> Iterator[tuple[Any, bool]]:
+def equations_in(jaxpr: Any) -> Iterator[tuple[Any, bool]]:
     """Each equation, however deep, and whether it has none inside it."""
     pending = [jaxpr]
     seen: set[int] = set()
@@ -62,7 +62,7 @@ def _equations_in(jaxpr: Any) -> Iterator[tuple[Any, bool]]:
 def _keeping_hints(body: Any, parameters: Any) -> Any:
     """Lowering parameters with a rule for each such primitive that `body` has."""
     rules = {}
-    for equation, _ in _equations_in(body.jaxpr):
+    for equation, _ in equations_in(body.jaxpr):
         primitive = equation.primitive
         if primitive.name in _EXPANDED_SOLVERS:
             rules[primitive] = functools.partial(_lower_solver, primitive, parameters)
@@ -116,7 +116,7 @@ def _widening_rules(body: Any, parameters: Any) -> list[tuple[Any, Any]]:
     """A rule for each primitive of `body` with a 16-bit operand: as it is, or else in f32."""
     primitives = {
         equation.primitive
-        for equation, is_leaf in _equations_in(body.jaxpr)
+        for equation, is_leaf in equations_in(body.jaxpr)
         if is_leaf and any(_is_half(variable.aval) for variable in equation.invars)
     }
     return [(each, functools.partial(_lower_in_any_way, each, parameters)) for each in primitives]

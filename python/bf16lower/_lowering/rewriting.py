@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jaxlib.mlir import ir
 
-from bf16lower._lowering.entry import Entry
+from bf16lower._lowering.entry import MainFunction
 from bf16lower._lowering.marks import Settings, without_op_names
 from bf16lower._lowering.target import Surroundings
 from bf16lower._warnings import STAGE, warn_of_fallback
@@ -41,7 +41,11 @@ class Rewritten:
 
 
 def rewrite(
-    entry: Entry, settings: Settings, where: Surroundings, budget: Budget, **surroundings: Any
+    entry: MainFunction,
+    settings: Settings,
+    where: Surroundings,
+    budget: Budget,
+    **surroundings: Any,
 ) -> Rewritten:
     """`surroundings` are the fields of `Caller` that depend on an enclosing program."""
     target = settings.target or where.target
@@ -118,20 +122,20 @@ def _run(module: ir.Module, pipeline: Pipeline, caller: Caller, settings: Settin
     return run_passes(module, [dataclasses.replace(pipeline, rounding="nearest")], caller=caller)
 
 
-def _is_only_a_derivative(entry: Entry) -> bool:
+def _is_only_a_derivative(entry: MainFunction) -> bool:
     """Tangents and cotangents are not state, and nor is what is differentiated with no key."""
     tags = [tag for tag in entry.tags if tag.kind in ("argument", "ref")]
     return entry.key is None and (not tags or any(tag.is_differentiated for tag in tags))
 
 
-def _state_arguments(entry: Entry, settings: Settings) -> tuple[int, ...] | None:
+def _state_arguments(entry: MainFunction, settings: Settings) -> tuple[int, ...] | None:
     if settings.state is not None:
         named = tuple(number for number, tag in entry.arguments.items() if tag.is_state)
         return () if _is_only_a_derivative(entry) else named
     return () if entry.has_narrow_argument and _is_only_a_derivative(entry) else None
 
 
-def _caller(entry: Entry, settings: Settings, surroundings: dict[str, Any]) -> Caller:
+def _caller(entry: MainFunction, settings: Settings, surroundings: dict[str, Any]) -> Caller:
     if entry.key is not None:  # Its words follow this order.
         surroundings = surroundings | {"manual_axes": entry.key.manual_axes}
     return Caller(
@@ -147,7 +151,7 @@ def _caller(entry: Entry, settings: Settings, surroundings: dict[str, Any]) -> C
     )
 
 
-def _tracing_decisions(entry: Entry) -> Iterator[Decision]:
+def _tracing_decisions(entry: MainFunction) -> Iterator[Decision]:
     if error := next((tag.dtype_error for tag in entry.tags if tag.dtype_error), ""):
         reason = f"JAX cannot trace it in bf16 ({error}), so it was traced with f32 arguments"
         remedy = "cast the operands of that op to one dtype that it takes"

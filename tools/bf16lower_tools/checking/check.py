@@ -9,7 +9,7 @@ from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis import program as analysis
 from bf16lower_passes.check.gaps import Digest, Expected, Verdict
-from bf16lower_passes.check.judge import ExactJudge, Judge
+from bf16lower_passes.check.judge import ExactJudge, Judge, judge_for
 from bf16lower_passes.check.reference import Perturb, Reference
 from bf16lower_passes.check.result_kinds import result_kinds
 from bf16lower_passes.decisions import REPORT_A_BUG
@@ -17,8 +17,13 @@ from bf16lower_passes.declarations import Pass
 from bf16lower_passes.ir.inlining import copy_module
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_tools.arguments import Request
-from bf16lower_tools.checking.execution import array_arguments, execute, host_devices
-from bf16lower_tools.checking.sample_inputs import load_inputs, random_inputs
+from bf16lower_tools.checking.execution import (
+    array_arguments,
+    execute,
+    host_devices,
+    load_inputs,
+    random_inputs,
+)
 from bf16lower_tools.diagnostics import Diagnostic
 from bf16lower_tools.formats import signature
 from bf16lower_tools.formats.mlir_errors import explained
@@ -50,8 +55,8 @@ def check(program: Input, outcome: Outcome, request: Request) -> tuple[str, list
         after = execute(outcome.module, inputs, platforms)
 
     is_stochastic = any(each.action == "rounded" for each in outcome.decisions)
-    is_exact = outcome.changes.are_exact and host_devices(1)[0].platform == "cpu"
-    make_judge = functools.partial(ExactJudge if is_exact else Judge, tolerance=request.tolerance)
+    kind = judge_for(outcome.changes.are_exact, host_devices(1)[0].platform)
+    make_judge = functools.partial(kind, tolerance=request.tolerance)
     verdicts, excused = _verdicts(
         program.module, given, platforms, before, after, make_judge, is_stochastic
     )
@@ -68,7 +73,7 @@ def check(program: Input, outcome: Outcome, request: Request) -> tuple[str, list
         fault = f"is off by {worst.error:.2e}, past the tolerance of {request.tolerance:g}"
         fault = worst.fault if worst.error <= request.tolerance else fault
         message = f"{worst.path} {fault}; leave ops in f32 with keep=, or raise --tolerance."
-        if is_exact:
+        if kind is ExactJudge:
             message = f"{worst.path} {worst.fault}, although nothing is rounded; {REPORT_A_BUG}."
         findings.append(Diagnostic("error", message))
     return _table(after, verdicts, excused), findings

@@ -1,6 +1,6 @@
 """Tell an input's format by its content, and decode text however it was saved."""
 
-import codecs
+import json
 import re
 from typing import Literal, get_args
 
@@ -14,12 +14,6 @@ _MLIR_MAGIC = b"ML\xefR"
 _PORTABLE = re.compile(_MLIR_MAGIC + rb".StableHLO_v(\d{1,9})\.(\d{1,9})\.(\d{1,9})\0", re.DOTALL)
 _HLO_START = re.compile(r"^[ \t]*(?:HloModule|ENTRY)\s", re.MULTILINE)
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x19\x1b-\x1f]")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16, whose mark begins this one.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9")
 _LENGTH_DELIMITED = 2
 
@@ -61,19 +55,8 @@ def artifact_version(data: bytes) -> tuple[int, ...]:
 
 
 def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None:
-        # UTF-16 with no mark: IR is nearly all ASCII, so every other byte is zero.
-        even, odd = data[0:HEAD_BYTES:2], data[1:HEAD_BYTES:2]
-        if 0 not in even[:8] and odd.count(0) > len(odd) / 2:
-            encoding = "utf-16-le"
-        elif 0 not in odd[:8] and even.count(0) > len(even) / 2:
-            encoding = "utf-16-be"
-    try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError:
-        # Outside names and comments IR is ASCII, so Windows' code page misreads no maths.
-        text = data.decode(encoding or "cp1252", errors="replace")
+    # IR begins with ASCII, as JSON does. Only its names and comments hold anything else.
+    text = data.decode(json.detect_encoding(data), errors="replace")
     text = text.lstrip("\ufeff").rstrip("\x1a")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 

@@ -13,8 +13,8 @@ from jaxlib.mlir import ir
 from bf16lower_tools import compat
 from bf16lower_tools.diagnostics import ToolError
 from bf16lower_tools.formats import signature
+from bf16lower_tools.formats.dialects import write_artifact
 from bf16lower_tools.formats.mlir_errors import explained
-from bf16lower_tools.formats.portable import write_artifact
 
 
 @dataclasses.dataclass

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from jaxlib.mlir import ir
 
+from bf16lower_passes.ir.locations import parts_of
 from bf16lower_tools.diagnostics import ToolError, gist
 
 UNNAMED_BUFFER = "-"
@@ -49,16 +50,7 @@ def explained(failure: str, remedy: str) -> Iterator[None]:
 
 
 def _place(location: ir.Location) -> tuple[str, int, int]:
-    pending = [ir.Location.from_attr(location.attr)]  # A diagnostic's own has no subclass.
-    while pending:
-        location = pending.pop()
-        if isinstance(location, ir.FileLineColLoc):
-            file = "" if location.filename == UNNAMED_BUFFER else location.filename
-            return file, location.start_line, location.start_col
-        if isinstance(location, ir.NameLoc):
-            pending.append(location.child_loc)
-        elif isinstance(location, ir.CallSiteLoc):
-            pending += [location.caller, location.callee]
-        elif isinstance(location, ir.FusedLoc):
-            pending += reversed(location.locations)
-    return "", 0, 0
+    parts = parts_of(ir.Location.from_attr(location.attr), True)  # A diagnostic's has no subclass.
+    if (at := next((each for each in parts if isinstance(each, ir.FileLineColLoc)), None)) is None:
+        return "", 0, 0
+    return "" if at.filename == UNNAMED_BUFFER else at.filename, at.start_line, at.start_col

@@ -12,9 +12,8 @@ from bf16lower_tools import limits
 from bf16lower_tools.diagnostics import ToolError
 from bf16lower_tools.formats import hlo
 from bf16lower_tools.formats.detect import Format
-from bf16lower_tools.formats.dialects import as_stablehlo
+from bf16lower_tools.formats.dialects import as_stablehlo, read_artifact
 from bf16lower_tools.formats.mlir_errors import explained, located
-from bf16lower_tools.formats.portable import read_artifact
 
 if TYPE_CHECKING:
     from jax.export import Exported

@@ -1,22 +1,15 @@
 """A module's entry point, and the types and attributes of its arguments and results."""
 
 import io
-import re
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from jaxlib.mlir import ir
 
+from bf16lower_passes.formats import numpy_name
+from bf16lower_passes.ir.inlining import visibility_of
 from bf16lower_tools.diagnostics import ToolError
-
-_DTYPE_NAMES = {
-    "i1": "bool",
-    "bf16": "bfloat16",
-    "complex<f32>": "complex64",
-    "complex<f64>": "complex128",
-}
-_KINDS = {"i": "int", "si": "int", "ui": "uint", "f": "float"}
 
 
 def entry_point(module: ir.Module) -> Any:
@@ -25,15 +18,10 @@ def entry_point(module: ir.Module) -> Any:
         op for op in module.body if op.operation.name == "func.func" and not op.is_external
     ]
     named_main = [op for op in functions if op.name.value == "main"]
-    public = [op for op in functions if _is_public(op)]
+    public = [op for op in functions if visibility_of(op) == "public"]
     if not functions:
         raise ToolError("the module has no function to run; give one with a `func.func @main`.")
     return (named_main or public or functions)[0]
-
-
-def _is_public(function: Any) -> bool:
-    attributes = function.attributes
-    return "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"
 
 
 def bytecode(module: ir.Module) -> bytes:
@@ -98,11 +86,7 @@ def is_token(kind: ir.Type) -> bool:
 def dtype_of(kind: ir.Type) -> np.dtype:
     """The NumPy dtype of a tensor's elements."""
     if isinstance(kind, ir.RankedTensorType):
-        element = str(kind.element_type)
-        name = _DTYPE_NAMES.get(element, "")
-        if match := re.fullmatch(r"(i|si|ui|f)(\d+)(E\w+)?", element):
-            variant = f"_{match[3].lower()}" if match[3] else ""
-            name = name or _KINDS[match[1]] + match[2] + variant
+        name = numpy_name(str(kind.element_type).replace("si", "i"))
         if hasattr(ml_dtypes, name) or name in np.sctypeDict:
             return np.dtype(getattr(ml_dtypes, name, name))
     raise ToolError(

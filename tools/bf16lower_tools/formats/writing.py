@@ -6,7 +6,7 @@ from bf16lower_passes.pipeline import Outcome
 from bf16lower_tools.arguments import Request
 from bf16lower_tools.diagnostics import ToolError
 from bf16lower_tools.formats import hlo, signature
-from bf16lower_tools.formats.portable import write_artifact
+from bf16lower_tools.formats.dialects import write_artifact
 from bf16lower_tools.formats.reading import Input
 
 _PLATFORMS = {"cpu": "cpu", "cpu-bf16": "cpu", "gpu": "cuda", "gpu-old": "cuda", "tpu": "tpu"}

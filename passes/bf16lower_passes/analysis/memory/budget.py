@@ -3,8 +3,7 @@
 import functools
 import math
 
-from bf16lower_passes.analysis.memory.liveness import Liveness
-from bf16lower_passes.analysis.memory.sizes import Sizes
+from bf16lower_passes.analysis.memory.liveness import Liveness, Sizes
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.ir.nodes import Value

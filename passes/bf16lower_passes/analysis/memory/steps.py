@@ -7,9 +7,9 @@ from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir import contraction
-from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.nodes import Block, Node, Value
 from bf16lower_passes.ir.op_table import BITWISE, BRANCHES, ELEMENTWISE, ISOLATED, Role
+from bf16lower_passes.ir.semantics import splat_value
 from bf16lower_passes.targets import Hardware, has_early_cpu_backend
 
 # What XLA does with an op.

@@ -64,7 +64,7 @@ class Work:
 def _flops(node: Node) -> int:
     if node.role is Role.CONTRACTION:
         return contraction.extent(node).flops
-    if contraction.is_onednn_call(node):
+    if contraction.is_convolution_call(node):
         return 2 * node.output.size * node.inputs[1].size // max(node.output.shape[-1], 1)
     if node.role is Role.KERNEL and node.inputs:  # Taken for attention, over its longest axis.
         return 4 * node.inputs[0].size * max(node.inputs[0].shape, default=1)

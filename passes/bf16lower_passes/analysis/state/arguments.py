@@ -5,14 +5,12 @@ from __future__ import annotations
 from typing import Literal
 
 from bf16lower_passes.analysis.program import Entry, Program
-from bf16lower_passes.analysis.state.finding import State, narrow_dtypes
+from bf16lower_passes.analysis.state.finding import State, narrow_dtypes, states_of
 from bf16lower_passes.decisions import Source
 from bf16lower_passes.ir.locations import source_of
 from bf16lower_passes.ir.nodes import Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, MOVEMENT, REDUCTIONS, Role
 from bf16lower_passes.ir.walks import operands_of, other_input, upstream, walk, with_roles
-
-# What each argument of a step is to it.
 
 ArgumentRole = Literal["multiplied", "state", "moment"]
 
@@ -27,8 +25,7 @@ def argument_roles(program: Program) -> dict[str, ArgumentRole]:
     roles: dict[int, ArgumentRole] = {
         n: "multiplied" for n, v in enumerate(arguments) if v in multiplied
     }
-    states = (program.analysis(State, dtype, None) for dtype in ("f32", *narrow_dtypes(program)))
-    pieces = [piece for state in states for piece in state.pieces]
+    pieces = [piece for state in states_of(program) for piece in state.pieces]
     weights = [piece.value for piece in pieces if piece.argument in roles]
     steering = upstream(weights, with_roles(ELEMENTWISE | MOVEMENT))
     for piece in pieces:

@@ -7,7 +7,7 @@ from bf16lower_passes.analysis.gradients import backward_results
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import COLLECTIVES, PLAIN, SUMS_OF_TWO, VIEWS, Role
-from bf16lower_passes.ir.walks import origin, other_input, solve, walk
+from bf16lower_passes.ir.walks import origin, other_input, spread_bits, walk
 
 # Which ops change a value by only a little: the mark of a weight or a moving average.
 
@@ -141,27 +141,13 @@ class Descents:
         self._backward = set(backward_results(program)) if seeds else set()
         # Through comparisons too: Rprop takes only the sign of a gradient.
         self._derived = set(walk(self._backward, _following))
-        self._read = dict(seeds)  # For each value, the seeds that it is computed from.
-        if self._backward:
-            users = (user for value in seeds for user in value.users)
-            solve(program.in_order(), users, self._update)
+        self._read = spread_bits(program.in_order(), seeds) if self._backward else seeds
 
     def moved_by(self, total: Node, value: Value) -> int:
         """The seeds of whose gradient the other term of this sum derives."""
         term = other_input(total, value)
         is_update = term in self._derived and value not in self._derived
         return self._read.get(term, 0) if is_update and total.output not in self._backward else 0
-
-    def _update(self, node: Node) -> list[Value]:
-        read = self._read
-        joined, changed = 0, []
-        for value in node.inputs:
-            joined |= read.get(value, 0)
-        for value in node.outputs:
-            if (before := read.get(value, 0)) | joined != before:
-                read[value] = before | joined
-                changed.append(value)
-        return changed
 
 
 def _following(value: Value) -> list[Value]:

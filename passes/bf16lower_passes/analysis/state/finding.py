@@ -3,6 +3,8 @@
 Sets of arguments and carries are held as the bits of an integer, so that one walk serves them all.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,7 +13,6 @@ from functools import cached_property
 from bf16lower_passes.analysis.program import Entry, Program
 from bf16lower_passes.analysis.rounding import format_of_cut, last_cuts
 from bf16lower_passes.analysis.state.evidence import Descents, SmallSteps
-from bf16lower_passes.analysis.state.pieces import DESCENDS, STEPS, Carried, Piece
 from bf16lower_passes.decisions import PassError
 from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir import locations
@@ -309,12 +310,16 @@ def narrow_dtypes(program: Program) -> list[str]:
     return [dtype for dtype in FORMATS if dtype in present]
 
 
+def states_of(program: Program, named: tuple[int, ...] | None = None) -> list[State]:
+    """The f32 state, and then that of each narrow dtype."""
+    return [program.analysis(State, dtype, named) for dtype in ("f32", *narrow_dtypes(program))]
+
+
 def state_cuts(program: Program) -> list[Node]:
     """The `reduce_precision` ops that end an update."""
     if not any(map(format_of_cut, program.with_role(Role.OTHER))):
         return []
-    states = (program.analysis(State, dtype, None) for dtype in ("f32", *narrow_dtypes(program)))
-    return [cut for state in states for piece in state.all_pieces for cut in state.cuts_of(piece)]
+    return [cut for s in states_of(program) for piece in s.all_pieces for cut in s.cuts_of(piece)]
 
 
 def _runs_layers(carry: Node) -> bool:
@@ -369,3 +374,47 @@ def _bits(mask: int) -> Iterator[int]:
         lowest = mask & -mask
         yield lowest.bit_length() - 1
         mask ^= lowest
+
+
+# The two kinds of state.
+
+STEPS = "it takes a small step"
+DESCENDS = "a gradient with respect to it is added to it"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """An argument and a result that is computed from it."""
+
+    entry: Entry
+    argument: int
+    result: int
+    reason: str
+
+    @property
+    def name(self) -> str:
+        return self.entry.argument_path(self.argument)
+
+    @property
+    def value(self) -> Value:
+        return self.entry.results[self.result]
+
+    @property
+    def demands_key(self) -> bool:
+        """Whether having no noise for it is an error. Release 0.1.0 ran the others without."""
+        return self.reason != DESCENDS and self.value.dtype == "bf16"
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A loop's carry that takes steps, and that is no argument's way to its result."""
+
+    link: Node
+    argument: int  # Its bit, after those of the arguments.
+    name: str
+    reason: str
+    demands_key = False
+
+    @property
+    def value(self) -> Value:
+        return self.link.inputs[1]

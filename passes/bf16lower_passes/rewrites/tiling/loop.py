@@ -10,9 +10,7 @@ from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import HALF
 from bf16lower_passes.rewrites.loops import counted_loop
-from bf16lower_passes.rewrites.tiling import steps
 from bf16lower_passes.rewrites.tiling.recipe import Part, Recipe, Window, emit
-from bf16lower_passes.rewrites.tiling.steps import integer
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ class TileLoop:
         inside, number, carries = counted_loop(program, place, math.prod(counts.values()), carried)
 
         def by(name: str, value: Value, count: int) -> Value:
-            return program.apply(inside, name, value, integer(program, inside, count))
+            return program.apply(inside, name, value, program.integer(inside, count))
 
         outermost, *others = counts
         indices, left = {}, number
@@ -115,10 +113,10 @@ class TileLoop:
             total, corner = carry.outputs[1], loop.window.corner(program, inside, part)
             tile = program.convert(inside, tile, total.dtype)
             if joining := self._joining_op(part):
-                before = steps.dynamic_slice(program, inside, total, corner, tile.shape)
+                before = program.dynamic_slice(inside, total, corner, tile.shape)
                 tile = program.apply(inside, joining, before, tile)
                 tile = program.apply(inside, "select", is_right, tile, before) if is_right else tile
-            program.set_input(carry, 1, steps.update_slice(program, inside, total, tile, corner))
+            program.set_input(carry, 1, program.update_slice(inside, total, tile, corner))
         return [carry.outputs[2] for carry in loop.carries]
 
     def _tile(self, place: Place, window: Window) -> dict[Part, Value]:
@@ -127,6 +125,6 @@ class TileLoop:
             if shape == part.value.shape:
                 return part.value
             corner = window.corner(self._program, place, part)
-            return steps.dynamic_slice(self._program, place, part.value, corner, shape)
+            return self._program.dynamic_slice(place, part.value, corner, shape)
 
         return emit(self._program, place, self._recipe, window, read)

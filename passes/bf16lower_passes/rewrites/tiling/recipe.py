@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.nodes import Mark, Node, Place, Value, tensor
 from bf16lower_passes.ir.op_table import HALF, Role
+from bf16lower_passes.ir.semantics import splat_value
 from bf16lower_passes.ir.walks import walk
-from bf16lower_passes.rewrites.tiling import steps
+from bf16lower_passes.rewrites.tiling import splitting
 from bf16lower_passes.rewrites.tiling.region import Cut, Region
 
 
@@ -51,12 +51,12 @@ class Window:
         )
 
     def corner(self, program: Program, place: Place, part: Part) -> list[Value]:
-        corner = [steps.integer(program, place, 0)] * len(part.axes)
+        corner = [program.integer(place, 0)] * len(part.axes)
         for at, axis in enumerate(part.axes):
             if axis is not None and axis in self.starts:
                 corner[at] = self.starts[axis]
                 if (unit := self._unit(axis, part.value.shape[at])) > 1:
-                    scale = steps.integer(program, place, unit)
+                    scale = program.integer(place, unit)
                     corner[at] = program.apply(place, "multiply", corner[at], scale)
         return corner
 
@@ -89,7 +89,7 @@ def plan(
         value, node = part.value, part.value.producer
         if node in region.members and (value in region.inner or part in results):
             chosen = {axis: cut[node] for axis, cut in cuts.items() if node in cut}
-            found[part] = _instruction(steps.Step(node, tuple(node.inputs)), chosen)
+            found[part] = _instruction(splitting.Step(node, tuple(node.inputs)), chosen)
         elif value in region.derived or is_wanted(part) or _is_constant(program, value):
             found[part] = source_instruction(program, part, value in region.derived)
         else:
@@ -132,9 +132,9 @@ def emit(
         is_partial = node.role is Role.CONTRACTION and instruction.combined and value.dtype in HALF
         like = tensor(shape, "f32" if is_partial and _is_result(part, recipe) else value.dtype)
         inputs = [tiles[each] for each in instruction.inputs]
-        tile = steps.copy_step(program, place, node, inputs, value, like)
+        tile = splitting.copy_step(program, place, node, inputs, value, like)
         if node.name == "while" and node.role is not Role.LINK:
-            copies[node, instruction.inputs] = steps.owner_of(program, tile.producer)
+            copies[node, instruction.inputs] = splitting.owner_of(program, tile.producer)
         elif node.role is Role.CONTRACTION and window.sizes:
             program.mark(tile.producer, Mark.TILED)
         elif node.role is Role.IOTA:
@@ -161,7 +161,7 @@ def _inputs(instruction: Instruction | None) -> tuple[Part, ...]:
     return instruction.inputs if instruction else ()
 
 
-def _instruction(step: steps.Step, chosen: Mapping[int, steps.Split]) -> Instruction:
+def _instruction(step: splitting.Step, chosen: Mapping[int, splitting.Split]) -> Instruction:
     parts = []
     for index, value in enumerate(step.inputs):
         at = {split.inputs[index]: axis for axis, split in chosen.items()}
@@ -175,10 +175,10 @@ def source_instruction(program: Program, part: Part, is_derived: bool) -> Instru
     node = part.value.producer
     if node.role is Role.CONSTANT and splat_value(node) is not None:
         return Instruction(node, (), frozenset())
-    step = steps.step_of(program, part.value)
+    step = splitting.step_of(program, part.value)
     if step is None or (_is_costly(node) and not is_derived):
         return None
-    by_axis = {s.output: s for s in steps.source_splits(step, part.value)}
+    by_axis = {s.output: s for s in splitting.source_splits(step, part.value)}
     cut = {axis: at for at, axis in enumerate(part.axes) if axis is not None}
     if not by_axis.keys() >= set(cut.values()):
         return None
@@ -196,7 +196,7 @@ def _is_constant(program: Program, value: Value) -> bool:
     def preceding(each: Value) -> tuple[Value, ...]:
         if unknown or each.producer.role is Role.CONSTANT:
             return ()
-        step = None if _is_costly(each.producer) else steps.step_of(program, each)
+        step = None if _is_costly(each.producer) else splitting.step_of(program, each)
         if step is None:
             unknown.append(each)
         return step.inputs if step else ()

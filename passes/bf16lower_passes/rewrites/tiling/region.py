@@ -8,8 +8,14 @@ from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import origin, results_of, walk
-from bf16lower_passes.rewrites.tiling.splitting import Split, follow_cut
-from bf16lower_passes.rewrites.tiling.steps import Step, is_copyable, owner_of, step_splits
+from bf16lower_passes.rewrites.tiling.splitting import (
+    Split,
+    Step,
+    follow_cut,
+    is_copyable,
+    owner_of,
+    step_splits,
+)
 
 Cut = dict[Node, Split]  # How each op of a region is split along one axis of the scores.
 

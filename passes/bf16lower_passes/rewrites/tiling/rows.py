@@ -8,11 +8,19 @@ from dataclasses import dataclass
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.graph import combiner
-from bf16lower_passes.ir.nodes import Block, Node, Place, Value
+from bf16lower_passes.ir.nodes import Block, Node, Place, Value, tensor
+from bf16lower_passes.ir.op_table import HALF, Role
+from bf16lower_passes.ir.shardings import CONSTRAINTS, Axes, Dims, Mesh, on_each_device
 from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.rewrites.tiling.loop import Grid, TileLoop
 from bf16lower_passes.rewrites.tiling.recipe import Instruction, Part, Recipe
-from bf16lower_passes.rewrites.tiling.splitting import Split, cut_axes, follow_cut, splits
+from bf16lower_passes.rewrites.tiling.splitting import (
+    Split,
+    copy_step,
+    cut_axes,
+    follow_cut,
+    splits,
+)
 
 ALIGNED = 128  # A matmul's kernels want its axes to be multiples of this.
 
@@ -120,6 +128,71 @@ class Tiling:
 
 def _part(value: Value, cut: int | None) -> Part:
     return Part(value, tuple(0 if axis == cut else None for axis in range(len(value.shape))))
+
+
+def run_on_each_device(
+    program: Program, rows: Tiling, followers: Sequence[Node], mesh: Mesh, axes: Axes
+) -> dict[Node, Node]:
+    """Give each device along `axes` its share of `rows`. Returns the copy of each op."""
+    *_, last = rows.splits
+    place, count, exits = Place.before(last), mesh.count(axes), rows.exits()
+    copies: dict[Node, Node] = {}
+
+    def dims(rank: int, cut: int | None) -> Dims:
+        return tuple(axes if axis == cut else () for axis in range(rank))
+
+    entries = list(
+        dict.fromkeys(
+            (value, axis)
+            for node, split in rows.splits.items()
+            for value, axis in zip(node.inputs, split.inputs, strict=True)
+            if value.producer not in rows.splits
+        )
+    )
+    results = []
+    for value in exits:
+        if (axis := rows.splits[value.producer].output) is not None:
+            results.append((value.shape, value.dtype, dims(len(value.shape), axis)))
+        else:  # Each device's part is a row of a table, which the compiler adds up.
+            dtype = "f32" if value.dtype in HALF else value.dtype
+            results.append(((count, *value.shape), dtype, dims(len(value.shape) + 1, 0)))
+
+    def build(inside: Place, shards: list[Value]) -> list[Value]:
+        parts = dict(zip(entries, shards, strict=True))
+        for node, split in rows.splits.items():
+            made = inputs = [parts[cut] for cut in zip(node.inputs, split.inputs, strict=True)]
+            if node.name not in CONSTRAINTS:
+                shape = mesh.local(node.output.shape, dims(len(node.output.shape), split.output))
+                is_partial = node.role is Role.CONTRACTION and split.output is None
+                dtype = "f32" if is_partial and node.output.dtype in HALF else node.output.dtype
+                shard = copy_step(program, inside, node, inputs, node.output, tensor(shape, dtype))
+                copy = copies[node] = shard.producer
+                program.remove_attribute(copy, "sdy.sharding")
+                made = copy.outputs
+            parts.update(zip(((value, split.output) for value in node.outputs), made, strict=True))
+        shards = [parts[value, rows.splits[value.producer].output] for value in exits]
+        return [
+            program.reshape(inside, program.convert(inside, shard, dtype), mesh.local(shape, cut))
+            for shard, (shape, dtype, cut) in zip(shards, results, strict=True)
+        ]
+
+    inputs = [(value, dims(len(value.shape), axis)) for value, axis in entries]
+    totals = on_each_device(program, place, mesh, inputs, results, build)
+    for index, value in enumerate(exits):
+        if rows.splits[value.producer].output is None:
+            totals[index] = _join_rows(program, place, totals[index], value, rows.joining_op(value))
+    rows.replace_exits(program, place, totals, followers)
+    return copies
+
+
+def _join_rows(program: Program, place: Place, table: Value, like: Value, joining: str) -> Value:
+    if joining == "add":
+        start = program.zeros(place, (), table.dtype)
+    else:
+        start = program.convert(place, like.producer.inputs[1], table.dtype)
+    total = program.reduce(place, table, start, 0, joining)
+    program.inherit_id(total.producer, like.producer)
+    return total
 
 
 # Find the ops to tile together, so that a large value and its like never exist whole.

@@ -10,7 +10,7 @@ from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import results_of
 from bf16lower_passes.rewrites.stacks import Fetch, Stack, recompute_stacked
-from bf16lower_passes.rewrites.tiling import steps
+from bf16lower_passes.rewrites.tiling import splitting
 from bf16lower_passes.rewrites.tiling.loop import Grid, TileLoop
 from bf16lower_passes.rewrites.tiling.recipe import Part, Recipe, Window, emit, member_part, plan
 from bf16lower_passes.rewrites.tiling.region import Cut, Region
@@ -33,7 +33,7 @@ def tile(program: Program, region: Region, layout: Layout, make: MakeLoop = Tile
         place = Place.before(phase.results[-1].producer)
         totals = make(program, recipe, parts, layout.grid).build(place)
         replace_results(program, region, phase, totals)
-    steps.erase_dead(program, replaced)
+    splitting.erase_dead(program, replaced)
 
 
 def unstack(program: Program, region: Region, layout: Layout, stacks: list[Stack]) -> list[Node]:
@@ -70,7 +70,7 @@ def remove_barriers(program: Program, region: Region) -> None:
     for link in region.in_order(program):
         if link.role is Role.LINK:
             program.replace(link.output, link.inputs[0])
-            steps.retire(program, link)
+            splitting.retire(program, link)
 
 
 def _recipe(

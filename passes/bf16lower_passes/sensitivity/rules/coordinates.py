@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bf16lower_passes.ir.constants import f32_table, has_fractions
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import (
     STEPWISE,
@@ -13,6 +12,7 @@ from bf16lower_passes.ir.op_table import (
     VIEWS,
     Role,
 )
+from bf16lower_passes.ir.semantics import f32_table, has_fractions
 from bf16lower_passes.ir.walks import (
     downstream,
     origin,

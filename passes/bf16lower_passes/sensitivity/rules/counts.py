@@ -1,9 +1,9 @@
 """A float that is computed from whole numbers alone is a count, and must stay one."""
 
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.ir.constants import f32_table, has_fractions
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import COLLECTIVES, PLAIN, Role
+from bf16lower_passes.ir.semantics import f32_table, has_fractions
 from bf16lower_passes.ir.walks import downstream, with_roles
 from bf16lower_passes.sensitivity.rule import Facts, Need, Rule
 

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from bf16lower_passes.ir.constants import f32_table, has_fractions
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import PLAIN, VIEWS, Role
+from bf16lower_passes.ir.semantics import f32_table, has_fractions
 from bf16lower_passes.ir.walks import origin, solve
 from bf16lower_passes.sensitivity.rule import Facts, Need, Rule
 

@@ -4,15 +4,18 @@ The program's own ops run on each tile, and the backward pass runs them again. S
 cap or dropout gives what it gave. Where a vendor's fused kernel computes the same, that is called.
 """
 
+from __future__ import annotations
+
 import dataclasses
+import math
 
 from bf16lower_passes.analysis.automatic_sharding import (
+    Sharding,
     sharding_of,
 )
 from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.memory import MemoryBudget
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.sharding_propagation import Sharding
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import Attention
 from bf16lower_passes.exact import Rewrite, exact
@@ -22,7 +25,7 @@ from bf16lower_passes.ir.nodes import Mark, Node, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import downstream, with_roles
 from bf16lower_passes.rewrites.join_shard_maps import join_with_backward
-from bf16lower_passes.rewrites.offers import best_offer
+from bf16lower_passes.rewrites.kernel_calls import best_offer
 from bf16lower_passes.rewrites.stacks import Stack, stacks_of
 from bf16lower_passes.rewrites.tiling.loop import Grid, TileLoop
 from bf16lower_passes.rewrites.tiling.recipe import (
@@ -41,28 +44,29 @@ from bf16lower_passes.transforms.attention.preparation import (
     sum_devices_last,
     sum_each_layer_apart,
 )
-from bf16lower_passes.transforms.attention.skipping import SkippingLoop, find_skipping
-from bf16lower_passes.transforms.attention.tile_sizes import choose_grid, is_worth_tiling
+from bf16lower_passes.transforms.attention.skipping import MOST_WIDTHS, SkippingLoop, find_skipping
 
 
 def run(program: Program, options: Attention) -> None:
     if options.attention == "off":
         return
     keep, tiles = Keep(program, ()), HARDWARE[options.target].attention_tiles
-    room = MemoryBudget(program, options.target, options.memory_budget)
-    regions = _regions(program, tiles, room)
+    budget = MemoryBudget(program, options.target, options.memory_budget)
+    regions = _regions(program, tiles, budget)
     leaving = [head.block for head, region in regions.items() if region.escapes()]
     is_joined = [body for body in dict.fromkeys(leaving) if join_with_backward(program, body)]
     if is_joined or _part_layers(program, regions):
-        room = MemoryBudget(program, options.target, options.memory_budget)
-        regions = _regions(program, tiles, room)
+        budget = MemoryBudget(program, options.target, options.memory_budget)
+        regions = _regions(program, tiles, budget)
     pending = list(regions)
     crowding = {
-        head for head in pending if room.is_crowded_by(head.output, tiles.most_scores, len(pending))
+        head
+        for head in pending
+        if budget.is_crowded_by(head.output, tiles.most_scores, len(pending))
     }
-    if room.is_short:
-        tiles = dataclasses.replace(tiles, most_elements=room.largest_array / 8)
-    fuser = _fuser(program, options, [regions[node] for node in pending], room)
+    if budget.is_short:
+        tiles = dataclasses.replace(tiles, most_elements=budget.largest_array / 8)
+    fuser = _fuser(program, options, [regions[node] for node in pending], budget)
     shortest = min(tiles.shortest, fuser.shortest) if fuser else tiles.shortest
     inline_masks(
         program,
@@ -83,14 +87,14 @@ def run(program: Program, options: Attention) -> None:
         shardings |= dict.fromkeys(copies, shardings[head])
 
 
-def _regions(program: Program, tiles: AttentionTiles, room: MemoryBudget) -> dict[Node, Region]:
+def _regions(program: Program, tiles: AttentionTiles, budget: MemoryBudget) -> dict[Node, Region]:
     """Attention that is far too small to tile is not looked for, and gets no line in the report."""
     products = (n for n in program.with_role(Role.CONTRACTION) if not n.has(Mark.TILED))
     regions = {
         node: Region.around(node.output)
         for node in filter(makes_scores, products)
         if 4 * _length(node) >= tiles.shortest
-        or room.may_be_crowded_by(node.output, tiles.most_scores)
+        or budget.may_be_crowded_by(node.output, tiles.most_scores)
     }
     return {node: region for node, region in regions.items() if region.is_attention()}
 
@@ -106,7 +110,7 @@ def _part_layers(program: Program, regions: dict[Node, Region]) -> bool:
 
 
 def _fuser(
-    program: Program, options: Attention, regions: list[Region], room: MemoryBudget
+    program: Program, options: Attention, regions: list[Region], budget: MemoryBudget
 ) -> Fuser | None:
     fused = HARDWARE[options.target].fused_attention
     runs_here = program.caller is not None and program.caller.runs_here
@@ -121,7 +125,7 @@ def _fuser(
         if node.role is Role.CONTRACTION and not _is_rounded(node.output)
     )
     exact = {value for value in results if sensitivity.reason_to_keep(value, BF16)}
-    return Fuser(program, fused, exact, sensitivity.keep, room.largest_array)
+    return Fuser(program, fused, exact, sensitivity.keep, budget.largest_array)
 
 
 def _is_rounded(result: Value) -> bool:
@@ -250,3 +254,37 @@ def _tile(program: Program, region: Region, layout: Layout, note: str, may_skip:
     if max(shares):
         text += f"; {sum(shares) / len(shares):.0%} of them are masked, and skipped"
     program.decisions[-1] = dataclasses.replace(program.decisions[-1], reason=text + note)
+
+
+# The cost model: whether tiles pay on a target, and how large they are.
+
+_FEWEST_ROWS = 16
+
+
+def is_worth_tiling(
+    local: tuple[int, ...], lengths: tuple[int, int], tiles: AttentionTiles
+) -> bool:
+    """`local` is the shape of one device's scores, and `lengths` counts queries and keys."""
+    return min(lengths) >= tiles.shortest and math.prod(local) >= tiles.fewest_scores
+
+
+def choose_grid(
+    local: tuple[int, ...], queries: int, keys: int, batch: list[int], tiles: AttentionTiles
+) -> Grid:
+    """Cut the queries, and then as many of the `batch` axes as it takes, from the outside in."""
+    length = local[queries]
+    # Matmuls run faster on more rows. With a block for each width, no less is skipped.
+    rows = min(max(length // MOST_WIDTHS, tiles.rows), 2 * tiles.rows)
+    uncut = math.prod(size for axis, size in enumerate(local) if axis not in (queries, *batch))
+    rows = int(max(min(rows, tiles.most_elements / uncut), _FEWEST_ROWS))
+    most = min(tiles.elements, tiles.most_elements)
+    near = sorted(range(rows // 2 + 1, rows * 3 // 2), key=lambda n: abs(n - rows))
+    sizes = {queries: next((n for n in near if length % n == 0), min(length, rows))}
+    elements = math.prod(local) // length * sizes[queries]
+    for axis in batch:
+        whole = local[axis]
+        fitting = (n for n in range(whole, 0, -1) if elements // whole * n <= most)
+        size = next((n for n in fitting if whole % n == 0), 1)
+        if size < whole:
+            sizes[axis], elements = size, elements // whole * size
+    return Grid(local, queries, keys, sizes)

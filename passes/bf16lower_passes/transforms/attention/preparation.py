@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import numpy as np
-from jaxlib.mlir import ir
 
+from bf16lower_passes.analysis.automatic_sharding import Sharding
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.sharding_propagation import Sharding
 from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
@@ -18,7 +18,7 @@ from bf16lower_passes.ir.reductions import is_plain_sum
 from bf16lower_passes.ir.walks import origin, walk
 from bf16lower_passes.rewrites.fold_transpose import swapped_copy
 from bf16lower_passes.rewrites.tiling.region import Region
-from bf16lower_passes.rewrites.tiling.steps import erase_dead, step_of
+from bf16lower_passes.rewrites.tiling.splitting import erase_dead, step_of
 
 # Make constants again of the masks and positions that JAX passes as arguments.
 
@@ -107,8 +107,7 @@ def sum_devices_last(program: Program, region: Region, sharding: Sharding) -> Re
             shape.append(size // counts.get(at, 1))
         split = program.reshape(place, term, shape)
         shares = _summed(program, place, total, split, within)
-        program.replace(total.output, _summed(program, place, total, shares, across))
-        program.erase(total)
+        program.replace_op(total, _summed(program, place, total, shares, across))
         members = members - {total} | {split.producer, shares.producer}
         inner.add(split)
     return dataclasses.replace(region, members=members, inner=inner, derived=region.derived | inner)
@@ -123,7 +122,7 @@ def _sums_cotangents(region: Region, node: Node) -> bool:
 def _summed(program: Program, place: Place, like: Node, value: Value, axes: list[int]) -> Value:
     shape = [size for axis, size in enumerate(value.shape) if axis not in axes]
     total = program.clone(place, like, [value, like.inputs[1]], [tensor(shape, value.dtype)])
-    program.set_attribute(total, "dimensions", ir.DenseI64ArrayAttr.get(axes))
+    program.set_attribute(total, "dimensions", axes)
     return total.output
 
 
@@ -164,15 +163,14 @@ def subtract_largest_exactly(program: Program, region: Region) -> None:
     """Where a score equals what is subtracted from it, subtract that from itself."""
     for node in region.in_order(program):
         if _shifts_scaled_scores(region, node):
-            place, (scores, largest), users = (
-                Place.after(node.output),
-                node.inputs,
-                node.output.users[:],
-            )
-            is_largest = program.equal(place, scores, largest)
-            nothing = program.apply(place, "subtract", largest, largest)
-            exact = program.apply(place, "select", is_largest, nothing, node.output)
-            program.replace(node.output, exact, users)
+            program.interpose(node.output, functools.partial(_exact_difference, program, node))
+
+
+def _exact_difference(program: Program, node: Node, place: Place) -> Value:
+    scores, largest = node.inputs
+    is_largest = program.equal(place, scores, largest)
+    nothing = program.apply(place, "subtract", largest, largest)
+    return program.apply(place, "select", is_largest, nothing, node.output)
 
 
 def _shifts_scaled_scores(region: Region, node: Node) -> bool:

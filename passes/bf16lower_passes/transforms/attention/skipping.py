@@ -15,23 +15,21 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Place, Value
 from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.semantics import splat_value
 from bf16lower_passes.ir.walks import upstream, with_roles
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.rewrites.loops import all_hold, switch
-from bf16lower_passes.rewrites.tiling import steps
 from bf16lower_passes.rewrites.tiling.loop import Grid, TileLoop
 from bf16lower_passes.rewrites.tiling.recipe import Instruction, Part, Recipe, Window
-from bf16lower_passes.rewrites.tiling.steps import integer
 from bf16lower_passes.transforms.attention import intervals
 from bf16lower_passes.transforms.attention.intervals import Interval, between
-from bf16lower_passes.transforms.attention.tile_sizes import MOST_WIDTHS
 
 # Bounds on the arrays to try. A mask that only adds -1e9 or -1e4 needs one of the tighter ones.
 _INPUT_BOUNDS = (2.0**30, 2.0**10, 2.0**4)
+MOST_WIDTHS = 4  # Of the keys that tiles visit. Each is a copy of a tile's ops to compile.
 _ROW_BOUND = 2.0**60
 _SUM_OF_WEIGHTS = (2.0**-20, 2.0**40)
 _MASKED_SCORE = -256.0  # Half of this is still enough for an exponential to vanish.
@@ -209,12 +207,12 @@ class SkippingLoop(TileLoop):
 
         def for_block(numbers: list[int]) -> Value:
             table = program.constant(place, np.array(numbers, np.int32))
-            entry = steps.dynamic_slice(program, place, table, [block], (1,))
+            entry = program.dynamic_slice(place, table, [block], (1,))
             return program.reshape(place, entry, ())
 
-        start = for_block(skipping.starts) if any(skipping.starts) else integer(program, place, 0)
+        start = for_block(skipping.starts) if any(skipping.starts) else program.integer(place, 0)
         chosen = for_block([widths.index(width) for width in skipping.widths])
-        widest = integer(program, place, len(widths) - 1)
+        widest = program.integer(place, len(widths) - 1)
 
         def branch(inside: Place, number: int) -> list[Value]:
             is_cut = widths[number] < length
@@ -228,7 +226,7 @@ class SkippingLoop(TileLoop):
                     zero = program.zeros(inside, (), dtype)
                     blank = program.broadcast(inside, zero, window.shape(part))
                     corner = Window({keys: start}, {}).corner(program, inside, part)
-                    tile = steps.update_slice(program, inside, blank, tile, corner)
+                    tile = program.update_slice(inside, blank, tile, corner)
                 tiles.append(tile)
             return [*tiles, self._all_within(inside, skipping.rows if is_cut else {}, computed.get)]
 

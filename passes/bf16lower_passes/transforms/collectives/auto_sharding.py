@@ -6,8 +6,8 @@ are not where it needs them, and partial sums. This module judges each of those.
 
 import math
 
+from bf16lower_passes.analysis.automatic_sharding import Propagation
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.sharding_propagation import Propagation
 from bf16lower_passes.analysis.varying_axes import VaryingAxes
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import Collectives
@@ -22,7 +22,7 @@ from bf16lower_passes.transforms.collectives.eligibility import ALREADY_NARROW, 
 from bf16lower_passes.transforms.collectives.ledger import Ledger, name_of_sum
 from bf16lower_passes.transforms.collectives.partitioning import ShardedArray, ShardingPlan
 from bf16lower_passes.transforms.collectives.sharded_ops import ShardedOp
-from bf16lower_passes.transforms.collectives.wire_cost import SumSize, reason_not_to_exchange
+from bf16lower_passes.transforms.collectives.wire import SumSize, reason_not_to_exchange
 
 _ONLY_XLA = Reason("only-xla", "it is sharded in a way that only XLA's partitioner can split")
 

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
+from bf16lower_passes.analysis.automatic_sharding import (
+    AutomaticSharding,
+    Propagation,
+    automatic_sharding,
+)
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.sharding_propagation import Propagation
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import Collectives
 from bf16lower_passes.ir.nodes import Mark, Node
@@ -13,19 +16,18 @@ from bf16lower_passes.ir.op_table import COLLECTIVES, Role
 from bf16lower_passes.rewrites.retype import round_afterwards
 from bf16lower_passes.targets import HARDWARE, Hardware
 from bf16lower_passes.transforms.collectives.auto_sharding import ImpliedCollectives
-from bf16lower_passes.transforms.collectives.buckets import form_buckets
 from bf16lower_passes.transforms.collectives.eligibility import HIDDEN, Eligibility
 from bf16lower_passes.transforms.collectives.explicit import ExplicitCollectives, split_operands
 from bf16lower_passes.transforms.collectives.ledger import Ledger
 from bf16lower_passes.transforms.collectives.sharded_ops import spell_out
 from bf16lower_passes.transforms.collectives.sums import (
     Sum,
+    form_buckets,
     merge_added,
     replace_by_exchange,
     replace_by_native,
 )
-from bf16lower_passes.transforms.collectives.wire import move_encoded
-from bf16lower_passes.transforms.collectives.wire_cost import fan_out, is_native
+from bf16lower_passes.transforms.collectives.wire import fan_out, is_native, move_encoded
 
 _GSPMD = Reason(
     "gspmd-sharding",

@@ -6,12 +6,13 @@ from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.automatic_sharding import (
     AutomaticSharding,
+    Propagation,
+    Sharding,
     automatic_sharding,
     is_wholly_manual,
     mesh_around,
 )
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.sharding_propagation import Propagation, Sharding
 from bf16lower_passes.analysis.varying_axes import VaryingAxes
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import Collectives
@@ -28,8 +29,7 @@ from bf16lower_passes.transforms.collectives.eligibility import (
 )
 from bf16lower_passes.transforms.collectives.ledger import Ledger
 from bf16lower_passes.transforms.collectives.sums import Sum, Summand
-from bf16lower_passes.transforms.collectives.wire import Cuts
-from bf16lower_passes.transforms.collectives.wire_cost import SumSize, reason_not_to_exchange
+from bf16lower_passes.transforms.collectives.wire import Cuts, SumSize, reason_not_to_exchange
 
 
 def split_operands(program: Program, options: Collectives) -> None:
@@ -40,9 +40,8 @@ def split_operands(program: Program, options: Collectives) -> None:
         if len(node.inputs) < 2 or max(sizes, default=-1) < options.min_collective_bytes:
             continue
         if (groups := reader.groups(node)) is not None and groups.size > 1:
-            for operand, result in zip(node.inputs, node.outputs, strict=True):
-                program.replace(result, _with_one_operand(program, node, operand, result))
-            program.erase(node)
+            pairs = zip(node.inputs, node.outputs, strict=True)
+            program.replace_op(node, *(_with_one_operand(program, node, *pair) for pair in pairs))
 
 
 def _with_one_operand(program: Program, node: Node, operand: Value, result: Value) -> Value:
@@ -53,7 +52,7 @@ def _with_one_operand(program: Program, node: Node, operand: Value, result: Valu
         donor.regions[0].blocks[0].append_to(region)
         donor.erase()
 
-    attributes = {name: node.op.attributes[name] for name in node.op.attributes}
+    attributes = dict(node.op.attributes.items())
     regions = [copy_combiner] * len(node.regions)
     single = program.create(place, node.name, [operand], [result.handle.type], attributes, regions)
     program.inherit_id(single, node)

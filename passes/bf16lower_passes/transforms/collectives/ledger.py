@@ -6,7 +6,7 @@ from bf16lower_passes.formats import BF16
 from bf16lower_passes.ir.nodes import Mark, Node
 from bf16lower_passes.ir.op_table import COLLECTIVES, FLOAT_BYTES, HALF
 from bf16lower_passes.transforms.collectives.sums import Sum
-from bf16lower_passes.transforms.collectives.wire_cost import SumSize
+from bf16lower_passes.transforms.collectives.wire import SumSize
 
 
 def name_of_sum(size: SumSize) -> str:

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.ir.axes import lookup_of
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value, tensor
 from bf16lower_passes.ir.replica_groups import Groups
 from bf16lower_passes.ir.shardings import CONSTRAINTS, Dims, Mesh, Shape, constrain, on_each_device
@@ -53,8 +52,7 @@ def spell_out(program: Program, ops: Sequence[ShardedOp], as_integers: bool) -> 
         if op.narrow_sum:
             sums.append(_sum_of_parts(program, op))
     for constraint in (node for op in ops for node in op.bypassed):
-        program.replace(constraint.output, constraint.inputs[0])
-        program.erase(constraint)
+        program.replace_op(constraint, constraint.inputs[0])
     return sums
 
 
@@ -111,9 +109,7 @@ def _move(
 def _add_table_afterwards(program: Program, scatter: Node) -> None:
     """Only the updates go on the wire; the table that they are added to is not rounded."""
     table, result = scatter.inputs[0], scatter.output
-    readers = list(result.users)
-    total = program.create(Place.after(result), "add", [table, result], [table.handle.type])
-    program.replace(result, total.output, readers)
+    program.interpose(result, lambda place: program.apply(place, "add", table, result))
     empty = program.zeros(Place.before(scatter), table.shape, table.dtype)
     program.set_input(scatter, 0, empty)
 
@@ -173,16 +169,8 @@ def _copy(
     return copy.output
 
 
-def _row_axis(node: Node) -> int:
-    if node.name == "gather":
-        numbers = stablehlo.GatherDimensionNumbers(node.attribute("dimension_numbers"))
-        return int(numbers.start_index_map[0])
-    numbers = stablehlo.ScatterDimensionNumbers(node.attribute("scatter_dimension_numbers"))
-    return int(numbers.scattered_dims_to_operand_dims[0])
-
-
 def _first_rows(program: Program, place: Place, node: Node, shards: int) -> Value:
-    rows = node.inputs[0].shape[_row_axis(node)]
+    rows = node.inputs[0].shape[lookup_of(node).indexed[0]]
     return program.constant(
         place, np.arange(0, rows, rows // shards, dtype=_index_type(node.inputs[1]))
     )
@@ -199,15 +187,14 @@ def _look_up(
     """The rows that this device holds, and zeros in place of the others."""
     assert first_row is not None, "a gather sums over nothing but its rows"
     table, indices = local[0], local[1]
-    axis = _row_axis(gather)
+    axis = lookup_of(gather).indexed[0]
     clamped = _clamp(program, place, indices, gather.inputs[0].shape[axis] - 1)
     shifted = _subtract(program, place, clamped, first_row)
     rows = _copy(program, place, gather, {0: table, 1: shifted}, shape)
     sizes = map(min, gather.attribute("slice_sizes"), table.shape)
-    program.set_attribute(rows.producer, "slice_sizes", ir.DenseI64ArrayAttr.get(list(sizes)))
+    program.set_attribute(rows.producer, "slice_sizes", list(sizes))
     is_here = program.equal(place, shifted, _clamp(program, place, shifted, table.shape[axis] - 1))
-    window = stablehlo.GatherDimensionNumbers(gather.attribute("dimension_numbers")).offset_dims
-    outside = [axis for axis in range(len(shape)) if axis not in window]
+    outside = [axis for axis in range(len(shape)) if axis not in lookup_of(gather).window]
     is_here = program.reshape(place, is_here, [shape[axis] for axis in outside])
     choices = [program.broadcast(place, is_here, shape, outside), rows]
     choices.append(program.zeros(place, shape, rows.dtype))

@@ -171,18 +171,15 @@ def _renumber(program: Program, node: Node, order: Order) -> None:
     """Make an aligned op's attributes and indices fit the new order of its arrays."""
     for name in _ALIGNED[node.name]:
         if (entries := node.attribute(name)) is not None:
-            program.set_attribute(node, name, ir.DenseI64ArrayAttr.get([entries[a] for a in order]))
+            program.set_attribute(node, name, [entries[a] for a in order])
     if (padding := node.attribute("padding")) is not None:
         rows = np.array(padding)[list(order)]
         program.set_attribute(node, "padding", ir.DenseElementsAttr.get(rows))
     if node.name == "concatenate":
-        axis = node.attribute("dimension")
-        program.set_attribute(
-            node, "dimension", ir.IntegerAttr.get(axis.type, order.index(axis.value))
-        )
+        program.set_attribute(node, "dimension", order.index(node.attribute("dimension").value))
     elif node.name == "reverse":
         axes = [order.index(axis) for axis in node.attribute("dimensions")]
-        program.set_attribute(node, "dimensions", ir.DenseI64ArrayAttr.get(axes))
+        program.set_attribute(node, "dimensions", axes)
     elif node.name.startswith("dynamic_"):
         corner = node.inputs[-len(order) :]
         for index, axis in enumerate(order, len(node.inputs) - len(order)):
@@ -203,14 +200,14 @@ def _adapt(program: Program, node: Node, orders: list[Order]) -> None:
     elif node.name == "broadcast_in_dim":
         places = node.attribute("broadcast_dimensions")
         moved = [result.index(places[axis]) for axis in source]
-        program.set_attribute(node, "broadcast_dimensions", ir.DenseI64ArrayAttr.get(moved))
+        program.set_attribute(node, "broadcast_dimensions", moved)
     else:
         reduced = list(node.attribute("dimensions"))
         moved = sorted(map(source.index, reduced))
-        program.set_attribute(node, "dimensions", ir.DenseI64ArrayAttr.get(moved))
+        program.set_attribute(node, "dimensions", moved)
         kept = [axis for axis in source if axis not in reduced]
         turn = [kept.index(sorted(kept)[axis]) for axis in result]
         if turn != sorted(turn):
-            value, users = node.output, list(node.output.users)
+            value = node.output
             program.set_shape(value, tuple(node.inputs[0].shape[source.index(a)] for a in kept))
-            program.replace(value, program.transpose(Place.after(value), value, turn), users)
+            program.interpose(value, lambda place: program.transpose(place, value, turn))

@@ -17,8 +17,7 @@ from bf16lower_passes.decisions import ONEDNN, Reason
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Node, Place
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.rewrites.kernel_calls import VendorKernel
-from bf16lower_passes.rewrites.offers import Kernel, Offer
+from bf16lower_passes.rewrites.kernel_calls import Kernel, Offer, VendorKernel
 from bf16lower_passes.rewrites.onednn import DTYPES, OneDnnCall, absence, fault_of
 from bf16lower_passes.rewrites.retype import EMULATED, widen_rounded
 
@@ -107,15 +106,15 @@ _WITHOUT_ONEDNN: dict[object, Reason] = {
 
 
 def _forms() -> dict[Callable[[Geometry], float | None], Callable[..., Any]]:
-    from bf16lower_kernels.convolution import forward, weight_gradient
+    from bf16lower_kernels.convolution import forms
 
     return {
-        _direct: forward.direct,
-        _by_phases: forward.by_phases,
-        _by_taps: forward.by_taps,
-        _along_rows: weight_gradient.along_rows,
-        _depthwise: weight_gradient.depthwise,
-        _as_matmul: weight_gradient.as_matmul,
+        _direct: forms.direct,
+        _by_phases: forms.by_phases,
+        _by_taps: forms.by_taps,
+        _along_rows: forms.along_rows,
+        _depthwise: forms.depthwise,
+        _as_matmul: forms.as_matmul,
     }
 
 
@@ -165,8 +164,7 @@ class ConvolutionForm:
         last = node.previous
         (result,) = kernel.insert(place, operands)
         _inherit(program, node, last)
-        program.replace(node.output, program.convert(place, result, node.output.dtype))
-        program.erase(node)
+        program.replace_op(node, program.convert(place, result, node.output.dtype))
 
 
 def _inherit(program: Program, node: Node, last: Node | None) -> None:

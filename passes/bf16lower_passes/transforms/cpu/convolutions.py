@@ -4,20 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
+from bf16lower_passes.analysis.automatic_sharding import (
+    AutomaticSharding,
+    Propagation,
+    automatic_sharding,
+)
 from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.sharding_propagation import Propagation
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import Convolutions, SlowConvolutions
 from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir import contraction
-from bf16lower_passes.ir.nodes import Mark, Node, Place, Value, tensor
+from bf16lower_passes.ir.nodes import Mark, Node
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.ir.shardings import Axes, Dims, Mesh, on_each_device
-from bf16lower_passes.rewrites.kernel_calls import call_kernel
-from bf16lower_passes.rewrites.offers import take_best_offer
-from bf16lower_passes.rewrites.onednn import UNKNOWN_SHARDING, lack_of_onednn, obstacle_to_onednn
+from bf16lower_passes.ir.shardings import Axes, Mesh
+from bf16lower_passes.rewrites.kernel_calls import take_best_offer
+from bf16lower_passes.rewrites.libraries import CONVOLUTIONS
+from bf16lower_passes.rewrites.onednn import UNKNOWN_SHARDING
+from bf16lower_passes.rewrites.tiling.rows import Tiling, run_on_each_device
+from bf16lower_passes.rewrites.tiling.splitting import Split
 from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.cpu.channels_last import move_channels_last
 from bf16lower_passes.transforms.cpu.convolution_kernels import (
@@ -41,12 +46,12 @@ def run(program: Program, options: Convolutions) -> None:
     for node in filter(contraction.is_convolution, program.with_role(Role.CONTRACTION)):
         if keep.is_settled(node) or node.has(Mark.LEGAL):
             continue
-        obstacle = obstacle_to_onednn(program, node, options.convolution)
+        obstacle = CONVOLUTIONS.obstacle(program, node, options.convolution)
         if not obstacle and isinstance(options, SlowConvolutions):
             geometry = region(node).geometry
             obstacle = None if geometry.groups > 1 or len(geometry.spans) == 3 else _NO_GAIN
         if not obstacle:
-            obstacle = lack_of_onednn(program, "f32") if gains(region(node)) else _NO_GAIN
+            obstacle = CONVOLUTIONS.lack(program, "f32") if gains(region(node)) else _NO_GAIN
         if obstacle:
             program.record("kept", node, obstacle)
         else:
@@ -97,32 +102,8 @@ def _split(shardings: Propagation, node: Node) -> tuple[Mesh, Axes, bool] | tupl
 
 
 def _on_each_device(program: Program, node: Node, mesh: Mesh, axes: Axes, is_summed: bool) -> Node:
-    from bf16lower_kernels.convolution.operands import sum_of_rows
-
-    geometry, place, shape = geometry_of(node), Place.before(node), node.output.shape
-    made: list[Node] = []
-
-    def along(cut: int | None, rank: int = len(shape)) -> Dims:
-        return tuple(axes if axis == cut else () for axis in range(rank))
-
-    if is_summed:  # Each device's part is a row of a table, which the compiler adds up.
-        cuts, local = (along(geometry.images.inner), along(geometry.kernel.inner)), shape
-        result = ((mesh.count(axes), *shape), "f32", along(0, len(shape) + 1))
-    else:
-        cuts = along(geometry.images.outer), along(None)
-        result = (shape, node.output.dtype, along(geometry.result.outer))
-        local = mesh.local(shape, result[2])
-
-    def build(inside: Place, shards: list[Value]) -> list[Value]:
-        made.append(copy := program.clone(inside, node, shards, [tensor(local, result[1])]))
-        program.remove_attribute(copy, "sdy.sharding")
-        program.inherit_id(copy, node)
-        return [program.reshape(inside, copy.output, mesh.local(result[0], result[2]))]
-
-    inputs = list(zip(node.inputs, cuts, strict=True))
-    (whole,) = on_each_device(program, place, mesh, inputs, [result], build)
+    geometry = geometry_of(node)
+    split = Split((geometry.images.outer, None), geometry.result.outer)
     if is_summed:
-        (whole,) = call_kernel(program, place, sum_of_rows, [whole])
-    program.replace(node.output, program.convert(place, whole, node.output.dtype))
-    program.erase(node)
-    return made[0]
+        split = Split((geometry.images.inner, geometry.kernel.inner), None)
+    return run_on_each_device(program, Tiling({node: split}, 1), (), mesh, axes)[node]

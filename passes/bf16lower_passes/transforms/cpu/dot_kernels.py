@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
@@ -21,13 +20,12 @@ from bf16lower_passes.ir.nodes import Mark, Place, Value, tensor
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import upstream
 from bf16lower_passes.rewrites.fold_transpose import absorb_transpose
-from bf16lower_passes.rewrites.kernel_calls import call_kernel
-from bf16lower_passes.rewrites.offers import Offer, take_best_offer
+from bf16lower_passes.rewrites.kernel_calls import Offer, call_kernel, take_best_offer
 from bf16lower_passes.rewrites.retype import EMULATED, round_afterwards, widen_rounded
 from bf16lower_passes.targets import FEW_EMULATED_ROWS, FEW_ROWS, FEWEST_WEIGHTS
-from bf16lower_passes.transforms.cpu.backend import Backend
 from bf16lower_passes.transforms.cpu.product import (
     SHARDED_WEIGHTS,
+    Backend,
     Product,
     as_stored,
     is_stored_bf16,
@@ -128,7 +126,7 @@ def _make_plain(product: Product) -> None:
         list(range(len(outer), len(rows.shape))),
         [order.index(axis) for axis in contracted],
     )
-    attributes = {"dot_dimension_numbers": numbers, Mark.LEGAL.value: ir.BoolAttr.get(True)}
+    attributes = {"dot_dimension_numbers": numbers, Mark.LEGAL.value: True}
     types = [tensor([*outer, *(weights.shape[axis] for axis in free)], "f32")]
     plain = program.create(place, "dot_general", [fenced(rows), fenced(columns)], types, attributes)
     result = fenced(plain.output)

@@ -9,7 +9,7 @@ from bf16lower_passes.ir.reductions import is_plain_sum
 from bf16lower_passes.ir.walks import origin
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.rewrites.retype import retype
-from bf16lower_passes.transforms.cpu.backend import Backend
+from bf16lower_passes.transforms.cpu.product import Backend
 
 _FEWEST_ELEMENTS = 2**14
 _MOST_UNROLLED_ROWS = 16
@@ -50,8 +50,7 @@ class EarlyBackend(Backend):
         table, *indices = program.barriers(place, lookup.inputs)
         inputs = [program.bitcast(place, table, "ui16"), *indices]
         rows = program.clone(place, lookup, inputs, [with_dtype(lookup.output, "ui16")])
-        program.replace(lookup.output, program.bitcast(place, rows.output, "bf16"))
-        program.erase(lookup)
+        program.replace_op(lookup, program.bitcast(place, rows.output, "bf16"))
 
     def work_around_faults(self, program: Program) -> None:
         for node in program.in_order():
@@ -100,8 +99,7 @@ def _add_row_by_row(program: Program, node: Node) -> None:
     total, *rows = (program.slice(place, table, axis, row, 1) for row in range(table.shape[axis]))
     for row in rows:
         total = program.apply(place, "add", total, row)
-    program.replace(node.output, program.reshape(place, total, node.output.shape))
-    program.erase(node)
+    program.replace_op(node, program.reshape(place, total, node.output.shape))
 
 
 def _hide_in_a_power(program: Program, barrier: Node) -> None:

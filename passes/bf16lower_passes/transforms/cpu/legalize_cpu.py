@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
 from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.program import Program
@@ -9,17 +11,16 @@ from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import LegalizeCpu
 from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir import contraction
-from bf16lower_passes.ir.nodes import Mark, Node, Place, Value, with_dtype
+from bf16lower_passes.ir.nodes import Mark, Node, Place, Value, is_edge, with_dtype
 from bf16lower_passes.ir.op_table import HALF, VIEWS, Role
 from bf16lower_passes.ir.walks import downstream, origin, with_roles
 from bf16lower_passes.rewrites.fold_transpose import absorb_transpose
+from bf16lower_passes.rewrites.kernel_calls import call_shared_kernel
 from bf16lower_passes.targets import HARDWARE, has_early_cpu_backend
-from bf16lower_passes.transforms.cpu.backend import Backend
 from bf16lower_passes.transforms.cpu.dot_kernels import choose_kernels
 from bf16lower_passes.transforms.cpu.early_backend import EarlyBackend
 from bf16lower_passes.transforms.cpu.pooling import unroll_pooling
-from bf16lower_passes.transforms.cpu.product import is_stored_bf16
-from bf16lower_passes.transforms.cpu.roundings import legalize_roundings
+from bf16lower_passes.transforms.cpu.product import Backend, is_stored_bf16
 from bf16lower_passes.transforms.cpu.sums import fuse_sums
 
 _FEWEST_TABLE_USES = 2**14
@@ -52,9 +53,7 @@ def _move_as_integers(program: Program, node: Node) -> None:
     inputs = [program.bitcast(place, value, "ui16") for value in node.inputs]
     types = [with_dtype(value, "ui16") for value in node.outputs]
     moved = program.clone(place, node, inputs, types)
-    for old, new in zip(node.outputs, moved.outputs, strict=True):
-        program.replace(old, program.bitcast(place, new, "bf16"))
-    program.erase(node)
+    program.replace_op(node, *(program.bitcast(place, value, "bf16") for value in moved.outputs))
 
 
 @exact(Rewrite.HOISTED_TABLES)
@@ -68,8 +67,7 @@ def _compute_table_once(program: Program, table: Value, backend: Backend) -> Non
     ):
         reason = Reason("table-once", "this table is computed once, ahead of its uses")
         program.record("rewritten", table.producer, reason)
-        users = list(table.users)
-        program.replace(table, backend.table_once(program, Place.after(table), table), users)
+        program.interpose(table, lambda place: backend.table_once(program, place, table))
 
 
 # Look rows up in a bf16 table, such as an embedding, with no f32 copy of the table.
@@ -98,8 +96,7 @@ def _widen_afterwards(program: Program, node: Node) -> Node:
     program.record("rewritten", node, _ROWS_WIDENED)
     inputs, types = [cast.inputs[0], *node.inputs[1:]], [with_dtype(node.output, "bf16")]
     rows = program.clone(place, node, inputs, types)
-    program.replace(node.output, program.convert(place, rows.output, "f32"))
-    program.erase(node)
+    program.replace_op(node, program.convert(place, rows.output, "f32"))
     program.erase_unused([wide])
     return rows
 
@@ -119,7 +116,7 @@ def transpose_the_smaller(program: Program) -> None:
         node
         for node in program.with_role(Role.CONTRACTION)
         if _transposes_the_larger(node)
-        and not (keep.covers(node) or keep.is_settled(node))
+        and not keep.covers(node)
         # The order of the operands decides how the partitioner settles a conflict.
         and automatic_sharding(program, node.block) is AutomaticSharding.NONE
     ]
@@ -137,3 +134,52 @@ def _transposes_the_larger(node: Node) -> bool:
     left, right = node.inputs
     is_large = left.size >= max(_SMALLEST_SWAPPED, 2 * right.size)
     return is_large and len(left.shape) - 1 not in contraction.dot_axes(node).contracted[0]
+
+
+# Stochastic roundings that XLA's CPU backend compiles cheaply, and runs once.
+
+_MANY_ROUNDINGS, _FEWEST_STATE_ELEMENTS = 192, 2**14
+
+
+def legalize_roundings(program: Program, backend: Backend) -> None:
+    is_compact = _compact_roundings(program)
+    for node in program.in_order():
+        if _is_reread_state(node) and (is_compact or node.output.size >= _FEWEST_STATE_ELEMENTS):
+            _store_once(program, node, backend)
+
+
+def _compact_roundings(program: Program) -> bool:
+    """Where there are many, make each one op: XLA's memory grows with the square of their ops."""
+    symbols = [
+        symbol
+        for (kernel, ((shape, _), *_), *_), (symbol, _) in program.shared_kernels.items()
+        # Past this size an index takes both words, and the bits would differ.
+        if kernel.__name__ == "rounded_bits" and math.prod(shape) <= 2**32 and len(shape) <= 16
+    ]
+    calls = [node for node in program.in_order() if node.name == "func.call"]
+    calls = [call for call in calls if call.attribute("callee") in symbols]
+    if len(calls) < _MANY_ROUNDINGS:
+        return False
+    from bf16lower_kernels.rounding import rounded_bits_in_one_op
+
+    for call in calls:
+        (bits,) = call_shared_kernel(
+            program, Place.before(call), rounded_bits_in_one_op, call.inputs
+        )
+        program.replace_op(call, bits)
+    return True
+
+
+def _is_reread_state(node: Node) -> bool:
+    """Whether `node` ends a stochastic rounding whose result a further update reads."""
+    if node.name != "bitcast_convert" or node.output.dtype != "bf16":
+        return False
+    users = node.output.users
+    source = node.inputs[0].producer  # The rounding kernel, or its last op where it is inlined.
+    is_rounding = source.name == "func.call" or source.role is Role.CAST
+    return is_rounding and len(users) > 1 and any(map(is_edge, users))
+
+
+def _store_once(program: Program, node: Node, backend: Backend) -> None:
+    """XLA would repeat the rounding in that update, and copy the old state for it to read."""
+    program.interpose(node.output, lambda place: backend.state_once(program, place, node.output))

@@ -15,7 +15,7 @@ from bf16lower_passes.ir.op_table import POOLING, Role
 from bf16lower_passes.ir.reductions import starts_at
 from bf16lower_passes.ir.semantics import comparison_direction
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
-from bf16lower_passes.transforms.cpu.backend import Backend
+from bf16lower_passes.transforms.cpu.product import Backend
 
 _FEWEST_ELEMENTS = 2**16
 _MOST_TAPS = 27
@@ -42,8 +42,7 @@ def _replace(
     static |= {"window": _listed(node, "window_dimensions")}
     static |= {"strides": _listed(node, "window_strides")}
     (result,) = call_kernel(program, Place.before(node), kernel, inputs, **static)
-    program.replace(node.output, result)
-    program.erase(node)
+    program.replace_op(node, result)
 
 
 def _is_small_window(node: Node) -> bool:

@@ -1,5 +1,8 @@
 """The region that the kernels bid for: one contraction, on one kind of CPU."""
 
+from __future__ import annotations
+
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +14,6 @@ from bf16lower_passes.ir.nodes import Mark, Node, Place, Value
 from bf16lower_passes.ir.op_table import HALF, Role
 from bf16lower_passes.ir.walks import origin
 from bf16lower_passes.targets import FEW_ROWS
-from bf16lower_passes.transforms.cpu.backend import Backend
 
 _FEWEST_FLOPS = 2**18  # Below this, a dot's form makes no difference.
 SHARDED_WEIGHTS = Reason(
@@ -77,8 +79,7 @@ class Product:
         if node.output.dtype != "f32":
             result = program.convert(place, result, node.output.dtype)
             program.mark(result.producer, Mark.LEGAL)
-        program.replace(node.output, result)
-        program.erase(node)
+        program.replace_op(node, result)
 
 
 def as_stored(matrix: Value, axis: int) -> tuple[Value, int]:
@@ -94,3 +95,35 @@ def as_stored(matrix: Value, axis: int) -> tuple[Value, int]:
 def is_stored_bf16(value: Value) -> bool:
     """Whether it is held in bf16, and not just cast to that."""
     return value.dtype == "bf16" and origin(value).producer.role is not Role.CAST
+
+
+# What XLA's CPU backend needs, where that depends on its version.
+
+
+class Backend:
+    """XLA's CPU backend from jaxlib 0.12.1 on. `early_backend.py` has what differs before that."""
+
+    finds_bf16_kernels = True  # For a dot in most forms, and not only a plain one behind `fence`.
+    most_pool_overlap = math.inf  # Of windows at one element, in a gradient that is unrolled.
+
+    def weights_in_a_tile(self, weights: int) -> int:
+        """How many of so many bf16 weights to widen at a time. Their f32 copy stays in cache."""
+        return 2**20
+
+    def fence(self, program: Program, place: Place, value: Value) -> Value:
+        """An operand or the result of a plain dot, kept from merging with its neighbours."""
+        return value
+
+    def table_once(self, program: Program, place: Place, table: Value) -> Value:
+        """`table`, which XLA is not to compute again for each of its users."""
+        return program.barrier(place, table)
+
+    def state_once(self, program: Program, place: Place, state: Value) -> Value:
+        """Rounded bf16 `state`, which XLA is not to round again for each of its users."""
+        return program.barrier(place, state)
+
+    def keep_lookup_narrow(self, program: Program, lookup: Node) -> None:
+        """See that XLA makes no f32 copy of the bf16 table that `lookup` reads."""
+
+    def work_around_faults(self, program: Program) -> None:
+        """Rewrite whatever else this version would run slowly."""

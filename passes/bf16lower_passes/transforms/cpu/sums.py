@@ -17,11 +17,11 @@ import numpy as np
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.exact import Rewrite, exact
-from bf16lower_passes.ir.constants import splat_value
-from bf16lower_passes.ir.contraction import is_onednn_call
+from bf16lower_passes.ir.contraction import is_convolution_call
 from bf16lower_passes.ir.nodes import Block, Mark, Node, Place, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, Role
 from bf16lower_passes.ir.reductions import is_plain_sum
+from bf16lower_passes.ir.semantics import splat_value
 from bf16lower_passes.ir.walks import origin
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.rewrites.loops import all_hold, switch
@@ -71,7 +71,7 @@ def fuse_sums(program: Program) -> None:
             is_rounded = any(
                 _is_widening(each) and _is_convolved(each.inputs[0]) for each in sources
             )
-            if is_rounded or any(_is_from_onednn(each) for each in sources):
+            if is_rounded or any(_is_from_a_library(each) for each in sources):
                 _Sum(program, node, taken, is_rounded).rewrite()
 
 
@@ -105,8 +105,7 @@ class _Sum:
         else:  # Then there is one.
             total = self._shared_total(products[0])
             total = self._op("negate", total) if products[0].is_negative else total
-        program.replace(node.output, total)
-        program.erase(node)
+        program.replace_op(node, total)
         program.erase_unused([operand])
 
     def _scaled(self, products: list[_Product]) -> Value:
@@ -267,10 +266,10 @@ def _elementwise_sources(value: Value) -> set[Node]:
     return found
 
 
-def _is_from_onednn(node: Node) -> bool:
-    return any(is_onednn_call(origin(each, _MOVES).producer) for each in node.outputs)
+def _is_from_a_library(node: Node) -> bool:
+    return any(is_convolution_call(origin(each, _MOVES).producer) for each in node.outputs)
 
 
 def _is_convolved(value: Value) -> bool:
     node = origin(value, _MOVES).producer
-    return node.name == "convolution" or is_onednn_call(node)
+    return node.name == "convolution" or is_convolution_call(node)

@@ -5,8 +5,15 @@ This runs last, so every budget gets the same roundings, and the plan sees what 
 
 from __future__ import annotations
 
+import bisect
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
 from jaxlib.mlir import ir
 
+from bf16lower_passes.analysis.host_memory import host_values
 from bf16lower_passes.analysis.memory import Liveness, MemoryBudget, Work
 from bf16lower_passes.analysis.memory.budget import FITTED
 from bf16lower_passes.analysis.memory.steps import (
@@ -25,29 +32,35 @@ from bf16lower_passes.declarations import FitMemory
 from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.nodes import Block, Mark, Node, Place, Value
 from bf16lower_passes.ir.shardings import MANUAL
-from bf16lower_passes.rewrites.copies import copy_op, is_repeatable, record_recomputed, rewire
-from bf16lower_passes.rewrites.tiling.steps import owner_of
+from bf16lower_passes.rewrites.copies import (
+    copy_op,
+    has_repeats,
+    is_repeatable,
+    record_recomputed,
+    rewire,
+)
+from bf16lower_passes.rewrites.tiling.splitting import owner_of
 from bf16lower_passes.targets import HARDWARE
-from bf16lower_passes.transforms.memory.planning import Planner, Trial
-from bf16lower_passes.transforms.memory.replay import Replay
+from bf16lower_passes.transforms.memory.replay import Plan, Replay, replay
+from bf16lower_passes.transforms.memory.tape import Tape
 
 _SMALLEST_SHARE = 0.05  # Of the peak, for a loop's body or a branch to be worth a plan.
 _PACED = "casts and elementwise results are made where they are used, and are not held"
 
 
 def run(program: Program, options: FitMemory) -> None:
-    room = MemoryBudget(program, options.target, options.memory_budget)
-    if room.is_tight:
-        _recompute(program, program.analysis(Liveness, options.target), room)
-    if room.is_short and program.version:
+    budget = MemoryBudget(program, options.target, options.memory_budget)
+    if budget.is_tight:
+        _recompute(program, program.analysis(Liveness, options.target), budget)
+    if budget.is_short and program.version:
         program.module.operation.attributes[FITTED] = ir.StringAttr.get(str(options.memory_budget))
-    explain_large_values(program, options, room.is_short)
+    explain_large_values(program, options, budget.is_short)
 
 
 @exact(Rewrite.RECOMPUTATION)
-def _recompute(program: Program, liveness: Liveness, room: MemoryBudget) -> None:
+def _recompute(program: Program, liveness: Liveness, budget: MemoryBudget) -> None:
     work = Work(program)
-    for block, trial in _plans(program, liveness, room, work).items():
+    for block, trial in _plans(program, liveness, budget, work).items():
         costly = [node for node in program.ops_of(block) if kind_of(node) == COSTLY]
         flops = {node: work.flops(node) * work.runs(block) for node in costly}
         for node in apply(program, block, trial.replay):
@@ -56,7 +69,7 @@ def _recompute(program: Program, liveness: Liveness, room: MemoryBudget) -> None
 
 
 def _plans(
-    program: Program, liveness: Liveness, room: MemoryBudget, work: Work
+    program: Program, liveness: Liveness, budget: MemoryBudget, work: Work
 ) -> dict[Block, Trial]:
     """For the function, and for the regions of its ops. Inner blocks come first."""
     plans: dict[Block, Trial] = {}
@@ -66,18 +79,18 @@ def _plans(
         if timeline.peak <= allowed:
             return timeline.peak
         for step, live in zip(timeline.kernels, timeline.live, strict=True):
-            if step.node and live > allowed and step.scratch > _SMALLEST_SHARE * room.peak:
+            if step.node and live > allowed and step.scratch > _SMALLEST_SHARE * budget.peak:
                 left = max(allowed - (live - step.scratch), allowed / 4)
                 step.scratch = max(fit(body, left) for body in bodies_of(step.node))
         if not any(step.kind == COSTLY for step in timeline.kernels):
             return timeline.peak  # There is nothing to hold a step back with.
         planner = Planner(program, liveness, block, work)
-        if planner.peak > allowed and (trial := planner.best(allowed, room)):
+        if planner.peak > allowed and (trial := planner.best(allowed, budget)):
             plans[block] = trial
             return trial.peak
         return planner.peak
 
-    fit(liveness.body, room.goal)
+    fit(liveness.body, budget.goal)
     return plans
 
 
@@ -147,3 +160,81 @@ def _why(program: Program, node: Node, was_short: bool) -> tuple[str, str]:
     if node.name == MANUAL:
         return "it leaves a shard_map", "compute the loss inside that shard_map"
     return "one op needs all of it at once", _SMALLER
+
+
+# Find the plan that fits a block into the room that it has, for the least work.
+
+_NEGLIGIBLE = 1.03  # No work is added for less memory than this.
+_MOST_DEGREES = 32  # Of a plan. So the search takes the same number of trials at any depth.
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A plan's replay, with its peak in bytes and its estimated time."""
+
+    replay: Replay
+    peak: int
+    time: float
+
+
+class Planner:
+    """Tries out plans for one block."""
+
+    def __init__(self, program: Program, liveness: Liveness, block: Block, work: Work) -> None:
+        self._liveness, self._work = liveness, work
+        self.peak = liveness.simulate(liveness.listing(block)).peak
+        self._tape = Tape(program, liveness.listing(block), self.peak)
+        self._has_repeats = has_repeats(program, block)
+        self._on_host = program.analysis(host_values)
+
+    def best(self, allowed: float, budget: MemoryBudget) -> Trial | None:
+        """If none fits, the one that comes nearest. None if no plan gains anything."""
+        found = self._try(Plan())
+        if found.peak > allowed and self._tape.saved:
+            families = [self._rebuilding()]
+            if budget.is_short and families[0](_MOST_DEGREES).peak > allowed:
+                families += map(self._recomputing, self._stretch_counts())
+            ends = {family: family(_MOST_DEGREES) for family in families}
+            if self._has_repeats:
+                bar = max(allowed, ends[families[0]].peak - budget.worth_a_third_run)
+                ends = {f: t for f, t in ends.items() if f is families[0] or t.peak <= bar}
+            goal = max(allowed, _NEGLIGIBLE * min(trial.peak for trial in ends.values()))
+            if found.peak > goal:
+                fitting = (family for family, trial in ends.items() if trial.peak <= goal)
+                family = min(fitting, key=lambda family: ends[family].time)
+                degrees = range(1, _MOST_DEGREES)
+                found = family(1 + bisect.bisect(degrees, 0, key=lambda n: family(n).peak <= goal))
+        is_gain = found.peak <= allowed or _NEGLIGIBLE * found.peak < self.peak
+        return found if is_gain else None
+
+    def _rebuilding(self) -> Callable[[int], Trial]:
+        """Save only anchors, in more and more of the forward pass."""
+        kept = frozenset(self._tape.kept_with(set()))
+        last = max(map(self._tape.made_at, self._tape.saved)) + 1
+        return functools.cache(lambda n: self._try(Plan(last * n // _MOST_DEGREES, kept)))
+
+    def _recomputing(self, stretches: int) -> Callable[[int], Trial]:
+        """Drop more and more of the anchors between cuts."""
+        tape = self._tape
+        cuts = tape.cuts(stretches)
+        kept = {*tape.kept_with(cuts), *cuts}
+        droppable = [a for a in tape.kept_with(cuts) if a in tape.forward and a not in cuts]
+        order: list[Array] = tape.cheapest_first(droppable, kept, self._work)
+
+        @functools.cache
+        def trial(degree: int) -> Trial:
+            dropped = frozenset(order[: math.ceil(len(order) * degree / _MOST_DEGREES)])
+            return self._try(Plan(len(tape.position), frozenset(kept - dropped), dropped))
+
+        return trial
+
+    def _stretch_counts(self) -> list[int]:
+        """Least is alive when the cuts together take as much as one stretch does."""
+        saved = sum(array.size for array in self._tape.kept_with(set()))
+        ideal = math.sqrt(len(self._tape.turns) * saved / self._tape.typical_cut)
+        return sorted({max(2, round(ideal * factor)) for factor in (0.7, 1, 1.4, 2)})
+
+    def _try(self, plan: Plan) -> Trial:
+        written = replay(self._tape, plan, self._on_host)
+        time = sum(self._work.time(s.node) for s in needed_steps(written.listing) if s.node)
+        return Trial(written, self._liveness.simulate(written.listing).peak, time)

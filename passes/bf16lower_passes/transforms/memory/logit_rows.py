@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.exact import Rewrite, exact
-from bf16lower_passes.ir.axes import axes_of
+from bf16lower_passes.ir.axes import axes_of, lookup_of
+from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Node, Place, Value, tensor
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.ir.semantics import comparison_direction
-from bf16lower_passes.ir.walks import walk
+from bf16lower_passes.ir.semantics import comparison_direction, splat_value
+from bf16lower_passes.ir.walks import origin, walk
 from bf16lower_passes.rewrites.tiling.rows import Tiling
-from bf16lower_passes.rewrites.tiling.splitting import Split, splits
-from bf16lower_passes.rewrites.tiling.steps import copy_step
+from bf16lower_passes.rewrites.tiling.splitting import Split, copy_step, splits
 
 # Rewrite `logits[arange(n), labels]`, and its gradient, as a lookup in each row.
 #
@@ -30,15 +29,10 @@ def batch_by_rows(program: Program, node: Node) -> bool:
     table, indices = node.inputs[:2]
     rank, last, joined = len(table.shape), len(indices.shape) - 1, indices.producer
     name = "dimension_numbers" if is_gather else "scatter_dimension_numbers"
-    if is_gather:
-        numbers = stablehlo.GatherDimensionNumbers(node.attribute(name))
-        dropped, indexed = numbers.collapsed_slice_dims, numbers.start_index_map
-    else:
-        numbers = stablehlo.ScatterDimensionNumbers(node.attribute(name))
-        dropped, indexed = numbers.inserted_window_dims, numbers.scattered_dims_to_operand_dims
+    numbers = lookup_of(node)
     if not (
-        dropped == indexed == list(range(rank))
-        and numbers.index_vector_dim == last
+        numbers.collapsed == numbers.indexed == list(range(rank))
+        and numbers.index_vector == last
         and joined.name == "concatenate"
         and joined.attribute("dimension").value == last
         and [column.shape[last] for column in joined.inputs] == [1] * rank
@@ -147,8 +141,7 @@ def spell_as_slices(program: Program, region: Iterable[Node]) -> bool:
             else:
                 zero = program.zeros(place, (), value.dtype)
                 made = program.pad(place, value, zero, axis, start, spare - start)
-            program.replace(node.output, made)
-            program.erase(node)
+            program.replace_op(node, made)
             program.erase_unused(unread)
     return program.version > version
 
@@ -266,7 +259,7 @@ class _Rows:
 
     def _set_entry(self, node: Node, name: str, axis: int, number: int) -> None:
         entries = [number if at == axis else n for at, n in enumerate(node.attribute(name))]
-        self._program.set_attribute(node, name, ir.DenseI64ArrayAttr.get(entries))
+        self._program.set_attribute(node, name, entries)
 
     def _masked(
         self, place: Place, value: Value, axis: int, start: int, count: int, other: Value
@@ -282,3 +275,39 @@ class _Rows:
         return program.apply(
             place, "select", *choices, program.broadcast(place, other, value.shape)
         )
+
+
+# Write the gradient of a label's lookup as a comparison, which XLA fuses with its neighbours.
+#
+# As a scatter it is a kernel of its own, so the f32 gradient of all logits is stored and read
+# again.
+
+
+@exact(Rewrite.ONE_HOT)
+def scatter_as_one_hot(program: Program, node: Node) -> None:
+    """Rewrite a scatter that adds one number to each row of zeros. Any other stays as it is."""
+    table, indices, updates = node.inputs[:3]
+    blank, (_, _, indexed, (of_table, of_indices), _) = origin(table).producer, lookup_of(node)
+    batching = dict(zip(of_indices, of_table, strict=True))
+    long = [axis for axis, size in enumerate(indices.shape) if size > 1]
+    if not (
+        combiner(node) == "add"
+        and blank.role is Role.CONSTANT
+        and splat_value(blank) == 0
+        and len(indexed) == 1
+        and indices.dtype in ("i32", "i64")
+        and batching.keys() >= set(long)
+        and updates.size == indices.size == table.size // table.shape[indexed[0]]
+    ):
+        return
+    place = Place.before(node)
+
+    def along_rows(value: Value) -> Value:
+        flat = program.reshape(place, value, [indices.shape[axis] for axis in long])
+        return program.broadcast(place, flat, table.shape, [batching[axis] for axis in long])
+
+    row = [tensor([table.shape[indexed[0]]], indices.dtype)]
+    counted = program.create(place, "iota", [], row, {"iota_dimension": 0}).output
+    classes = program.broadcast(place, counted, table.shape, indexed)
+    is_label = program.equal(place, classes, along_rows(indices))
+    program.replace_op(node, program.apply(place, "select", is_label, along_rows(updates), table))

@@ -13,7 +13,6 @@ from bf16lower_passes.decisions import Reason
 from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.walks import walk
-from bf16lower_passes.rewrites.anchors import Anchors
 from bf16lower_passes.rewrites.copies import (
     copy_ops,
     has_repeats,
@@ -34,8 +33,8 @@ from bf16lower_passes.rewrites.stacks import (
     stacks_of,
     write_row,
 )
-from bf16lower_passes.rewrites.tiling.steps import integer
 from bf16lower_passes.targets import Target
+from bf16lower_passes.transforms.memory.tape import Anchors
 
 _SMALLEST_SHARE = 0.002  # Of the peak, for a loop's stacks to be worth any work.
 _LEAST_GAIN = 0.1
@@ -51,12 +50,12 @@ class _Choice:
     chunk: int = 0  # If not 0, it stacks these for only so many steps at a time.
 
 
-def restack(program: Program, target: Target, room: MemoryBudget, done: set[Node]) -> bool:
+def restack(program: Program, target: Target, budget: MemoryBudget, done: set[Node]) -> bool:
     """Returns whether any loop changed, and joined `done`. Loops inside it wait a round."""
-    if not room.is_short:
+    if not budget.is_short:
         return False
     liveness, work = program.analysis(Liveness, target), Work(program)
-    excess = room.peak - room.allowed
+    excess = budget.peak - budget.allowed
     alive = {array.value for array in liveness.alive_at_peak()}
     chosen: dict[Node, _Choice] = {}
     for loop in _loops(program):
@@ -64,10 +63,10 @@ def restack(program: Program, target: Target, room: MemoryBudget, done: set[Node
         size = sum(liveness.size_of(stack.write.output) for stack in stacks)
         is_held = any(stack.links[0].outputs[2] in alive for stack in stacks)
         is_deferred = loop in done or any(block.owner in chosen for block in loop.block.enclosing())
-        if excess > 0 and is_held and not is_deferred and size > _SMALLEST_SHARE * room.peak:
+        if excess > 0 and is_held and not is_deferred and size > _SMALLEST_SHARE * budget.peak:
             choice = _choose(program, liveness, work, stacks, size - excess)
             is_third = has_repeats(program, loop.regions[1])
-            least = room.worth_a_third_run if is_third else _LEAST_GAIN * size
+            least = budget.worth_a_third_run if is_third else _LEAST_GAIN * size
             if size - choice.size >= min(least, excess):
                 chosen[loop], excess = choice, excess - size + choice.size
     for loop, choice in chosen.items():
@@ -212,9 +211,9 @@ class Chunks:
         state = [link.inputs[0] for link in carries]
         whole, rest = divmod(trips, steps)
         if rest:
-            state = self._chunk(place, saved, integer(program, place, whole), rest, state)
+            state = self._chunk(place, saved, program.integer(place, whole), rest, state)
         inside, number, links = counted_loop(program, place, whole, state)
-        index = program.apply(inside, "subtract", integer(program, inside, whole - 1), number)
+        index = program.apply(inside, "subtract", program.integer(inside, whole - 1), number)
         state = self._chunk(inside, saved, index, steps, [link.outputs[1] for link in links])
         for old, link, value in zip(carries, links, state, strict=True):
             program.set_input(link, 1, value)
@@ -228,7 +227,7 @@ class Chunks:
     def _save_carries(self, trips: int, steps: int) -> list[Value]:
         """Step `t` writes row ⌈t / steps⌉, so the last to write a row is the first of its chunk."""
         program, loop = self.program, self.forward
-        start = integer(program, Place.before(loop), steps - 1)
+        start = program.integer(Place.before(loop), steps - 1)
         count = program.pass_into(loop, start, start.handle.type)
         blanks = [
             blank_stack(program, Place.before(loop), value, (trips + steps - 2) // steps + 1)
@@ -236,8 +235,8 @@ class Chunks:
         ]
         held = [program.pass_into(loop, blank, blank.handle.type) for blank in blanks]
         place = Place.before(loop.regions[1].terminator)
-        row = program.apply(place, "divide", count, integer(program, place, steps))
-        following = program.apply(place, "add", count, integer(program, place, 1))
+        row = program.apply(place, "divide", count, program.integer(place, steps))
+        following = program.apply(place, "add", count, program.integer(place, 1))
         program.set_input(count.producer, 1, following)
         for stack, value in zip(held, self.carried, strict=True):
             program.set_input(stack.producer, 1, write_row(program, place, stack, value, row))
@@ -269,7 +268,7 @@ class Chunks:
         copies.update(
             (old.outputs[1], new.outputs[1]) for old, new in zip(carries, links, strict=True)
         )
-        at = program.apply(inside, "subtract", integer(program, inside, steps - 1), number)
+        at = program.apply(inside, "subtract", program.integer(inside, steps - 1), number)
         for read, whole in filled.items():
             row = read_row(program, inside, whole, at)
             copies[read.output] = program.reshape(inside, row, read.output.shape)

@@ -20,17 +20,17 @@ from bf16lower_passes.rewrites.copies import copy_ops, ops_behind, record_recomp
 from bf16lower_passes.rewrites.join_shard_maps import join_with_backward
 from bf16lower_passes.rewrites.stacks import stacks_of
 from bf16lower_passes.rewrites.tiling.loop import Grid
-from bf16lower_passes.rewrites.tiling.one_hot import scatter_as_one_hot
 from bf16lower_passes.rewrites.tiling.region import Region, makes_scores
 from bf16lower_passes.rewrites.tiling.rows import ALIGNED, Tiling
 from bf16lower_passes.rewrites.tiling.twice import Layout, remove_barriers, tile, unstack
+from bf16lower_passes.transforms.memory.logit_rows import scatter_as_one_hot
 from bf16lower_passes.transforms.memory.scans import restack
 
 _DEEPEST_SCANS = 3
 
 
 def run(program: Program, options: ShrinkLayers) -> None:
-    def room() -> MemoryBudget:
+    def budget() -> MemoryBudget:
         return MemoryBudget(program, options.target, options.memory_budget)
 
     def products() -> list[Node]:
@@ -44,18 +44,18 @@ def run(program: Program, options: ShrinkLayers) -> None:
             if automatic_sharding(program, node.block) is AutomaticSharding.NONE
         ]
 
-    if room().is_short:
+    if budget().is_short:
         for node in [node for node in program.in_order() if node.name == MANUAL and node.regions]:
             if node.links[0].outputs:  # It has none once it is joined to another.
                 join_with_backward(program, node.regions[0])
         if options.memory:
-            tile_wide_layers(program, products(), room())
+            tile_wide_layers(program, products(), budget())
         done: set[Node] = set()
         for _ in range(_DEEPEST_SCANS):
-            if not restack(program, options.target, room(), done):
+            if not restack(program, options.target, budget(), done):
                 break
     if options.memory and options.memory_budget != "off":
-        cast_in_slices(program, products, room())
+        cast_in_slices(program, products, budget())
 
 
 # Compute a wide hidden layer a few rows at a time, and again for its gradient.
@@ -65,8 +65,8 @@ _FEWEST_ROWS = 256  # Each tile reads the weights, and adds to all of their grad
 
 
 @exact(Rewrite.LAYER_TILES)
-def tile_wide_layers(program: Program, products: list[Node], room: MemoryBudget) -> None:
-    largest, work = room.largest_array, Work(program)
+def tile_wide_layers(program: Program, products: list[Node], budget: MemoryBudget) -> None:
+    largest, work = budget.largest_array, Work(program)
     pending = [node for node in products if 4 * node.output.size > largest and makes_scores(node)]
     seen: set[Node] = set()
     for head in pending:  # It grows by the layers that a backward loop now computes.
@@ -125,7 +125,7 @@ _REASON = Reason("weights-sliced", "its weights are cast a slice at a time, and 
 
 @exact(Rewrite.WEIGHT_SLICES)
 def cast_in_slices(
-    program: Program, products: Callable[[], list[Node]], room: MemoryBudget
+    program: Program, products: Callable[[], list[Node]], budget: MemoryBudget
 ) -> None:
     if not any(_is_large_copy(node.output, True) for node in program.with_role(Role.CAST)):
         return
@@ -134,10 +134,10 @@ def cast_in_slices(
         (node, value)
         for node in products()
         for value in node.inputs
-        if node.inputs.count(value) == 1 and _is_large_copy(value, in_loops=room.is_short)
+        if node.inputs.count(value) == 1 and _is_large_copy(value, in_loops=budget.is_short)
     ]
-    least = 2 * room.largest_array if room.is_short else _LARGE_SHARE * room.peak
-    for product, weights in found if room.is_tight else ():
+    least = 2 * budget.largest_array if budget.is_short else _LARGE_SHARE * budget.peak
+    for product, weights in found if budget.is_tight else ():
         if product.outputs and weights.bytes >= max(least, product.output.bytes / 2):
             _slice(program, product, weights)
 

@@ -7,7 +7,6 @@ backward share one loop, and nothing is computed twice.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bf16lower_passes.analysis.automatic_sharding import (
@@ -23,18 +22,23 @@ from bf16lower_passes.declarations import TileLogits
 from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.contraction import Extent
-from bf16lower_passes.ir.nodes import Mark, Node, Place, Value, tensor
-from bf16lower_passes.ir.op_table import HALF, VIEWS, Role
-from bf16lower_passes.ir.shardings import CONSTRAINTS, Axes, Dims, Mesh, on_each_device
+from bf16lower_passes.ir.nodes import Mark, Node, Value
+from bf16lower_passes.ir.op_table import VIEWS, Role
+from bf16lower_passes.ir.shardings import Axes, Mesh
 from bf16lower_passes.ir.walks import downstream, origin, with_roles
 from bf16lower_passes.rewrites.join_shard_maps import join_with_backward
-from bf16lower_passes.rewrites.tiling.one_hot import scatter_as_one_hot
-from bf16lower_passes.rewrites.tiling.rows import ALIGNED, Tiling, large_region, with_ops_between
+from bf16lower_passes.rewrites.tiling.rows import (
+    ALIGNED,
+    Tiling,
+    large_region,
+    run_on_each_device,
+    with_ops_between,
+)
 from bf16lower_passes.rewrites.tiling.splitting import splits
-from bf16lower_passes.rewrites.tiling.steps import copy_step
 from bf16lower_passes.targets import HARDWARE, Hardware
 from bf16lower_passes.transforms.memory.logit_rows import (
     batch_by_rows,
+    scatter_as_one_hot,
     slice_rows_last,
     spell_as_slices,
 )
@@ -83,14 +87,14 @@ def run(program: Program, options: TileLogits) -> None:
 
 
 def _heads(program: Program, options: TileLogits, keep: Keep) -> tuple[list[Node], _Sizes]:
-    room = MemoryBudget(program, options.target, options.memory_budget)
-    sizes, heads = _Sizes(HARDWARE[options.target], room.largest_array), []
+    budget = MemoryBudget(program, options.target, options.memory_budget)
+    sizes, heads = _Sizes(HARDWARE[options.target], budget.largest_array), []
     for node in program.with_role(Role.CONTRACTION):
-        if _is_head(node, sizes) and room.may_be_crowded_by(node.output, FEWEST_LOGITS):
+        if _is_head(node, sizes) and budget.may_be_crowded_by(node.output, FEWEST_LOGITS):
             while spell_as_slices(program, region := large_region(node.output)):
                 pass  # Each joins further ops to the region.
             if any(map(_is_softmax, region)) and not any(map(keep.covers, region)):
-                is_due = room.is_crowded_by(node.output, FEWEST_LOGITS)
+                is_due = budget.is_crowded_by(node.output, FEWEST_LOGITS)
                 heads += [node] * (is_due or _is_sharded_otherwise(program, node))
     return heads, sizes
 
@@ -164,6 +168,7 @@ def _tile_on_each_device(
             return
         rows = Tiling.along(members, head.output, axis)
         if rows and rows.units % mesh.count(names) == 0:
+            # One loop over the whole head would add up the devices' gradients for every tile.
             copies = run_on_each_device(program, rows, followers, mesh, names)
             _tile(program, copies[head], sizes)
             return
@@ -243,75 +248,4 @@ def _slice(program: Program, add: Node) -> None:
     if tiling := Tiling.along(ops, part, axis):
         step = tiling.step_for(_SLICE_ELEMENTS / part.size, ALIGNED)
         (joined,) = tiling.apply(program, step, onto=[held])
-        program.replace(add.output, joined)
-        program.erase(add)
-
-
-# Put a head that is sharded by rows under a `shard_map`, so that each device tiles its own.
-#
-# A loop over the whole head would add up the devices' weight gradients once for every tile.
-
-
-def run_on_each_device(
-    program: Program, rows: Tiling, followers: Sequence[Node], mesh: Mesh, axes: Axes
-) -> dict[Node, Node]:
-    """Give each device along `axes` its share of `rows`. Returns the copy of each op."""
-    *_, last = rows.splits
-    place, count, exits = Place.before(last), mesh.count(axes), rows.exits()
-    copies: dict[Node, Node] = {}
-
-    def dims(rank: int, cut: int | None) -> Dims:
-        return tuple(axes if axis == cut else () for axis in range(rank))
-
-    entries = list(
-        dict.fromkeys(
-            (value, axis)
-            for node, split in rows.splits.items()
-            for value, axis in zip(node.inputs, split.inputs, strict=True)
-            if value.producer not in rows.splits
-        )
-    )
-    results = []
-    for value in exits:
-        if (axis := rows.splits[value.producer].output) is not None:
-            results.append((value.shape, value.dtype, dims(len(value.shape), axis)))
-        else:  # Each device's part is a row of a table, which the compiler adds up.
-            dtype = "f32" if value.dtype in HALF else value.dtype
-            results.append(((count, *value.shape), dtype, dims(len(value.shape) + 1, 0)))
-
-    def build(inside: Place, shards: list[Value]) -> list[Value]:
-        parts = dict(zip(entries, shards, strict=True))
-        for node, split in rows.splits.items():
-            made = inputs = [parts[cut] for cut in zip(node.inputs, split.inputs, strict=True)]
-            if node.name not in CONSTRAINTS:
-                shape = mesh.local(node.output.shape, dims(len(node.output.shape), split.output))
-                is_partial = node.role is Role.CONTRACTION and split.output is None
-                dtype = "f32" if is_partial and node.output.dtype in HALF else node.output.dtype
-                shard = copy_step(program, inside, node, inputs, node.output, tensor(shape, dtype))
-                copy = copies[node] = shard.producer
-                program.remove_attribute(copy, "sdy.sharding")
-                made = copy.outputs
-            parts.update(zip(((value, split.output) for value in node.outputs), made, strict=True))
-        shards = [parts[value, rows.splits[value.producer].output] for value in exits]
-        return [
-            program.reshape(inside, program.convert(inside, shard, dtype), mesh.local(shape, cut))
-            for shard, (shape, dtype, cut) in zip(shards, results, strict=True)
-        ]
-
-    inputs = [(value, dims(len(value.shape), axis)) for value, axis in entries]
-    totals = on_each_device(program, place, mesh, inputs, results, build)
-    for index, value in enumerate(exits):
-        if rows.splits[value.producer].output is None:
-            totals[index] = _join_rows(program, place, totals[index], value, rows.joining_op(value))
-    rows.replace_exits(program, place, totals, followers)
-    return copies
-
-
-def _join_rows(program: Program, place: Place, table: Value, like: Value, joining: str) -> Value:
-    if joining == "add":
-        start = program.zeros(place, (), table.dtype)
-    else:
-        start = program.convert(place, like.producer.inputs[1], table.dtype)
-    total = program.reduce(place, table, start, 0, joining)
-    program.inherit_id(total.producer, like.producer)
-    return total
+        program.replace_op(add, joined)

@@ -12,7 +12,7 @@ from bf16lower_passes.formats import BF16, COMPUTE_FORMATS
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Mark, Node, Place
 from bf16lower_passes.ir.op_table import HALF, MOVEMENT, Role
-from bf16lower_passes.ir.walks import origin, walk
+from bf16lower_passes.ir.walks import all_before, origin
 from bf16lower_passes.policy import MEAN_SUFFIX
 from bf16lower_passes.rewrites.fold_transpose import absorb_transpose
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
@@ -153,7 +153,7 @@ def narrow_heads(program: Program) -> set[Node]:
         return set()
     backward = set(backward_results(program))
     forward = [node for node in products if node.output not in backward]
-    read = set(walk((v for node in forward for v in node.inputs), lambda v: v.producer.inputs))
+    read = all_before(value for node in forward for value in node.inputs)
     return {node for node in few if node.output not in read and node.output not in backward}
 
 

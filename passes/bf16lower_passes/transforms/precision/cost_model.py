@@ -10,7 +10,7 @@ from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, VIEWS, Role
 from bf16lower_passes.ir.walks import origin
 from bf16lower_passes.policy import ConvolutionMode
-from bf16lower_passes.rewrites.onednn import lack_of_onednn, obstacle_to_onednn
+from bf16lower_passes.rewrites.libraries import CONVOLUTIONS
 from bf16lower_passes.targets import FEW_EMULATED_ROWS, FEW_ROWS, FEWEST_WEIGHTS, Hardware
 
 # On a CPU with bf16 dot instructions, in multiply-adds saved:
@@ -38,7 +38,7 @@ def reason_not_to_narrow(
     if not has_dots:
         return "this CPU has no bf16 dot instructions, so bf16 would be slower"
     if contraction.is_convolution(node) and not hardware.has_narrow_convolutions:
-        return _reason_not_to_narrow_for_onednn(program, node, mode)
+        return _reason_not_to_narrow_convolution(program, node, mode)
     size = contraction.extent(node)
     if hardware.is_accelerator:
         is_bound_by_memory = min(size.m, size.n) == 1
@@ -75,16 +75,16 @@ def _is_made_from_seeds(program: Program) -> bool:
     return all(value.size <= _LARGEST_SEED for value in given)
 
 
-def _reason_not_to_narrow_for_onednn(program: Program, node: Node, mode: ConvolutionMode) -> str:
+def _reason_not_to_narrow_convolution(program: Program, node: Node, mode: ConvolutionMode) -> str:
     not_faster = "XLA's CPU convolutions are no faster in bf16"
-    if obstacle_to_onednn(program, node, mode):
+    if CONVOLUTIONS.obstacle(program, node, mode):
         return not_faster
     # An activation is cast as it is computed, and then moved in half the bytes.
     weights = (v for v in node.inputs if origin(v).producer.role is Role.ARGUMENT)
     casts = CAST_COST * FUSED_SHARE * sum(value.size for value in weights)
     if contraction.extent(node).flops / 2 <= casts + 2 * CALL_COST:
         return _TOO_SMALL
-    return not_faster if lack_of_onednn(program, "bf16") else ""
+    return not_faster if CONVOLUTIONS.lack(program, "bf16") else ""
 
 
 def _reads_bf16_weights(node: Node, has_bf16_dots: bool) -> bool:

@@ -6,8 +6,6 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from jaxlib.mlir.dialects import stablehlo
-
 from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.analysis.rounding import format_of_cut, last_cuts
@@ -15,6 +13,7 @@ from bf16lower_passes.analysis.state import Carried, Piece, State, narrow_dtypes
 from bf16lower_passes.analysis.varying_axes import VaryingAxes
 from bf16lower_passes.decisions import MissingKeyError, Reason
 from bf16lower_passes.declarations import StochasticRound
+from bf16lower_passes.ir.axes import lookup_of
 from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Mark, Node, Place, Value
 from bf16lower_passes.ir.op_table import BRANCHES, ELEMENTWISE, MOVEMENT, SCATTERS, Role
@@ -246,14 +245,13 @@ def expand_if_sparse(program: Program, scatter: Node) -> bool:
     if len(scatter.inputs) != 3 or not all(value.is_static for value in scatter.inputs):
         return False
     table, indices, updates = scatter.inputs
-    numbers = stablehlo.ScatterDimensionNumbers(scatter.attribute("scatter_dimension_numbers"))
-    indexed = numbers.scattered_dims_to_operand_dims
+    window, collapsed, indexed, (batching, _), index_vector = lookup_of(scatter)
     rest = [size for axis, size in enumerate(table.shape) if axis not in indexed]
     takes_whole_rows = (
-        sorted(indexed) == numbers.inserted_window_dims
-        and [updates.shape[axis] for axis in numbers.update_window_dims] == rest
-        and numbers.index_vector_dim == len(indices.shape) - 1
-        and not numbers.input_batching_dims
+        sorted(indexed) == collapsed
+        and [updates.shape[axis] for axis in window] == rest
+        and index_vector == len(indices.shape) - 1
+        and not batching
     )
     is_sparse = 0 < updates.size * _SPARSENESS <= table.size
     if not (takes_whole_rows and is_sparse and indexed and table.dtype == updates.dtype):
@@ -264,9 +262,8 @@ def expand_if_sparse(program: Program, scatter: Node) -> bool:
         add_to_rows,
         scatter.inputs,
         indexed=tuple(indexed),
-        window=tuple(numbers.update_window_dims),
+        window=tuple(window),
         negated=combiner(scatter) == "subtract",
     )
-    program.replace(scatter.output, result)
-    program.erase(scatter)
+    program.replace_op(scatter, result)
     return True

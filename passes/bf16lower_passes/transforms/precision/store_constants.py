@@ -8,9 +8,9 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import StoreConstants
 from bf16lower_passes.formats import BF16
-from bf16lower_passes.ir.constants import f32_table
 from bf16lower_passes.ir.nodes import Node, Place, with_dtype
 from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.semantics import f32_table
 from bf16lower_passes.sensitivity import Sensitivity
 
 # Of the steps between neighbouring elements. Weights lose 0.1%, and a grid of positions all.

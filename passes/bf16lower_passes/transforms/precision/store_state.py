@@ -29,15 +29,8 @@ def run(program: Program, options: StoreState) -> None:
 def _pairs(program: Program, entry: Entry, named: tuple[int, ...] | None) -> dict[int, int]:
     """The result of each argument that holds state. Scalars, such as hyperparameters, stay f32."""
     arguments = entry.body.arguments
-    aliases = {
-        number: alias.value
-        for number in range(len(arguments))
-        if (alias := entry.attribute("arg_attrs", number, "tf.aliasing_output")) is not None
-    }
-    donors = [
-        n for n in range(len(arguments)) if entry.attribute("arg_attrs", n, "jax.buffer_donor")
-    ]
-    chosen = tuple(sorted({*aliases, *donors})) if named is None else named
+    aliases = entry.aliases()
+    chosen = tuple(sorted(entry.donated())) if named is None else named
     pieces = [p for p in program.analysis(State, "f32", chosen).pieces if p.entry is entry]
     updated = {p.argument: p.result for p in reversed(pieces) if p.value.dtype == "f32"}
     pairs = {}

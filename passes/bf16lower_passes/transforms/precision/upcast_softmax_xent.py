@@ -10,7 +10,7 @@ from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import UpcastSoftmaxXent
 from bf16lower_passes.formats import FORMATS, Format
 from bf16lower_passes.ir.contraction import highest_precision, is_convolution
-from bf16lower_passes.ir.nodes import Node, Place, Value, is_edge
+from bf16lower_passes.ir.nodes import Mark, Node, Place, Value, is_edge
 from bf16lower_passes.ir.op_table import MOVEMENT, NO_16_BIT_KERNEL, Role
 from bf16lower_passes.ir.walks import (
     is_order_test,
@@ -22,7 +22,13 @@ from bf16lower_passes.ir.walks import (
     walk,
 )
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
-from bf16lower_passes.rewrites.retype import can_retype, marked_cast, trim_movement, widen
+from bf16lower_passes.rewrites.retype import (
+    can_retype,
+    marked_cast,
+    round_afterwards,
+    trim_movement,
+    widen,
+)
 from bf16lower_passes.sensitivity import Sensitivity
 from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.precision.fragile_region import Growth
@@ -110,10 +116,7 @@ def _read_wide_operands(program: Program, product: Node, needs_precision: bool) 
             wide = marked_cast(program, Place.before(product), wide, "f32")
         program.set_input(product, index, wide)
     if (dtype := product.output.dtype) != "f32":
-        users = list(product.output.users)
-        program.set_dtype(product.output, "f32")
-        narrow = marked_cast(program, Place.after(product.output), product.output, dtype)
-        program.replace(product.output, narrow, users)
+        program.mark(round_afterwards(program, product, dtype).producer, Mark.EDGE)
     if needs_precision:
         program.set_attribute(product, "precision_config", highest_precision(product))
     program.erase_unused(rounded)
@@ -130,9 +133,7 @@ def _coarse_draws(program: Program, nodes: set[Node]) -> dict[Node, Value]:
 
 def _return_as_f32(program: Program, nodes: set[Node], dtype: str) -> None:
     for entry in program.entries:
-        numbers = range(len(entry.body.arguments))
-        aliases = (entry.attribute("arg_attrs", n, "tf.aliasing_output") for n in numbers)
-        aliased = {alias.value for alias in aliases if alias is not None}
+        aliased = set(entry.aliases().values())
         for index, value in enumerate(list(entry.results)):
             if value.dtype == dtype and value.producer in nodes and index not in aliased:
                 wide = program.convert(Place.before(entry.body.terminator), value, "f32")

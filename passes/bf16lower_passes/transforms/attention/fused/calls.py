@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from bf16lower_passes.analysis.automatic_sharding import Sharding
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.sharding_propagation import Sharding
 from bf16lower_passes.formats import numpy_name
 from bf16lower_passes.ir.nodes import Place, Value
 from bf16lower_passes.ir.shardings import Dims, on_each_device
@@ -17,9 +17,13 @@ from bf16lower_passes.rewrites.tiling.recipe import Part, Window, emit
 from bf16lower_passes.targets import FusedAttention
 from bf16lower_passes.transforms.attention.fused.evaluation import needed_for
 from bf16lower_passes.transforms.attention.fused.experiment import OFFSETS
-from bf16lower_passes.transforms.attention.fused.logits import Mismatch, varying_axes
+from bf16lower_passes.transforms.attention.fused.logits import (
+    Mismatch,
+    feature_axis,
+    labels,
+    varying_axes,
+)
 from bf16lower_passes.transforms.attention.fused.matching import Match
-from bf16lower_passes.transforms.attention.fused.operands import feature_axis, labels
 
 if TYPE_CHECKING:
     from bf16lower_kernels.attention.call import FusedCall

@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 
 from bf16lower_passes.ir import contraction
-from bf16lower_passes.ir.constants import splat_value
 from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Node
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.ir.semantics import NUMPY_DTYPES, UFUNCS, ufunc_of
+from bf16lower_passes.ir.semantics import NUMPY_DTYPES, UFUNCS, splat_value, ufunc_of
 from bf16lower_passes.ir.shardings import CONSTRAINTS
 from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.rewrites.tiling.loop import Grid

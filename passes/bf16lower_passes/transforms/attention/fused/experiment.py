@@ -14,16 +14,22 @@ from bf16lower_passes.transforms.attention.fused.evaluation import (
     NotComputable,
     needed_for,
 )
-from bf16lower_passes.transforms.attention.fused.logits import HIDDEN_BY, Logits, Mismatch
-from bf16lower_passes.transforms.attention.fused.operands import Operands, feature_axis, labels
+from bf16lower_passes.transforms.attention.fused.logits import (
+    HIDDEN_BY,
+    Logits,
+    Mismatch,
+    Operands,
+    feature_axis,
+    labels,
+)
 
 # The queries and keys of each trial, and the spread and the mean of its scaled scores.
 _TRIALS = ((5, 7, 1.0, 0), (6, 4, 0.05, 0), (3, 9, 12.0, 0), (4, 5, 1.0, 500), (4, 5, 1.0, -500))
 _TOLERANCE = 1e-9
-OFFSETS, GATED_OFFSETS = 4, 5
+OFFSETS = 4  # The kind of the offsets' gradient. The next is that of the gated offsets.
 
 
-class Result(NamedTuple):
+class KernelResult(NamedTuple):
     """Which of a kernel's results a region's is: 0 for the output, 1 to 3 for the gradients of the
     queries, keys and values. Those of the offsets may be summed over some axes, and scaled."""
 
@@ -57,8 +63,8 @@ class Experiment:
         self.highest_fill = -np.inf
         self.scale = self._survey()
 
-    def conclude(self, results: list[Part]) -> dict[Part, Result]:
-        candidates: dict[Part, list[Result]] = {}
+    def conclude(self, results: list[Part]) -> dict[Part, KernelResult]:
+        candidates: dict[Part, list[KernelResult]] = {}
         for number, (queries, keys, spread, mean) in enumerate((*_TRIALS, _TRIALS[0])):
             has_masked_rows = number == len(_TRIALS)
             evaluation = self._evaluation(queries, keys)
@@ -229,11 +235,11 @@ def _plain_form(
     return [weights @ v, scored @ k, dk, dv, pulled, gate * pulled]
 
 
-def _fitted(kind: int, got: np.ndarray, want: np.ndarray) -> Result:
+def _fitted(kind: int, got: np.ndarray, want: np.ndarray) -> KernelResult:
     if kind < OFFSETS or got.shape != want.shape or not np.abs(want).max() > _TOLERANCE:
-        return Result(kind)
+        return KernelResult(kind)
     factor: Any = (got * want).sum() / (want * want).sum()
-    return Result(kind, float(f"{factor:.12g}"))
+    return KernelResult(kind, float(f"{factor:.12g}"))
 
 
 def _is_close(got: np.ndarray, want: np.ndarray) -> bool:

@@ -14,22 +14,20 @@ from bf16lower_passes.transforms.attention.fused.evaluation import (
     MaskPatterns,
     NotComputable,
 )
-from bf16lower_passes.transforms.attention.fused.experiment import OFFSETS, Experiment, Result
+from bf16lower_passes.transforms.attention.fused.experiment import OFFSETS, Experiment, KernelResult
 from bf16lower_passes.transforms.attention.fused.logits import (
     Logits,
     Mismatch,
-    has_only_score_axes,
-    known_early,
-)
-from bf16lower_passes.transforms.attention.fused.masks import Masking, masking_of
-from bf16lower_passes.transforms.attention.fused.operands import (
     Operands,
     feature_axis,
     group_sides,
+    has_only_score_axes,
     is_product,
+    known_early,
     labels,
     sort_operands,
 )
+from bf16lower_passes.transforms.attention.fused.masks import Masking, masking_of
 
 _BRANCHING = frozenset({"maximum", "minimum", "abs", "compare", "is_finite"})
 
@@ -42,7 +40,7 @@ class Match:
     scale: float
     logits: Logits
     masking: Masking
-    results: dict[Part, Result]
+    results: dict[Part, KernelResult]
 
     @property
     def has_gradients(self) -> bool:

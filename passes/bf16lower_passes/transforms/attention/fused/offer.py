@@ -6,26 +6,29 @@ import dataclasses
 
 from jaxlib.mlir.dialects import stablehlo
 
+from bf16lower_passes.analysis.automatic_sharding import Sharding
 from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.sharding_propagation import Sharding
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, Role
 from bf16lower_passes.ir.walks import origin, other_input, results_of, walk
-from bf16lower_passes.rewrites.offers import Offer
-from bf16lower_passes.rewrites.tiling import steps
+from bf16lower_passes.rewrites.kernel_calls import Offer
+from bf16lower_passes.rewrites.tiling import splitting
 from bf16lower_passes.rewrites.tiling.loop import Grid
 from bf16lower_passes.rewrites.tiling.recipe import Part, member_part, plan
 from bf16lower_passes.rewrites.tiling.region import Region
-from bf16lower_passes.rewrites.tiling.steps import is_copyable
+from bf16lower_passes.rewrites.tiling.splitting import is_copyable
 from bf16lower_passes.rewrites.tiling.twice import phases, replace_results
 from bf16lower_passes.targets import FusedAttention
 from bf16lower_passes.transforms.attention.fused.calls import KernelCalls
 from bf16lower_passes.transforms.attention.fused.evaluation import Known, MaskPatterns
-from bf16lower_passes.transforms.attention.fused.logits import Mismatch, has_only_score_axes
+from bf16lower_passes.transforms.attention.fused.logits import (
+    Mismatch,
+    has_only_score_axes,
+    is_product,
+)
 from bf16lower_passes.transforms.attention.fused.matching import Match, match
-from bf16lower_passes.transforms.attention.fused.operands import is_product
 
 _MOST_MASK_BYTES = 2**29  # A mask grows with the square of the length, and tiles do not.
 _UNFUSED = "attention-unfused"
@@ -35,11 +38,11 @@ class Fuser:
     """For one program. `exact` holds the products' results that must not be rounded to bf16."""
 
     def __init__(
-        self, program: Program, fused: FusedAttention, exact: set[Value], keep: Keep, room: float
+        self, program: Program, fused: FusedAttention, exact: set[Value], keep: Keep, largest: float
     ) -> None:
         self._program, self._fused, self._exact = program, fused, exact
         self._keep, self._patterns = keep, Known()
-        self._most_mask_bytes, self._has_warned = min(room, _MOST_MASK_BYTES), False
+        self._most_mask_bytes, self._has_warned = min(largest, _MOST_MASK_BYTES), False
         self.shortest = fused.shortest
 
     def is_worthwhile(self, grid: Grid) -> bool:
@@ -76,7 +79,7 @@ class Fuser:
                 place = Place.before(phase.results[-1].producer)
                 made = calls.build(place, [parts[value] for value in phase.results])
                 replace_results(program, region, phase, made)
-            steps.erase_dead(program, replaced)
+            splitting.erase_dead(program, replaced)
 
         text = f"its attention is a call of {self._fused.title}, and no scores are stored"
         return Offer(0, emit, Reason("attention-fused", text), lambda: self._trial(region, calls))
