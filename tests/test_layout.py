@@ -121,3 +121,12 @@ def test_jaxs_private_names_are_all_in_compat_and_all_verified():
     verified = set(re.findall(r"\w+", repr(tables)))
     used = {name for path in compat for name in private_attributes(path)}
     assert used - verified == {"_real", "_replace"}  # Ours, and Python's.
+
+
+def test_the_files_that_the_developers_page_names_exist():
+    root = Path(__file__).parents[1]
+    folders = ("python", "passes", "kernels", "tools", "tests", "benchmarks")
+    files = [path.as_posix() for folder in folders for path in (root / folder).rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", (root / "docs" / "development.md").read_text("utf-8"))
+    missing = [name for name in named if not any(f.endswith(f"/{name}") for f in files)]
+    assert named and not missing

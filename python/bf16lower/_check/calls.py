@@ -250,10 +250,10 @@ class DirectCall(Call, ReplayableCall):
         jit = self.forms.under(**changes).jit(Form.KEYED, len(self.args))
         with quietly():
             lowering = jit.jitted.lower(key([0] * words), *self.args, **self.kwargs)
-        run = self._keyed(lowering)
+        run = self._runner(lowering)
         return lambda switches: run(key(switches)), record_of(lowering, jit.mark).report.decisions
 
-    def _keyed(self, lowering: Any) -> Callable[[Any], Any]:
+    def _runner(self, lowering: Any) -> Callable[[Any], Any]:
         run = self.tried(_compat.computation_of(lowering))
         return lambda key: run([*key, *self.leaves])
 

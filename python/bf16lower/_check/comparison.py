@@ -125,7 +125,8 @@ class ComparedCall(DirectCall):
     run takes copies of donated arguments, and gives refs their values back."""
 
     def lowered(self) -> Callable[[], Run]:
-        return functools.partial(self._keyed(self.lowering), *self.leading)
+        """Compile the lowered program. The function that is returned runs and times it."""
+        return functools.partial(self._runner(self.lowering), *self.leading)
 
     def compiled(self, lowering: Any) -> Any:
         if not self.silencing():
@@ -168,7 +169,7 @@ class ComparedCall(DirectCall):
         judge = Judge([Expected.plain(names[n][0], value, names[n][1]) for n, value in pairs])
         return lambda other: judge.verdicts(sampling.digests(jax.tree.leaves(other)))
 
-    def _keyed(self, lowering: Any) -> Callable[..., Run]:
+    def _runner(self, lowering: Any) -> Callable[..., Run]:
         return functools.partial(self.run, self.compiled(lowering))
 
 

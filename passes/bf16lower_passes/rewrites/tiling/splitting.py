@@ -180,7 +180,7 @@ def retire(program: Program, link: Node) -> None:
 
 
 def _is_elementwise_loop(program: Program, loop: Node, shape: Shape) -> bool:
-    """Whether `loop` maps the elements of its arrays of `shape`, as JAX's generator does."""
+    """Whether `loop` maps the elements of its arrays of `shape`, as drawing random bits does."""
 
     def fits(node: Node) -> bool:
         if node.regions or any(value.block is not node.block for value in node.inputs):

@@ -22,7 +22,7 @@ from bf16lower_passes.transforms.collectives.eligibility import ALREADY_NARROW, 
 from bf16lower_passes.transforms.collectives.ledger import Ledger, name_of_sum
 from bf16lower_passes.transforms.collectives.partitioning import ShardedArray, ShardingPlan
 from bf16lower_passes.transforms.collectives.sharded_ops import ShardedOp
-from bf16lower_passes.transforms.collectives.wire import SumSize, reason_not_to_exchange
+from bf16lower_passes.transforms.collectives.wire import SumSize, reason_to_leave_sum
 
 _ONLY_XLA = Reason("only-xla", "it is sharded in a way that only XLA's partitioner can split")
 
@@ -165,7 +165,7 @@ class ImpliedCollectives:
             refusal = self._eligibility.against_sum(node, elements, size.devices, shards)
         if refusal is None:
             groups = Groups.of(mesh.groups(plan.summed))
-            refusal = reason_not_to_exchange(size, groups, written, self._hardware)
+            refusal = reason_to_leave_sum(size, groups, written, self._hardware)
         if refusal is not None:
             self.left_to_xla.append(node)
             sent = size.ring_bytes(element_bytes(written))

@@ -29,7 +29,7 @@ from bf16lower_passes.transforms.collectives.eligibility import (
 )
 from bf16lower_passes.transforms.collectives.ledger import Ledger
 from bf16lower_passes.transforms.collectives.sums import Sum, Summand
-from bf16lower_passes.transforms.collectives.wire import Cuts, SumSize, reason_not_to_exchange
+from bf16lower_passes.transforms.collectives.wire import Cuts, SumSize, reason_to_leave_sum
 
 
 def split_operands(program: Program, options: Collectives) -> None:
@@ -144,7 +144,7 @@ class ExplicitCollectives:
         if not sharding.divides(value.shape) or any(sharding.dims[axis] for axis, _ in cuts):
             text = "automatic axes split it unevenly, or where it is scattered"
             return Reason("uneven-shards", text)
-        return reason_not_to_exchange(size, groups, value.dtype, HARDWARE[self._options.target])
+        return reason_to_leave_sum(size, groups, value.dtype, HARDWARE[self._options.target])
 
     def _sharding(self, value: Value) -> Sharding:
         if self._propagation is None:

@@ -237,10 +237,10 @@ def is_native(size: SumSize, hardware: Hardware) -> bool:
     return size.devices <= hardware.largest_native_sum and 2 * size.elements >= _LEAST_NATIVE_BYTES
 
 
-def reason_not_to_exchange(
+def reason_to_leave_sum(
     size: SumSize, groups: Groups, dtype: str, hardware: Hardware
 ) -> Reason | None:
-    """`dtype` is what the program sends, as written."""
+    """Why a sum that sends `dtype` stays as written. None if it is to be native, or exchanged."""
     if is_native(size, hardware):
         text = f"it is 16 bits wide as written, and {size.devices} devices add little error"
         return Reason("already-narrow", text) if dtype in HALF else None

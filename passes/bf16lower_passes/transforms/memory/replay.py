@@ -128,7 +128,8 @@ class _Writer:
         return is_backward and not self._out.is_new(self._own[array])
 
     def _spreads(self, step: ScheduledOp, array: Array) -> bool:
-        """Whether `step` makes a large array from small ones. XLA is to know a loop's counter."""
+        """Whether `step` makes a large array from small ones. Then `array` goes behind a barrier,
+        unless it is a loop's counter, which XLA must see."""
         small = self._tape.small
         is_seed = all(each.size < small for each in step.inputs)
         is_counter = step.kind == COSTLY and not array.value.shape

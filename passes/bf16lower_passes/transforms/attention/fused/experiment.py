@@ -219,7 +219,8 @@ def _plain_form(
     offsets: np.ndarray,
     gate: np.ndarray,
 ) -> list[np.ndarray]:
-    """The output and, given its cotangent, the gradients."""
+    """Attention in NumPy: the output and, given its cotangent, the gradients of the queries, keys,
+    values, offsets and gated offsets. `KernelResult.kind` indexes that list."""
     with np.errstate(all="ignore"):
         logits = gate * scale * (q @ k.swapaxes(-1, -2)) + offsets
         weights = np.exp(logits - logits.max(-1, keepdims=True))
