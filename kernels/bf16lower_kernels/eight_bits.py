@@ -2,6 +2,7 @@
 
 An element is a signed byte `c`, which stands for `(|c| / 127)⁴` of its block's scale. A block is 32
 neighbours along one axis, and its scale is its largest size, rounded up to bf16.
+Under a negative scale, an element is a float that stands for itself.
 """
 
 import jax
@@ -21,12 +22,21 @@ def block_axis(shape: tuple[int, ...]) -> int:
 
 
 def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
-    return _share(codes.astype(jnp.float32)) * _spread(scales, codes.shape)
+    levels, spread = codes.astype(jnp.float32), _spread(scales, codes.shape)
+    coded = _share(levels) * spread
+    return coded if codes.dtype == jnp.int8 else jnp.where(spread < 0, levels, coded)
 
 
-def encode(x: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Codes and scales, with `x` as their expectation. Only zero becomes zero, since an optimizer
-    may divide by it. A NaN or an infinity goes to its block's scale."""
+def plain_scales(x: jax.Array) -> jax.Array:
+    """Those under which `x` is left as it is."""
+    return jnp.full_like(_scales(x), -1)
+
+
+def encode(
+    x: jax.Array, first: jax.Array, second: jax.Array, least: int = 1
+) -> tuple[jax.Array, jax.Array]:
+    """Codes and scales, with `x` as their expectation. Only zero gets a level under `least`, since
+    an optimizer may divide by it. A NaN or an infinity goes to its block's scale."""
     scales = _scales(x)
     # A division would be stored, and the reciprocal of the largest scales would be flushed to 0.
     root = _spread(1 / jnp.sqrt(scales.astype(jnp.float32)), x.shape)
@@ -35,7 +45,7 @@ def encode(x: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.Array
     low, high = _share(below), _share(below + 1)
     chance = noise(x, first, second, 23).astype(jnp.int32).astype(jnp.float32) * 2.0**-23
     level = below + (low + chance * (high - low) < share).astype(jnp.float32)
-    level = jnp.where(level >= 1, jnp.minimum(level, LEVELS), 1)  # A NaN too.
+    level = jnp.where(level >= least, jnp.minimum(level, LEVELS), 1)  # A NaN too.
     return jnp.where(x == 0, 0, jnp.where(x < 0, -level, level)).astype(jnp.int8), scales
 
 

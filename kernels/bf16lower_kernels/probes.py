@@ -30,12 +30,6 @@ def _is_selected(key: jax.Array, number: jax.Array) -> jax.Array:
     return (key[2] <= number) & (number < key[3])
 
 
-def round_in_range(
-    x: jax.Array, key: jax.Array, number: jax.Array, exponent: int, mantissa: int
-) -> jax.Array:
-    return lax.select(_is_selected(key, number), round_to(x, exponent, mantissa), x)
-
-
 def heal_outside_range(
     x: jax.Array, key: jax.Array, number: jax.Array, *sources: jax.Array
 ) -> jax.Array:
@@ -106,3 +100,47 @@ def count_non_finite(x: jax.Array) -> jax.Array:
 
 def _add_both(one: Sequence[jax.Array], other: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
     return one[0] + other[0], one[1] + other[1]
+
+
+# Sums with random signs, from which the error of every row and column of a large array follows.
+
+SKETCHES, SHORTEST_SKETCHED = 16, 32
+LARGEST_SKETCHED = 1e8  # A larger element is a mask, and counts as zero.
+
+
+def matrix_split(shape: Sequence[int]) -> int:
+    """How many leading axes make the rows, where an array is taken as a matrix."""
+    if shape[-1] >= SHORTEST_SKETCHED:
+        return len(shape) - 1
+    return min(range(1, len(shape)), key=lambda n: math.prod(shape[:n]) + math.prod(shape[n:]))
+
+
+def signs(xp: Any, shape: Sequence[int]) -> Any:
+    """For each element, `SKETCHES` signs that only its place decides, and then a 1."""
+    places = xp.arange(math.prod(shape), dtype=np.uint32).reshape(*shape, 1)
+    word = (places + np.uint32(1)) * np.uint32(0x9E3779B1)
+    for factor in (0x7FEB352D, 0x846CA68B):
+        word = (word ^ (word >> np.uint32(16))) * np.uint32(factor)
+    bits = (word >> np.uint32(32 - SKETCHES)) >> xp.arange(SKETCHES + 1, dtype=np.uint32)
+    return 1 - 2 * (bits & np.uint32(1)).astype(np.float32)
+
+
+def sketch(x: Any) -> list[Any]:
+    """For the rows and for the columns: each one's sums with `signs`, and its sum of squares.
+
+    Those that are too short get an empty array. NumPy takes its own arrays, which hold no mask.
+    """
+    xp: Any = np if isinstance(x, np.ndarray) else jnp
+    exactly = {"optimize": True} if xp is np else {"precision": "highest"}
+    if xp is jnp:
+        x = jnp.where(jnp.abs(x := x.astype(np.float32)) < LARGEST_SKETCHED, x, 0)
+    axes, split, found = list(range(x.ndim)), matrix_split(x.shape), []
+    for kept, summed in ((axes[:split], axes[split:]), (axes[split:], axes[:split])):
+        shape = [x.shape[axis] for axis in summed]
+        if math.prod(shape) < SHORTEST_SKETCHED:
+            found.append(xp.zeros(0, np.float32))
+            continue
+        sums = xp.einsum(x, axes, signs(xp, shape), [*summed, x.ndim], [*kept, x.ndim], **exactly)
+        squares = np.einsum(x, axes, x, axes, kept) if xp is np else jnp.square(x).sum(summed)
+        found.append(xp.concatenate([sums, squares[..., None]], -1))
+    return found

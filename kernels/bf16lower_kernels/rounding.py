@@ -146,8 +146,16 @@ def round_within_f32(
     largest: float,
     smallest_normal: float,
     has_subnormals: bool,
+    by_value: bool = False,
 ) -> jax.Array:
-    """One of each element's two neighbours in any format, as f32. A finite one stays finite."""
+    """One of each element's two neighbours in any format, as f32. A finite one stays finite.
+
+    With `by_value`, the noise comes from an element's bits, and not from its index.
+    """
+    first, second = at_site(first, second, site)
+    if by_value:
+        first = lax.add(first, lax.mul(lax.bitcast_convert_type(x, _u32), _u32(_GOLDEN)))
+    drawn = _drawn(first, second, 32) if by_value else noise(x, first, second, 32)
     size = lax.min(lax.abs(x), np.float32(largest))
     is_small = lax.lt(size, np.float32(smallest_normal))
     # The values below the normal ones are spaced as those just above are.
@@ -157,11 +165,23 @@ def round_within_f32(
     if not has_subnormals:
         dropped = lax.select(is_small, lax.full_like(bits, 2**23 - 1), dropped)
     # Only the hash's upper bits are good, so the noise is scaled down, and not masked.
-    random = lax.shift_right_logical(noise(x, *at_site(first, second, site), 32), lax.clz(dropped))
+    random = lax.shift_right_logical(drawn, lax.clz(dropped))
     random = lax.bitwise_and(random, dropped)  # For a shift by 32.
     kept = lax.bitwise_and(lax.add(bits, random), lax.bitwise_not(dropped))
     rounded = lax.sub(lax.bitcast_convert_type(kept, np.float32), lift)
     return lax.select(lax.is_finite(x), jax.numpy.copysign(rounded, x), x)
+
+
+def dither(x: jax.Array, mantissa: int) -> jax.Array:
+    """f32 `x`, cut to that many bits at a threshold that each element's index decides. The
+    thresholds of neighbours are spread evenly, so a small change in all shows in their sum."""
+    index, _ = _at_each_element(x, *[jax.numpy.zeros((), _u32)] * 2)
+    noisy = lax.add(
+        lax.bitcast_convert_type(x, _u32), lax.shift_right_logical(index, _u32(9 + mantissa))
+    )
+    cut = lax.bitwise_and(noisy, _u32(2**32 - 2 ** (23 - mantissa)))
+    is_ordinary = lax.lt(lax.abs(x), np.float32(2**15))  # Nothing overflows, in any format.
+    return lax.select(is_ordinary, lax.bitcast_convert_type(cut, np.float32), x)
 
 
 def saturate(x: jax.Array, limit: float) -> jax.Array:

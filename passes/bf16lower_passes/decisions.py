@@ -20,6 +20,8 @@ Action = Literal[
 SENT_NARROW = "sent-narrow"
 STORED_RESULT = "stored-result"
 STORED_STACK = "stored-stack"
+# The code of state that a pure function rounds, by noise from the bits of each value.
+PURE_STATE = "pure-state"
 # The codes of the rewrites that a 16-bit matmul or convolution gets on a CPU.
 MULTIPLIED_IN_F32 = "multiplied-in-f32"
 ONEDNN = "onednn"

@@ -192,6 +192,17 @@ class StochasticRound(Pass):
     seed: int | None = _option("seed")
 
 
+@dataclass(frozen=True)
+class DitherWeights(StochasticRound):
+    """The part of the pipeline's rounding that casts f32 weights, and runs after all else."""
+
+    family, stem = "precision", "dither_weights"
+
+    @classmethod
+    def flag(cls) -> str:
+        return StochasticRound.flag()
+
+
 def _cpu_target() -> Any:
     return field(default="cpu-bf16", metadata={"help": "cpu-bf16 has bf16 dot instructions"})
 
@@ -347,7 +358,8 @@ class Pipeline(Pass):
         }
         passes = (self._with_same_options(kind) for kind, is_on in wanted.items() if is_on)
         earlier = (stage for declared in passes for stage in declared.stages())
-        return (*earlier, self._with_same_options(FitMemory))
+        last = (FitMemory, DitherWeights) if self.rounding == "auto" else (FitMemory,)
+        return (*earlier, *map(self._with_same_options, last))
 
 
 PASSES: tuple[type[Pass], ...] = (

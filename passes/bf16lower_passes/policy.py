@@ -16,7 +16,7 @@ from bf16lower_passes.files import write_atomically
 Compute = Literal["bfloat16", "float16", "float32"]
 Matmul = Literal["auto", "all", "off"]
 Rounding = Literal["auto", "stochastic", "nearest"]
-Check = Literal["warn", "repair", "raise", "off"]
+Check = Literal["repair", "warn", "raise", "off"]
 AttentionMode = Literal["auto", "fused", "tiled", "off"]
 ConvolutionMode = Literal["auto", "onednn", "xla"]
 
@@ -152,7 +152,7 @@ class Policy:
         0.05, _tolerance, "the relative error of a forward result that the check accepts", 2
     )
     check_every: Field[int | None, int | None] = Field(
-        None, _period, "check again every so many calls, in place of at calls 2, 4, 8 and so on", 2
+        None, _period, "check again every so many calls, in place of whenever that costs little", 2
     )
     attention: Field[AttentionMode, AttentionMode] = _one_of(
         AttentionMode,

@@ -8,9 +8,10 @@ cosine of `x`.
 from dataclasses import dataclass
 
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import COLLECTIVES, MOVEMENT, PLAIN, SUMS_OF_TWO, VIEWS, Role
-from bf16lower_passes.ir.walks import downstream, origin, repeats, walk
+from bf16lower_passes.ir.walks import downstream, origin, repeats, upstream, walk
 
 _COPIES = VIEWS | {Role.EXTRACT, Role.COLLECTIVE_MOVE}
 _TURNS = frozenset({"exponential", "exponential_minus_one", "power"})  # With a complex argument.
@@ -82,15 +83,24 @@ class Arithmetic:
         return True
 
     def is_subtracted_from_source(self, cast: Node) -> bool:
-        """Whether the program takes what `cast` rounds away, as in `x - x.astype(bf16)`."""
+        """Whether the program takes what `cast` rounds away, as in `x - x.astype(bf16)`. Not so in
+        `y[1:] - y[:-1]`, where both sides have been through the cast."""
         source = self.term(cast.inputs[0]).core
         views = downstream([cast.output], lambda n, _: n.role in _COPIES or self.is_negation(n))
-        return any(
-            self.is_difference(user) and all(term.core is source for term in self.terms(user))
+        differences = [
+            user
             for view in views
-            for user in view.users
             if view.dtype == cast.inputs[0].dtype
-        )
+            for user in filter(self.is_difference, view.users)
+            if all(term.core is source for term in self.terms(user))
+        ]
+        return any(sum(map(self._is_rounded, each.inputs)) == 1 for each in differences)
+
+    def _is_rounded(self, side: Value) -> bool:
+        """Whether a term has been narrower than its core on its way."""
+        core = self.term(side).core
+        way = upstream([side], lambda n, v: n.output is not core and self.term(v).core is core)
+        return any(value.dtype != core.dtype and value.dtype in FORMATS for value in way)
 
     def _unscaled(self, node: Node) -> tuple[Value, int, bool] | None:
         """The input of which `node` gives a multiple, its sign, and whether that is known."""

@@ -65,6 +65,12 @@ def named_backward_results(program: Program) -> list[Value]:
     return results_of(n for n in computing if locations.is_backward(n.op.location))
 
 
+def takes_gradient(program: Program) -> bool:
+    """By JAX's names where the ops have them, since dataflow takes `a @ p @ a.T` for a gradient."""
+    is_named = any(locations.name_of(n.op.location) for n in program.with_role(Role.CONTRACTION))
+    return bool((named_backward_results if is_named else backward_results)(program))
+
+
 def _cotangents(program: Program, contractions: list[Node]) -> list[Value]:
     bits = {node: 1 << number for number, node in enumerate(contractions)}
     # For an array and the size of a product: the contractions that read it, by how they do.

@@ -19,6 +19,15 @@ def format_of_cut(node: Node) -> Format | None:
     return format if format.mantissa_bits < 23 else None
 
 
+def cuts_nothing(node: Node) -> bool:
+    """Whether `node` is a `reduce_precision` to a format that holds every value of its own."""
+    if node.name != "reduce_precision" or node.has(Mark.SOLVER):
+        return False
+    own = FORMATS.get(node.output.dtype) or Format.cut_from_f32(8, 23)
+    exponent, mantissa = (node.attribute(name).value for name in ("exponent_bits", "mantissa_bits"))
+    return exponent >= own.exponent_bits and mantissa >= own.mantissa_bits
+
+
 def last_cuts(result: Value) -> list[Node]:
     """The roundings whose values are only moved or cast on their way to `result`."""
     behind = walk([result], lambda v: v.producer.data if v.producer.role in _COPIES else ())

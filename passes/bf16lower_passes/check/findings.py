@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bf16lower_passes.check.gaps import Finding, Gaps, count, inner, percent, ratio, squares
+from bf16lower_passes.check.parts import findings_of_parts
 from bf16lower_passes.check.result_kinds import ResultKind
 
 # Gradients, and the changes in what they update. Rounding moves these far, and mostly harmlessly.
@@ -35,8 +36,7 @@ class StateStep:
 
     @classmethod
     def of(cls, gaps: Gaps) -> StateStep:
-        kind, olds = gaps.expected.kind, gaps.expected.olds
-        true, gap = gaps.change_from(olds[0]) if olds else gaps.exact, gaps.step_gap
+        kind, (true, gap) = gaps.expected.kind, gaps.step
         return cls(true.size, squares(true), squares(gap), inner(gap, true), kind)
 
     def is_off_by(self, error: float) -> str:
@@ -127,8 +127,10 @@ def findings_by_use(gaps: Gaps, tolerance: float) -> Iterator[Finding]:
     # An untrained classifier's answers are all alike, and their differences mean nothing. Scores
     # that are all nearly certain are there to be ranked.
     is_guess = kind.holds == "probabilities" and gaps.exact.mean() < _NEARLY_CERTAIN
-    if not is_guess and kind.holds != "ratios" and nats > tolerance:
+    by_variation = not is_guess and kind.holds != "ratios" and nats > tolerance
+    if by_variation:
         yield from _variations(gaps, tolerance)
+    yield from findings_of_parts(gaps, tolerance, by_variation)
     if kind.is_added:
         yield from _changes(gaps, tolerance)
 

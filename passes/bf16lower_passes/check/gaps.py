@@ -24,6 +24,7 @@ class Digest:
     sample: np.ndarray
     shape: tuple[int, ...]
     non_finite: tuple[int, int] = 0, 0  # Of one that is cut: the NaNs and infinities in all of it.
+    sketches: tuple[np.ndarray, ...] = ()  # Of all of its rows, and of its columns.
 
     @classmethod
     def whole(cls, array: Any) -> Digest:
@@ -59,7 +60,7 @@ class Gaps:
 
     def __init__(self, got: Digest, expected: Expected, share_that_may_flip: float) -> None:
         want, self._dtype = expected.value, got.sample.dtype
-        self.expected, self.size = expected, math.prod(got.shape)
+        self.got, self.expected, self.size = got, expected, math.prod(got.shape)
         self._flips = share_that_may_flip if expected.kind.may_flip else 0
         new, exact = _real(got.sample), _real(want.sample)
         is_rounded = want.sample.dtype != self._dtype and is_inexact(self._dtype)
@@ -103,6 +104,12 @@ class Gaps:
     def step_gap(self) -> np.ndarray:
         """Without what one rounding of an updated value explains."""
         return self._beyond_a_spacing(self.rounded_gap)
+
+    @property
+    def step(self) -> tuple[np.ndarray, np.ndarray]:
+        """The true gradient, or the true change in what is updated; and its error."""
+        olds = self.expected.olds
+        return self.change_from(olds[0]) if olds else self.exact, self.step_gap
 
     def change_from(self, old: np.ndarray) -> np.ndarray:
         return self._counted(np.nan_to_num(self.exact - _real(old), copy=False))

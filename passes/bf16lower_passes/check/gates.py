@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.check.reference import widen_all
 from bf16lower_passes.decisions import SENT_NARROW, STORED_RESULT, STORED_STACK, Decision, Reason
 from bf16lower_passes.declarations import Autocast, Collectives, Pass, Pipeline
 from bf16lower_passes.formats import BF16, COMPUTE_FORMATS, FORMATS, Format
-from bf16lower_passes.ir import contraction, locations
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
-from bf16lower_passes.ir.op_table import MOVEMENT, Role
+from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.policy import Compute
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.rewrites.noise import RegionOperands, entry_of
@@ -41,7 +38,7 @@ class GateRoundings(Pass):
         named: dict[str, list[Node]] = defaultdict(list)
         for node, identifier in program.ids.items():
             named[identifier].append(node)
-        switches = _Switches(program)
+        switches = Switches(program)
         for number, gate in enumerate(self.gates):
             identifier, _, kind = gate.rpartition(":")
             format = COMPUTE_FORMATS[self.compute] if kind == "operands" else BF16
@@ -50,10 +47,7 @@ class GateRoundings(Pass):
                     gated = switches.round(Place.before(node), node.inputs[index], number, format)
                     program.set_input(node, index, gated)
                 for result in node.outputs if kind in ("result", "wire") else ():
-                    users = list(result.users)
-                    gated = switches.round(Place.after(result), result, number, format)
-                    if gated is not result:
-                        program.replace(result, gated, users)
+                    switches.round_result(result, number, format)
 
 
 def gate_for(decision: Decision) -> str | None:
@@ -89,7 +83,7 @@ def _rounded_inputs(node: Node, kind: str) -> list[int]:
     return [index for index, value in enumerate(node.inputs) if value.shape]
 
 
-class _Switches:
+class Switches:
     """Hands the key, whose further words are the switches, to kernels in any region."""
 
     def __init__(self, program: Program) -> None:
@@ -99,61 +93,35 @@ class _Switches:
     def words(self, block: Block) -> Value:
         return self._operands.within(block, self._key)
 
-    def round(self, place: Place, value: Value, number: int, format: Format) -> Value:
+    def round(
+        self, place: Place, value: Value, number: int, format: Format, saturates: bool = True
+    ) -> Value:
         from bf16lower_kernels.rounding import round_if
 
         if value.dtype != "f32":
             return value
         inputs = [value, self.words(place.block)]
         bits = {"exponent": format.exponent_bits, "mantissa": format.mantissa_bits}
-        static = {"word": 2 + number, "limit": format.largest, **bits}
+        static = {"word": 2 + number, "limit": format.largest if saturates else math.inf, **bits}
         return call_kernel(self._program, place, round_if, inputs, **static)[0]
 
-    def select(
-        self, value: Value, number: int, kernel: Callable[..., Any], *further: Value, **static: int
+    def round_result(
+        self, value: Value, number: int, format: Format, saturates: bool = True
     ) -> None:
-        """Put `value` through a kernel that tests whether `number` is in the selected range."""
+        self.words(value.block)  # First: this may rebuild the op that makes `value`.
+        self._program.interpose(value, lambda at: self.round(at, value, number, format, saturates))
+
+    def heal(self, value: Value, number: int, sources: list[Value]) -> None:
+        """Take out the NaNs that are made in `value`, unless `number` is in the selected range."""
+        from bf16lower_kernels.probes import heal_outside_range
+
         program, words = self._program, self.words(value.block)
-        users, place = list(value.users), Place.after(value)
-        inputs = [value, words, program.constant(place, np.uint32(number)), *further]
-        program.replace(value, call_kernel(program, place, kernel, inputs, **static)[0], users)
 
+        def healed(place: Place) -> Value:
+            inputs = [value, words, program.constant(place, np.uint32(number)), *sources]
+            return call_kernel(program, place, heal_outside_range, inputs)[0]
 
-# Round 16-bit values only on the source lines that a run-time range selects.
-#
-# That finds the line which holds most of the error with one compile. The lines are numbered in the
-# order of this pass's decisions, and the third and fourth words of the key are the range.
-
-_EXACT = MOVEMENT | {Role.SELECT, Role.EXTREME, Role.ARGUMENT, Role.BUFFER}
-
-
-@dataclass(frozen=True)
-class GateLines(Pass):
-    """Compute all in f32, and put each rounding that was 16-bit behind its line's switch."""
-
-    stem = "gate_lines"
-
-    def run(self, program: Program) -> None:
-        from bf16lower_kernels.probes import round_in_range
-
-        dtypes = widen_all(program)
-        lines: dict[object, list[Value]] = defaultdict(list)
-        for value in dtypes:
-            if value.producer.role not in _EXACT and entry_of(program, value.block) is not None:
-                # One line of the user's may call all of a model's layers.
-                sources = locations.sources_of(value.producer.op.location)
-                line = tuple(source and (source.file, source.line) for source in sources)
-                lines[line, program.scope_of(value.producer)].append(value)
-        for node in program.with_role(Role.CONTRACTION):
-            if node.attribute("algorithm") is None:
-                program.set_attribute(node, "precision_config", contraction.highest_precision(node))
-        switches = _Switches(program)
-        for number, values in enumerate(lines.values()):
-            program.record("rounded", values[0].producer, Reason("gated-line", "it has a switch"))
-            for value in values:
-                format = FORMATS[dtypes[value]]
-                bits = {"exponent": format.exponent_bits, "mantissa": format.mantissa_bits}
-                switches.select(value, number, round_in_range, **bits)
+        program.interpose(value, healed)
 
 
 # Let only the ops that a run-time range selects make a NaN or an infinity.
@@ -172,15 +140,13 @@ class GateNans(Pass):
     stem = "gate_nans"
 
     def run(self, program: Program) -> None:
-        from bf16lower_kernels.probes import heal_outside_range
-
         makers = [n for n in program.in_order() if _may_make_one(n) and entry_of(program, n.block)]
-        switches = _Switches(program)
+        switches = Switches(program)
         for number, node in enumerate(makers):
             op = node.name.rpartition(".")[2] if node.name != "custom_call" else "factorization"
             program.record("rewritten", node, Reason("gated-op", "it has a switch"), op=op)
             for value in [each for each in node.outputs if each.is_float]:
-                switches.select(value, number, heal_outside_range, *node.data)
+                switches.heal(value, number, node.data)
 
 
 def _may_make_one(node: Node) -> bool:

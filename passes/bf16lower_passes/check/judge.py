@@ -27,6 +27,7 @@ from bf16lower_passes.check.gaps import (
     ratio,
     squares,
 )
+from bf16lower_passes.check.result_kinds import ResultKind
 from bf16lower_passes.policy import Policy
 
 # A result that is truly zero, as some gradients are, is measured against its siblings.
@@ -97,20 +98,36 @@ class Judge:
         """The worst error, as a multiple of what is allowed."""
         return worst.excess if (worst := self.worst(results)) else 0.0
 
-    def largest_error(self, results: Sequence[Digest]) -> float:
-        return max((verdict.error for verdict in self.verdicts(results)), default=0.0)
+    def may_be_noise(self, results: Sequence[Digest]) -> bool:
+        """Whether this is a training step, and only what follows from its gradient looks wrong."""
+        kinds = {each.path: each.kind for each in self._expected}
+        wrong = (verdict for verdict in self.counted(results) if verdict.is_wrong)
+        updates = any(k.measure == "direction" and k.arguments for k in kinds.values())
+        return updates and all(kinds[v.path].is_from_gradient and not v.is_spoiled for v in wrong)
 
-    def too_coarse_dtype(self, results: Sequence[Digest], wrong: Verdict) -> str:
-        """The dtype of a result that would be wrong even if it were f32's, rounded once."""
+    def steps(self, results: Sequence[Digest]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """The true step and its error: of the leaves that are linear in a gradient, if any are."""
+        pairs = zip(results, self._expected, strict=True)
+        steps = [(got, each) for got, each in pairs if each.kind.measure == "direction"]
+        with np.errstate(all="ignore"):
+            linear = [(got, each) for got, each in steps if each.kind.is_linear]
+            return {each.path: Gaps(got, each, 0).step for got, each in linear or steps}
+
+    def without_numbers(self) -> str:
+        """The path of a result that is NaN in f32 too, beside finite 16-bit state. Or else ""."""
+        if not any(each.kind.is_state for each in self._expected) or self._uses_float16:
+            return ""
+        floats = (each for each in self._expected if is_inexact(each.value.sample.dtype))
+        spoiled = (e for e in floats if e.value.non_finite[0] or np.isnan(e.value.sample).any())
+        return next((each.path for each in spoiled), "")
+
+    def too_coarse_dtypes(self, results: Sequence[Digest]) -> dict[str, str]:
+        """By path, for the results that would be wrong even if they were f32's, rounded once."""
         pairs = zip(results, self._expected, strict=True)
         with np.errstate(all="ignore"):
-            best = [
-                replace(e.value, sample=e.value.sample.astype(r.sample.dtype)) for r, e in pairs
-            ]
+            best = [Digest(e.value.sample.astype(r.sample.dtype), r.shape) for r, e in pairs]
         found = zip(self.verdicts(best), best, strict=True)
-        return next(
-            (str(d.sample.dtype) for v, d in found if v.path == wrong.path and v.is_wrong), ""
-        )
+        return {verdict.path: str(each.sample.dtype) for verdict, each in found if verdict.is_wrong}
 
     def ignore_chaos(self, noise: Sequence[Verdict], lowered: Sequence[Digest]) -> None:
         """From now on, leave out the results that are wrong in f32 from perturbed inputs."""
@@ -182,29 +199,29 @@ class Judge:
         kind, fault = gaps.expected.kind, f"is {percent(error)} away from f32's"
         if kind.measure == "tally":
             # Ties fall either way, and a few coins can differ by more than any share.
-            share = max(_FLIPS_PER_TOLERANCE * self._tolerance, _COINS / math.sqrt(kind.terms))
+            rate = min(gaps.norm / kind.scale, 1)
+            at_stake = _at_stake(round(rate * kind.terms), kind.terms)
+            share = max(_FLIPS_PER_TOLERANCE * self._tolerance, _COINS / math.sqrt(at_stake))
+            share = min(share, _NEARLY_ALL) * at_stake / kind.terms
             moved = math.sqrt(squares(gaps.rounded_gap)) / kind.scale
             fault = f"is {percent(moved)} of its range away from f32's"
-            yield Finding(moved / min(share, _NEARLY_ALL), "tally", fault)
+            yield Finding(moved / share, "tally", fault)
         elif kind.measure == "distance":
             if gaps.size == 1 or self._trains:
                 scale = max(scale, self._floor(number, gaps.norm))
             if gaps.size == 1 and self._trains:
-                scale = self._scale_of_a_metric(number, scale, kind.may_flip)
+                scale = self._scale_of_a_metric(number, scale, kind)
             fault += f", whose size is {gaps.norm:.2g}" if gaps.size == 1 else ""
             scale = scale or _NOISE_OF_A_ZERO * math.sqrt(gaps.exact.size) / self._tolerance
             smooth = ratio(math.sqrt(squares(gaps.smooth_gap)), scale)
             yield Finding(smooth / self._tolerance, "distance", fault)
             yield from findings_by_use(gaps, self._lenience)
 
-    def _scale_of_a_metric(self, number: int, scale: float, may_flip: bool) -> float:
+    def _scale_of_a_metric(self, number: int, scale: float, kind: ResultKind) -> float:
         """A training step's may be a mean of terms of either sign, like a policy's loss. That is
         zero by design, and one sampled action moves it."""
-        if may_flip:
-            return _FLIPS_PER_TOLERANCE * max(
-                scale, _EARLIER_SHARE * self._usual_metric, self.sizes[number]
-            )
-        return max(scale, _EARLIER_SHARE * self._usual_metric)
+        scale = max(scale, _EARLIER_SHARE * (1 if kind.is_in_nats else self._usual_metric))
+        return _FLIPS_PER_TOLERANCE * max(scale, self.sizes[number]) if kind.may_flip else scale
 
     def _floor(self, number: int, norm: float) -> float:
         self.sizes[number] = max(norm, earlier := self._earlier.get(number, 0))
@@ -221,12 +238,15 @@ def _non_finite(gaps: Gaps) -> Finding:
     return Finding(math.inf, "non-finite", fault)
 
 
+def _at_stake(trues: int, size: int) -> int:
+    """How many of so many booleans count. Rare events must not pass by being all false."""
+    return min(size, max(2 * min(trues, size - trues), _FEWEST_AT_STAKE))
+
+
 def _verdict_on_integers(got: Digest, expected: Expected, flips: float) -> Verdict:
     want = expected.value.sample
     differing, trues = count(got.sample != want), count(want) if want.dtype == bool else 0
-    # A mask of rare events must not pass by being all false.
-    rarer = min(trues, want.size - trues) if trues else want.size
-    at_stake = min(want.size, max(2 * rarer, _FEWEST_AT_STAKE))
+    at_stake = _at_stake(trues, want.size) if trues else want.size
     error = ratio(differing, want.size)
     fault = f"differs from f32's in {percent(error)} of its elements"
     if at_stake < want.size / 2:

@@ -23,7 +23,8 @@ _NARROW_FLOAT = re.compile(r"b?f16|f\dE")
 @dataclass(frozen=True)
 class SampleResults(Pass):
     """It returns its leading `tokens`; then a sample of each of `results`, followed by its counts
-    of NaNs and infinities if it is cut; then a sample of each of `arguments`.
+    of NaNs and infinities if it is cut, and by its two sketches if it is among the `sketched`; then
+    a sample of each of `arguments`.
 
     A sample has about `most` elements at most. With `unrounded`, it is of the f32 value that was
     cast to the result.
@@ -36,9 +37,10 @@ class SampleResults(Pass):
     most: int
     arguments: tuple[int, ...] = ()
     unrounded: bool = False
+    sketched: tuple[int, ...] = ()
 
     def run(self, program: Program) -> None:
-        from bf16lower_kernels.probes import count_non_finite, sample
+        from bf16lower_kernels.probes import count_non_finite, sample, sketch
 
         entry = program.entries[0]
         end, given = Place.before(entry.body.terminator), list(entry.results)
@@ -51,9 +53,12 @@ class SampleResults(Pass):
         returned = given[: self.tokens]
         for number in self.results:
             value = _before_placement(given[number])
-            returned.append(sampled(_unrounded(value) if self.unrounded else value))
+            exact = _unrounded(value) if self.unrounded else value
+            returned.append(sampled(exact))
             if value.size > most:
                 returned += call_kernel(program, end, count_non_finite, [value])
+            if number in self.sketched:
+                returned += call_kernel(program, end, sketch, [exact])
         returned += [sampled(entry.body.arguments[number]) for number in self.arguments]
         program.set_results(entry.body, returned)
         program.erase_unused(given)

@@ -35,10 +35,14 @@ class Reference(Pass):
             format = FORMATS[dtypes[value]]
             bits = {"exponent": format.exponent_bits, "mantissa": format.mantissa_bits}
             map_kernel(program, value, probes.round_to, **bits)
-        for node in program.with_role(Role.CONTRACTION):
-            if all(value.dtype == "f32" for value in node.inputs[:2]):
-                program.remove_attribute(node, "algorithm")
-                program.set_attribute(node, "precision_config", contraction.highest_precision(node))
+        use_highest_precision(program)
+
+
+def use_highest_precision(program: Program) -> None:
+    for node in program.with_role(Role.CONTRACTION):
+        if all(value.dtype == "f32" for value in node.inputs[:2]):
+            program.remove_attribute(node, "algorithm")
+            program.set_attribute(node, "precision_config", contraction.highest_precision(node))
 
 
 def _is_meant(program: Program, cast: Node) -> bool:
@@ -103,13 +107,13 @@ def widen_all(program: Program) -> dict[Value, str]:
     widened = {}
     for value, dtype in halves.items():
         users = list(dict.fromkeys(value.users))
-        if _is_fixed(value.producer):
-            if flexible := [user for user in users if not _is_fixed(user)]:
+        if is_fixed(value.producer):
+            if flexible := [user for user in users if not is_fixed(user)]:
                 program.replace(value, program.convert(Place.after(value), value, "f32"), flexible)
             continue
         program.set_dtype(value, "f32")
         widened[value] = dtype
-        if fixed := list(filter(_is_fixed, users)):
+        if fixed := list(filter(is_fixed, users)):
             program.replace(value, program.convert(Place.after(value), value, dtype), fixed)
     return widened
 
@@ -122,7 +126,7 @@ def _of_one_type(value: Value) -> list[Value]:
     return [v for node in nodes for v in (*node.inputs, *node.outputs) if v.dtype == value.dtype]
 
 
-def _is_fixed(node: Node) -> bool:
+def is_fixed(node: Node) -> bool:
     if node.role is Role.ARGUMENT:
         return node.block.owner is None
     if node.name == "custom_call":

@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from bf16lower_passes.analysis.arithmetic import factors
-from bf16lower_passes.analysis.gradients import Gradients, named_backward_results
+from bf16lower_passes.analysis.gradients import Gradients, takes_gradient
 from bf16lower_passes.analysis.program import Entry, Program
 from bf16lower_passes.analysis.rounding import format_of_cut, last_cuts, rounds
 from bf16lower_passes.analysis.state import State, narrow_dtypes, states_of
+from bf16lower_passes.analysis.state.finding import is_pure
 from bf16lower_passes.check.result_uses import Holds, Uses
 from bf16lower_passes.formats import FORMATS, Format
 from bf16lower_passes.ir.locations import CODING_SCOPE, name_of
@@ -56,6 +57,9 @@ class ResultKind:
         is_linear: each element of it is linear in a gradient, unlike Adam's step.
         may_flip: a ranking or a threshold comes before it, so a few elements may be far off. For
             a gradient, a ReLU counts as one.
+        is_from_gradient: it is a gradient, or an update or a figure that is computed from one.
+        is_in_nats: it is a scalar of log-probabilities or of their ratios, whose unit is 1.
+        saturates: a nonlinear function comes last, so a part of it may be nearly dead.
         scale: the largest value that a tally, such as an accuracy, can have.
         terms: how many booleans a tally sums.
         handles_overflow: it comes from a gradient that the program tests for infinities, as it
@@ -70,6 +74,9 @@ class ResultKind:
     cut: Format | None = None
     is_linear: bool = False
     may_flip: bool = False
+    is_from_gradient: bool = False
+    is_in_nats: bool = False
+    saturates: bool = False
     scale: float = 0
     terms: int = 0
     handles_overflow: bool = False
@@ -92,6 +99,9 @@ def result_kinds(program: Program, entry: Entry) -> list[ResultKind]:
         if kind.measure == "distance":
             bases = [numbers[each] for each in uses.added_to(value) if each in numbers]
             kind = replace(kind, holds=uses.held_by(value), is_added=bool(bases))
+            kind = replace(
+                kind, is_in_nats=value in uses.in_nats, saturates=value in uses.saturated
+            )
         given = bases or ([updated[index]] if index in updated else [])
         named = tuple(Argument(number, entry.argument_path(number)) for number in given)
         cut = next(map(format_of_cut, last_cuts(value)), None)
@@ -141,7 +151,8 @@ class _Flow:
         self._kinked = all_after(_choices(kinks))
         # The noise of stochastic rounding adds up over a loop's trips, and has no direction.
         paths = (value for state in _narrow_states(program) for value in state.path)
-        self._wandering = all_after(value for value in paths if value.producer.is_carry)
+        carried = [value for value in paths if value.producer.is_carry]
+        self._wandering = all_after(carried if carried and not is_pure(program) else ())
         tests = (node for node in program.with_role(Role.COMPARE) if node.name == "is_finite")
         self._tests_gradients = any(node.inputs[0] in self._gradients for node in tests)
         self._generated = all_after(self._fed_back())
@@ -153,7 +164,8 @@ class _Flow:
 
     def kind(self, value: Value, is_update: bool) -> ResultKind:
         handles_overflow = self._tests_gradients and value in self._gradients
-        return replace(self._kind(value, is_update), handles_overflow=handles_overflow)
+        kind = replace(self._kind(value, is_update), handles_overflow=handles_overflow)
+        return replace(kind, is_from_gradient=value in self._gradients)
 
     def is_measured(self, value: Value) -> bool:
         """Whether it comes from gradients at the given weights, and not from training."""
@@ -209,7 +221,11 @@ class _Flow:
                 if result in self._flipping and not _is_inexact(result):
                     made = walk([result], _integer_inputs)
                     choices = [v for v in made if v.producer in self._sharp and v in read]
-                    found += choices if len(choices) > 1 else []
+                    found += (
+                        choices
+                        if len(choices) > 1 and any(map(_runs_a_model_again, choices[:2]))
+                        else []
+                    )
         return found
 
     def _chooses_from_itself(self, carry: Node) -> bool:
@@ -257,15 +273,26 @@ def _choices(decisions: Iterable[Node]) -> list[Value]:
     return [value for value in results_of(decisions) if not _is_inexact(value)]
 
 
+def _runs_a_model_again(choice: Value) -> bool:
+    """Whether the matmuls after a choice read weights that those before it have read."""
+    before, after = (
+        {
+            origin(each, VIEWS)
+            for v in side
+            if v.producer.role is Role.CONTRACTION
+            for each in v.producer.inputs
+        }
+        for side in (all_before([choice]), all_after([choice]))
+    )
+    return any(value.producer.role in (Role.ARGUMENT, Role.CONSTANT) for value in before & after)
+
+
 def _integer_inputs(value: Value) -> list[Value]:
     return [each for each in value.producer.inputs if not _is_inexact(each)]
 
 
 def _cotangents(program: Program) -> list[Value]:
-    """Dataflow alone takes `a @ p @ a.T` for a gradient, so JAX's names overrule it."""
-    is_named = any(name_of(n.op.location) for n in program.with_role(Role.CONTRACTION))
-    is_forward = is_named and not named_backward_results(program)
-    return [] if is_forward else program.analysis(Gradients).cotangents
+    return program.analysis(Gradients).cotangents if takes_gradient(program) else []
 
 
 def _is_coded(value: Value) -> bool:

@@ -7,7 +7,15 @@ from bf16lower_passes.analysis.exponentials import softmax_inputs
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, MOVEMENT, SUMS_OF_TWO, VIEWS, Role
-from bf16lower_passes.ir.walks import downstream, origin, repeats, walk, with_roles
+from bf16lower_passes.ir.walks import (
+    carries_errors,
+    downstream,
+    origin,
+    repeats,
+    results_of,
+    walk,
+    with_roles,
+)
 
 # "logits" go to a softmax. "copies" are arguments or constants, moved or cast.
 # "ratios" are of one probability to another, like importance weights.
@@ -16,10 +24,17 @@ Holds = Literal["", "logits", "log-probabilities", "probabilities", "ratios", "c
 _COPIES = MOVEMENT | {Role.CAST, Role.SELECT}
 _MAPS = ELEMENTWISE | VIEWS | {Role.LINK}
 _MOST_BASES = 4
+_BENDS = frozenset({Role.FUNCTION, Role.EXPONENTIAL, Role.PERIODIC, Role.SELECT, Role.EXTREME})
+_CLIPS = frozenset({"maximum", "minimum", "clamp", "chlo.square"})
 
 
 class Uses:
-    """Of one program's values."""
+    """Of one program's values.
+
+    Attributes:
+        in_nats: those that follow from a log-probability or from a ratio like `exp(new - old)`.
+        saturated: those that a nonlinear function has shaped since the last matmul.
+    """
 
     def __init__(self, program: Program) -> None:
         self._uniform, scales = program.scalars.uniform, program.analysis(Arithmetic).only_scales
@@ -42,6 +57,15 @@ class Uses:
         changes = {n.output for n in nodes if n.name == "subtract" and n.inputs[0] in self._logs}
         ratios = (value for value in powers if origin(value.producer.inputs[0], VIEWS) in changes)
         self._ratios = downstream(ratios, with_roles(_COPIES))
+        shifted = (
+            v for v in powers if origin(v.producer.inputs[0], VIEWS).producer.name == "subtract"
+        )
+        exponents = [origin(value.producer.inputs[0], VIEWS) for value in shifted]
+        self.in_nats = downstream([*logs, *exponents], lambda n, _: n.role is not Role.CONTRACTION)
+        bent = (
+            node for node in nodes if node.role in _BENDS or node.name in _CLIPS or _gates(node)
+        )
+        self.saturated = downstream(results_of(bent), carries_errors)
         computed = (v for n in nodes if n.role not in _COPIES and n.inputs for v in n.outputs)
         self._computed = downstream(computed, lambda *_: True)
 
@@ -91,3 +115,8 @@ def _keeps_nats(node: Node, _: Value) -> bool:
 def _elementwise(value: Value) -> list[Value]:
     node = value.producer
     return node.data if node.role in _MAPS and not repeats(node) else []
+
+
+def _gates(node: Node) -> bool:
+    """Whether it multiplies two arrays of its own size, as `x * (x > 0)` and a gated unit do."""
+    return node.name == "multiply" and not any(repeats(value.producer) for value in node.inputs)

@@ -49,18 +49,21 @@ class Noise:
     """Turns casts to a narrow format, and cuts to one, into stochastic ones.
 
     `seed` makes the noise constant. Without one, the entry point takes a key. If the decorator has
-    none to give, the program's step counters stand in.
+    none to give, the program's step counters stand in. With `by_value` they always do, and each
+    element's noise comes from its own bits, so that equal values are rounded alike anywhere.
     """
 
-    def __init__(self, program: Program, seed: int | None, casts: Collection[Node]) -> None:
+    def __init__(
+        self, program: Program, seed: int | None, casts: Collection[Node], by_value: bool = False
+    ) -> None:
         from bf16lower_kernels import rounding
 
         self._kernels = rounding
         self._program = program
-        self._seed = seed
+        self._seed, self._by_value = seed, by_value
         self._is_tiny = len(casts) <= 2 and sum(cast.output.size for cast in casts) <= _TINY
         self._reach = RegionOperands(program)
-        self._has_key = program.caller is None or program.caller.key == "given"
+        self._has_key = not by_value and (program.caller is None or program.caller.key == "given")
         self._counters = [] if self._has_key else step_counters(program, program.entries[0])
         self._streams: dict[Block, list[Value]] = {}
         self._positions: dict[tuple[Node | None, str], Value] = {}
@@ -82,7 +85,9 @@ class Noise:
         constants = [program.constant(place, np.uint32(word)) for word in words]
         inputs = [*cast.inputs, *stream, *self._opaque(constants)]
         format = format_of_cut(cast) or FORMATS[cast.output.dtype]
-        if format is BF16:  # It is the upper half of f32, which takes fewer ops.
+        if (
+            format is BF16 and not self._by_value
+        ):  # It is the upper half of f32, which takes fewer ops.
             (bits,) = call_shared_kernel(program, place, self._kernels.rounded_bits, inputs)
             rounded = program.bitcast(place, bits, "bf16")
         else:
@@ -95,6 +100,7 @@ class Noise:
                 largest=format.largest,
                 smallest_normal=format.smallest_normal,
                 has_subnormals=format.has_subnormals,
+                by_value=self._by_value,
             )
             rounded = program.convert(place, wide, format.dtype)
         program.replace_op(cast, rounded)

@@ -9,6 +9,7 @@ from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import MULTIPLIED_IN_F32, Reason
 from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir.builder import Builder
+from bf16lower_passes.ir.contraction import highest_precision
 from bf16lower_passes.ir.nodes import Block, Mark, Node, Place, Value, is_edge
 from bf16lower_passes.ir.op_table import MOVEMENT, RETYPABLE, Role
 from bf16lower_passes.ir.walks import is_ranking, origin, readers, walk
@@ -136,6 +137,22 @@ def widen(editor: Program, nodes: Collection[Node], dtype: str) -> dict[Value, V
         enter=lambda place, value: marked_cast(editor, place, value, "f32"),
         leave=lambda place, value: marked_cast(editor, place, value, dtype),
     )
+
+
+def read_wide_operands(program: Program, product: Node, needs_precision: bool) -> None:
+    """Make a contraction read the f32 values that a region has just rounded for it."""
+    rounded = product.inputs[:2]
+    for index, value in enumerate(rounded):
+        is_exit = is_edge(value.producer) and value.producer.inputs[0].dtype == "f32"
+        wide = value.producer.inputs[0] if is_exit else value
+        if wide.dtype != "f32":
+            wide = marked_cast(program, Place.before(product), wide, "f32")
+        program.set_input(product, index, wide)
+    if (dtype := product.output.dtype) != "f32":
+        program.mark(round_afterwards(program, product, dtype).producer, Mark.EDGE)
+    if needs_precision:
+        program.set_attribute(product, "precision_config", highest_precision(product))
+    program.erase_unused(rounded)
 
 
 def trim_movement(nodes: set[Node], keep: Callable[[Node], bool] = lambda node: False) -> None:

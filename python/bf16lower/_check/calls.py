@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import copy
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -13,9 +15,10 @@ from jaxlib.mlir import ir
 
 from bf16lower import _compat
 from bf16lower._check.devices import Devices
-from bf16lower._check.sampling import MOST_ELEMENTS, Probe, Sampling
+from bf16lower._check.sampling import MOST_ELEMENTS, Probe, Sampling, returning_memory
 from bf16lower._jitting.forms import Call
 from bf16lower._jitting.jit_options import by_name, replacing
+from bf16lower._lowering.device_limit import free_host_bytes
 from bf16lower._lowering.marks import Form, Settings
 from bf16lower._lowering.outermost import record_of
 from bf16lower._lowering.records import Record, quietly
@@ -29,6 +32,8 @@ from bf16lower_passes.ir.inlining import copy_module
 from bf16lower_passes.pipeline import run_passes
 
 Fact = TypeVar("Fact")
+# The compiler's plan leaves out scratch space and fragmentation.
+USABLE_SHARE = 0.8
 _MOST_COPIED_BYTES = 4 * MOST_ELEMENTS  # No more than a sample takes.
 
 
@@ -72,8 +77,15 @@ class ReplayableCall(abc.ABC):
         """Make the call."""
 
     @abc.abstractmethod
+    def _under(self, **changes: Any) -> Self: ...
+
     def under(self, **changes: Any) -> Self:
-        """The same call with other settings."""
+        """The same call with other settings. Its results are sampled alike."""
+        if not changes:
+            return self
+        other = self._under(**changes)
+        other.record.sampling = other.record.sampling or self.record.sampling
+        return other
 
     @abc.abstractmethod
     def with_leaves(self, replace: Callable[[Any], Any]) -> Self:
@@ -113,15 +125,23 @@ class ReplayableCall(abc.ABC):
             return None
         return next(iter(run_passes(self.record.original, [DropEffects()]).decisions), None)
 
-    @cached_property
+    @property
     def sampling(self) -> Sampling:
-        count, avals = len(self.result_names()), _compat.result_avals(self.computation)
-        flags = _compat.which_results_are_refs(self.computation)
-        judged = [a if n < count or flags[n] else None for n, a in enumerate(avals)]
-        return Sampling.of(judged, self.devices)
+        if self.record.sampling is None:
+            count, avals = len(self.result_names()), _compat.result_avals(self.computation)
+            flags = _compat.which_results_are_refs(self.computation)
+            judged = [a if n < count or flags[n] else None for n, a in enumerate(avals)]
+            self.record.sampling = Sampling.of(judged, self.devices).with_sketches(
+                self.kinds, avals
+            )
+        return self.record.sampling  # type: ignore[no-any-return]
 
+    @cached_property
     def kinds(self) -> list[ResultKind]:
         """Of all its results."""
+        return self._find_kinds()
+
+    def _find_kinds(self) -> list[ResultKind]:
         kinds = self.analyse(lambda program: result_kinds(program, program.entries[0]))
         return kinds[_compat.token_count(self.computation) :]
 
@@ -135,15 +155,29 @@ class ReplayableCall(abc.ABC):
         return Program(copy_module(self.record.original))
 
     def lowered(self) -> Callable[[], Any]:
-        """Gives the digests of the lowered program's results."""
-        run = self.tried(self.computation)
-        return lambda: run(self.inputs)
+        """Compile a dry run, which gives the digests of the lowered program's results. If it can,
+        that is the very program that the call runs, on copies of what it would consume."""
+        record = self.record
+        if record.dry_run is None and not self.jaxpr.effects and self.has_room_for_copies():
+            with returning_memory():
+                self.computation.compile()
+            return self._on_copies
+        record.dry_run = record.dry_run or self.tried(self.computation)
+        return lambda: record.dry_run(self.inputs)
 
-    def tried(self, computation: Any, *further: Pass) -> Callable[[Sequence[Any]], list[Digest]]:
-        """Compile a variant of this call's program into a function from inputs to samples."""
+    def _on_copies(self) -> list[Digest]:
+        with quietly(), jax.debug_nans(False), jax.debug_infs(False):
+            return self.sampling.digests(jax.tree.leaves(self.with_donated_args_copied().make()))
+
+    def tried(
+        self, computation: Any, *further: Pass, is_brief: bool = False
+    ) -> Callable[[Sequence[Any]], list[Digest]]:
+        """Compile a variant of this call's program into a function from inputs to samples.
+        One that `is_brief` runs too few times to be worth optimizing."""
         passes = [*self.silencing(), *further, self.sampler()]
-        probe = Probe(computation, run_passes(_compat.module_of(computation), passes).module)
-        return lambda inputs: self.sampling.read(probe(inputs))[0]
+        module, sampling = run_passes(_compat.module_of(computation), passes).module, self.sampling
+        probe = Probe(computation, module, self.record.reference.options if is_brief else None)
+        return lambda inputs: sampling.read(probe(inputs))[0]
 
     def silencing(self) -> list[Pass]:
         return [DropEffects()] if self.jaxpr.effects else []
@@ -151,15 +185,50 @@ class ReplayableCall(abc.ABC):
     def sampler(self, arguments: Sequence[int] = (), unrounded: bool = False) -> SampleResults:
         tokens = _compat.token_count(self.computation)
         results = tuple(tokens + number for number in self.sampling.shapes)
-        return SampleResults(tokens, results, self.sampling.most, tuple(arguments), unrounded)
+        sketched = tuple(tokens + number for number in sorted(self.sampling.sketched))
+        return SampleResults(
+            tokens, results, self.sampling.most, tuple(arguments), unrounded, sketched
+        )
 
-    def with_donated_args_copied(self, room: int = 0) -> Self | None:
-        """A call that can be replayed after this one is made, if the copies that it takes are small
-        or fit in `room`."""
-        if self.has_refs or sum(x.nbytes for x in self.donated) > max(room, _MOST_COPIED_BYTES):
-            return None
+    def has_room_for_copies(self, are_needed: bool = True) -> bool:
+        """Of its donated arguments, on each device, and within any budget that the user has set.
+        Unless they `are_needed`, only small ones are worth it."""
+        size = sum(
+            math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in self.donated
+        )
+        if self.has_refs or size <= _MOST_COPIED_BYTES or not are_needed:
+            return not self.has_refs and size <= _MOST_COPIED_BYTES
+        memory, budget = self.record.report.memory, self.settings.policy.memory_budget
+        room = USABLE_SHARE * self.devices.free_bytes() - (memory.temporaries if memory else 0)
+        if memory and isinstance(budget, int):
+            room = min(room, budget - memory.total)
+        return not self.devices.any(size > room or budget == "min")
+
+    def with_donated_args_copied(self) -> Self:
+        """A call that can be replayed after this one is made."""
         copies = {id(leaf): copy_of(leaf) for leaf in self.donated}
         return self.with_leaves(lambda x: copies.get(id(x), x)) if copies else self
+
+    def saved_on_the_host(self) -> Callable[[], Self] | None:
+        """What gives such a call later, from copies on the host. None if there is no room."""
+        size, devices = sum(x.nbytes for x in self.donated), self.devices
+        if (
+            devices.platform == "cpu"
+            or devices.are_shared
+            or size > USABLE_SHARE * free_host_bytes()
+        ):
+            return None
+        with jax.transfer_guard("allow"):
+            saved = {
+                id(x): (copy.deepcopy(jax.device_get(x)), getattr(x, "format", x.sharding))
+                for x in self.donated
+            }
+
+        def restored(leaf: Any) -> Any:
+            with jax.transfer_guard("allow"):
+                return jax.device_put(*saved[id(leaf)]) if id(leaf) in saved else leaf
+
+        return lambda: self.with_leaves(restored)
 
     def following(self, returned: Any) -> Self | None:
         """Now that it is made: the call with its results in place of the arguments it consumed."""
@@ -186,7 +255,7 @@ def copy_of(array: jax.Array) -> Any:
 class DirectCall(Call, ReplayableCall):
     """A call outside any transform. Only `make` consumes arguments, changes refs or prints."""
 
-    def under(self, **changes: Any) -> Self:
+    def _under(self, **changes: Any) -> Self:
         return type(self)(self.forms.under(**changes), self.args, self.kwargs, self.key)
 
     def with_leaves(self, replace: Callable[[Any], Any]) -> Self:
@@ -254,7 +323,7 @@ class DirectCall(Call, ReplayableCall):
         return lambda switches: run(key(switches)), record_of(lowering, jit.mark).report.decisions
 
     def _runner(self, lowering: Any) -> Callable[[Any], Any]:
-        run = self.tried(_compat.computation_of(lowering))
+        run = self.tried(_compat.computation_of(lowering), is_brief=True)
         return lambda key: run([*key, *self.leaves])
 
 

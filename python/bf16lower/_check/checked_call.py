@@ -1,9 +1,10 @@
 """One checked call: the reference runs, the call is made, and its results are judged."""
 
 import contextlib
+import dataclasses
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,9 +32,14 @@ class Judgment:
     worst: Verdict | None
     seconds: float
 
+    @property
+    def is_wrong(self) -> bool:
+        return self.worst is not None and self.worst.is_wrong
+
 
 class CheckedCall:
-    """If the verdict may undo the call, a dry run is judged, and the call is left to be made.
+    """If the verdict may undo the call, its donated arguments are copied first. Where that is not
+    enough or there is no room, a dry run is judged, and the call is left to be made.
 
     Attributes:
         returned: what the call gave, once it is made.
@@ -44,6 +50,8 @@ class CheckedCall:
         self.call, self._history, self.is_asked = call, history, is_asked
         self.returned: Any = NOT_MADE
         self.spare: ReplayableCall | None = call
+        self.start = time.perf_counter()
+        self._restore: Callable[[], ReplayableCall] | None = None
 
     def make(self) -> Any:
         """Make the call and time it, unless that is done."""
@@ -63,11 +71,13 @@ class CheckedCall:
             reference = record.reference = record.reference or CompiledReference(call)
         if not reference.has_work:
             raise Unjudged(NOTHING_TO_JUDGE)
-        is_strict = call.settings.policy.check != "warn"
-        leaves_traces = bool(call.donated or call.jaxpr.effects)
-        is_dry = self.is_asked or call.has_refs or (is_strict and leaves_traces)
-        if not self.is_asked and self._may_be_long(reference, is_dry and is_strict):
-            self.spare = None if is_dry else call.with_donated_args_copied()
+        mode = call.settings.policy.check
+        may_undo = mode != "warn" or reference.is_exact
+        leaves_traces = bool(call.jaxpr.effects or (mode == "raise" and call.donated))
+        is_dry = self.is_asked or call.has_refs or (may_undo and leaves_traces)
+        has_room = not is_dry and call.has_room_for_copies(may_undo)
+        if not self.is_asked and self._may_be_long(reference, mode != "warn" and not has_room):
+            self.spare = call.with_donated_args_copied() if has_room else None
             self.make()
             if self._is_long() or self.spare is None:
                 raise Postponed(self._why_not_now())
@@ -75,12 +85,8 @@ class CheckedCall:
             reference.prepare(self.spare or call)
             start = time.perf_counter()
             judge = reference.judge(self.spare or call, self._history.sizes)
+            is_dry = is_dry or (self.returned is NOT_MADE and not self._save_arguments(may_undo))
             seconds = time.perf_counter() - start
-            if self.returned is NOT_MADE and not is_dry:
-                spare = call.with_donated_args_copied(reference.spare_bytes(call))
-                # If a rewrite is to be turned off, the call must be made anew, and only once.
-                is_dry = reference.is_exact and (spare is None or bool(call.jaxpr.effects))
-                self.spare = call if is_dry else spare
             dry_run = call.lowered() if is_dry else None
         if dry_run is None:
             self.make()
@@ -92,10 +98,25 @@ class CheckedCall:
             results = dry_run() if dry_run else call.sampling.digests(flat)
             worst = judge.worst(results)
             seconds += time.perf_counter() - start
-        if worst is not None and worst.is_wrong:
-            self._ignore_chaos(judge, results)
-            worst = judge.worst(results)
         return Judgment(judge, results, worst, seconds)
+
+    def _save_arguments(self, are_needed: bool) -> bool:
+        """Returns whether the call may now be made."""
+        if self.call.has_room_for_copies(are_needed):
+            self.spare = self.call.with_donated_args_copied()
+            return True
+        self._restore = self.call.saved_on_the_host() if are_needed else None
+        may_be_made = self._restore is not None or not are_needed
+        self.spare = None if may_be_made else self.call
+        return may_be_made
+
+    def without_chaos(self, judgment: Judgment) -> Judgment:
+        """A wrong result, judged again without the results that f32 itself cannot repeat."""
+        if self._restore is not None:  # The results make way for the arguments.
+            self.returned = NOT_MADE
+            self.call = self.spare = self._restore()
+        self._ignore_chaos(judgment.judge, judgment.results)
+        return dataclasses.replace(judgment, worst=judgment.judge.worst(judgment.results))
 
     def evidence(self, judge: Judge) -> tuple[ReplayableCall, Judge] | None:
         """A call that can still be tried out, and its judge. If this one has consumed its

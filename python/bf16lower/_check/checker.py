@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import math
 import threading
+import time
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,17 +12,26 @@ import jax
 
 from bf16lower._check.calls import DirectCall, ReplayableCall
 from bf16lower._check.checked_call import NOT_MADE, NOTHING_TO_JUDGE, CheckedCall, Judgment
-from bf16lower._check.diagnosis import Diagnosis, blame_rewrites, diagnose, faulty_rewrites
+from bf16lower._check.diagnosis import Diagnosis, diagnose
 from bf16lower._check.reference import Postponed, Unjudged
 from bf16lower._check.schedule import NEVER, CheckHistory, Schedule
-from bf16lower._check.watching import Stall, Watch, state_fault, suspects_of
+from bf16lower._check.watching import (
+    Stall,
+    Watch,
+    has_finite_arguments,
+    refuse_lost_rates,
+    state_fault,
+    suspects_of,
+)
 from bf16lower._lowering.records import Status
 from bf16lower._warnings import STAGE, PrecisionWarning, warn
+from bf16lower_passes.check.noise import NoiseTrial, TrialOutcome
 from bf16lower_passes.decisions import Decision
-from bf16lower_passes.exact import Rewrite
 
-LONGEST_SEARCHED_CALL_SECONDS = 2.0
+LONGEST_SEARCHED_CALL_SECONDS = 2.0  # Where a search is only to advise.
+_LEAST_SEARCH_SECONDS = 10.0  # Or as long as the call and its check have taken, with compiling.
 _FAULT = "check"  # The code of a finding that the result is wrong.
+_IS_NOISE = "its gradient's error is less than the difference between two batches"
 _REWRITTEN = "; to fit in memory, its reference is tiled or recomputed too"
 
 
@@ -44,7 +55,13 @@ class Checker:
         self._shared_histories: dict[Hashable, CheckHistory] = {}
         self._owed: set[CheckHistory] = set()  # Those that JAX has cached.
         self._watches: dict[Hashable, Watch] = {}  # By their suspects.
+        self._trials: dict[Hashable, NoiseTrial] = {}  # By the static part of their calls.
         self._remedies: dict[Hashable, Diagnosis] = {}  # That have been warned of.
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether the next call is to tell if a gradient's error is noise."""
+        return bool(self._trials)
 
     def count(self, call: ReplayableCall) -> None:
         """A call that JAX has not cached, or that `calls_left` has sent here."""
@@ -69,14 +86,14 @@ class Checker:
         record.is_being_checked = True
         try:
             schedule.take(history)
+            if history.calls == 1:
+                refuse_lost_rates(call)
             self._look_for_stalls(call, history)
             if call.lasting_effect is not None:
                 self._conclude(call, Status.UNCHECKED, call.lasting_effect.reason)
                 return call.make()
             if history.is_over:
                 return call.make()
-            if call.devices.any(not schedule.affords(history)):
-                return checked.make()
             repaired = self._act_on(checked)
             return checked.make() if repaired is None else repaired.make()
         except KeyboardInterrupt:  # It may have had no verdict, so the next call is checked.
@@ -119,7 +136,7 @@ class Checker:
             record.announce()
             if is_repaired := mode == "repair" and bool(numbers):
                 self.repairs = self.repairs | {"state": numbers}
-            _tell(finding, mode, is_repaired)
+            _tell(finding, mode, "by rounding it stochastically" if is_repaired else "")
 
     def _standing(self, call: ReplayableCall) -> tuple[Schedule, CheckHistory]:
         record = call.record
@@ -152,7 +169,7 @@ class Checker:
             history.stall = history.stall or Stall(call)
             if finding := history.stall.follow(call):
                 call.record.findings += (finding,)
-                _tell(finding, call.settings.policy.check, is_repaired=False)
+                _tell(finding, call.settings.policy.check)
 
     def _act_on(self, checked: CheckedCall) -> ReplayableCall | None:
         """Returns the repaired call, if that is to be made in place of this one."""
@@ -166,18 +183,14 @@ class Checker:
             history.is_over = not isinstance(why, Postponed) and history.excess is None
             self._conclude(call, Status.UNCHECKED, str(why))
             return None
-        schedule.charge(history, judgment.seconds)
-        judge, worst = judgment.judge, judgment.worst
-        if worst is None or not worst.is_wrong:
-            history.sizes = judge.sizes
-            if worst is not None and not judge.has_zero_update:
-                history.excess = max(history.excess or 0, worst.excess)
-            call.record.findings = _without_faults(call.record.findings)
-            status, detail = _status_without_fault(judgment, history.excess)
-            if status is Status.RIGHT and call.record.reference.is_rewritten:
-                detail += _REWRITTEN
-            self._conclude(call, status, detail)
+        noise = self._weigh_noise(checked, judgment)
+        if judgment.is_wrong and noise is TrialOutcome.HARM:
+            judgment = checked.without_chaos(judgment)
+        if not judgment.is_wrong or noise is not TrialOutcome.HARM:
+            self._let_pass(checked, judgment, noise)
+            schedule.charge(history, judgment.seconds, call.devices.largest)
             return None
+        schedule.charge(history, judgment.seconds, call.devices.largest)
         if call.settings.policy.check == "raise":
             history.is_owed = True
             self._owed.update([history] if was_cached else [])
@@ -185,52 +198,96 @@ class Checker:
             return self._mend(checked, judgment)
         except KeyboardInterrupt:  # A search takes long, and the verdict stands without it.
             with contextlib.suppress(PrecisionWarning):
-                _tell(_finding(diagnose(call, judgment, None)), "warn", is_repaired=False)
+                _tell(_finding(diagnose(call, judgment, None)), "warn")
             raise
+
+    def _weigh_noise(self, checked: CheckedCall, judgment: Judgment) -> TrialOutcome:
+        """`HARM` unless a training step on batches looks wrong by its gradient alone."""
+        call, judge, results = checked.call, judgment.judge, judgment.results
+        trial = self._trials.pop(call.static_part, None) or NoiseTrial()
+        is_open = judgment.is_wrong and not checked.is_asked and call.record.reference.takes_batches
+        if not (is_open and judge.may_be_noise(results)):
+            return TrialOutcome.HARM
+        if (outcome := trial.add(judge, results)) is TrialOutcome.UNDECIDED:
+            self._trials[call.static_part] = trial
+            self._standing(call)[0].hurry()
+        return outcome
+
+    def _let_pass(self, checked: CheckedCall, judgment: Judgment, noise: TrialOutcome) -> None:
+        call, judge, (schedule, history) = (
+            checked.call,
+            judgment.judge,
+            self._standing(checked.call),
+        )
+        history.sizes = judge.sizes
+        if noise is TrialOutcome.UNDECIDED:
+            why = "its gradient is far from f32's, and the next calls will tell if that is noise"
+            return self._conclude(call, Status.UNCHECKED, why)
+        if (
+            (path := judge.without_numbers())
+            and checked.spare
+            and has_finite_arguments(checked.spare)
+        ):
+            fault = f"{call.settings.name}'s {path} has NaN in f32 too, from finite arguments"
+            finding = _finding(
+                Diagnosis(fault, "look for 16-bit state that needs f32, such as a rate")
+            )
+            self._conclude(call, Status.WRONG, fault=finding)
+            history.is_over = True
+            return _tell(finding, call.settings.policy.check)
+        if noise is TrialOutcome.NOISE:
+            history.excess = history.excess or 0
+        elif judgment.worst is not None and not judge.has_zero_update:
+            schedule.note(history, judgment.worst.excess)
+        if call.record.status is not Status.REPAIRED:
+            call.record.findings = _without_faults(call.record.findings)
+            status, detail = _status_without_fault(judgment, history.excess)
+            detail = _IS_NOISE if noise is TrialOutcome.NOISE else detail
+            is_rewritten = status is Status.RIGHT and call.record.reference.is_rewritten
+            self._conclude(call, status, detail + _REWRITTEN * is_rewritten)
 
     def _mend(self, checked: CheckedCall, judgment: Judgment) -> ReplayableCall | None:
         call, mode = checked.call, checked.call.settings.policy.check
-        _, history = self._standing(call)
+        judgment, (_, history) = _what_can_be_mended(judgment), self._standing(call)
         assert judgment.worst is not None
         # Other shapes of one program go wrong alike, and one search and one warning serve them.
         kind = call.static_part, judgment.worst.path
         told = None if checked.is_asked or mode == "raise" else self._remedies.get(kind)
-        told = None if told and told.policy and mode == "repair" else told
-        seconds = min(history.seconds, judgment.seconds)
-        is_quick = not call.devices.any(seconds > LONGEST_SEARCHED_CALL_SECONDS)
-        may_search = told is None and (is_quick or checked.is_asked or mode == "repair")
-        evidence, has_rewrites = None, bool(call.record.changes.rewrites)
+        told = None if told and told.repair and mode == "repair" else told
+        is_slow = min(history.seconds, judgment.seconds) > LONGEST_SEARCHED_CALL_SECONDS
+        is_quick = checked.is_asked or mode == "repair" or not call.devices.any(is_slow)
+        seconds = max(_LEAST_SEARCH_SECONDS, time.perf_counter() - checked.start)
+        seconds = 0 if told or not is_quick else math.inf if checked.is_asked else seconds
+        evidence = None
         with contextlib.suppress(jax.errors.JaxRuntimeError):
-            evidence = checked.evidence(judgment.judge) if may_search or has_rewrites else None
-        if evidence and (faulty := faulty_rewrites(*evidence, judgment.judge)):
-            return self._turn_off(faulty, checked, judgment, evidence[0])
-        found = diagnose(call, judgment, evidence if may_search else None)
-        advice = told or found
+            is_wanted = seconds or call.record.changes.rewrites
+            evidence = checked.evidence(judgment.judge) if is_wanted else None
+        found = diagnose(call, judgment, evidence, seconds)
+        if evidence and "disabled" in found.repair:
+            return self._turn_off(found, checked, evidence[0])
+        self._remedies[kind] = advice = told or found
         finding = _finding(dataclasses.replace(advice, fault=found.fault))
-        repaired = None
-        if mode == "repair" and found.policy is not None:
-            repaired = self._repair(call, call, finding, policy=found.policy)
+        repaired, how = None, ""
+        if mode == "repair" and found.repair and checked.spare:
+            repaired = self._repair(call, checked.spare, finding, **found.repair)
+            how = f"by keeping {found.kept} in f32{_cost(call, repaired)}"
         else:
             self._conclude(call, Status.WRONG, fault=finding)
             history.is_over = mode != "raise"
-        self._remedies[kind] = advice
         if told is None:
-            _tell(finding, mode, is_repaired=repaired is not None)
+            _tell(finding, mode, how)
         return repaired
 
     def _turn_off(
-        self,
-        faulty: frozenset[Rewrite],
-        checked: CheckedCall,
-        judgment: Judgment,
-        stand_in: ReplayableCall,
+        self, found: Diagnosis, checked: CheckedCall, stand_in: ReplayableCall
     ) -> ReplayableCall | None:
         """If the call has consumed its arguments, only `stand_in` can be lowered anew."""
         call, spare = checked.call, checked.spare
-        finding = _finding(blame_rewrites(call, judgment, faulty, is_redone=spare is not None))
-        disabled = call.settings.disabled | faulty
-        repaired = self._repair(call, spare or stand_in, finding, disabled=disabled)
-        _tell(finding, call.settings.policy.check, is_repaired=False)
+        which = "this call has the right result" if spare else "only later calls are right"
+        fault = f"{found.fault}. That is now turned off for this function, and {which}"
+        finding = _finding(dataclasses.replace(found, fault=fault))
+        repaired = self._repair(call, spare or stand_in, finding, **found.repair)
+        _tell(finding, call.settings.policy.check)
         return repaired if spare else None
 
     def _repair(
@@ -240,6 +297,8 @@ class Checker:
         repaired = call.under(**changes)
         schedule, history = self._standing(repaired)
         schedule.take(history)
+        history.sizes = self._standing(wrong)[1].sizes
+        repaired.record.reference = wrong.record.reference
         self._conclude(repaired, Status.REPAIRED, fault=finding)
         self.repairs = self.repairs | changes
         wrong.record.is_replaced = True
@@ -292,12 +351,26 @@ def _status_without_fault(judgment: Judgment, excess: float | None) -> tuple[Sta
     return Status.UNCHECKED, NOTHING_TO_JUDGE
 
 
-def _tell(finding: Decision, mode: str, is_repaired: bool) -> None:
-    advice = (
-        f"that is repaired; to make it permanent, {finding.remedy}"
-        if is_repaired
-        else finding.remedy
-    )
+def _what_can_be_mended(judgment: Judgment) -> Judgment:
+    """Leave out the results that their own dtypes spoil, if others are wrong too."""
+    judge, results = judgment.judge, judgment.results
+    hopeless = judge.too_coarse_dtypes(results).keys()
+    if all(verdict.path in hopeless for verdict in judge.counted(results) if verdict.is_wrong):
+        return judgment
+    judge.ignored |= hopeless
+    return dataclasses.replace(judgment, worst=judge.worst(results))
+
+
+def _cost(wrong: ReplayableCall, repaired: ReplayableCall) -> str:
+    before, after = (each.record.report.narrowed_share for each in (wrong, repaired))
+    share = f", which leaves {after:.0%} of its matmul FLOPs in 16 bits"
+    return share + (f", not {before:.0%}" if after < before - 0.005 else "") if before else ""
+
+
+def _tell(finding: Decision, mode: str, how_repaired: str = "") -> None:
+    advice = finding.remedy
+    if how_repaired:
+        advice = f"that is repaired {how_repaired}; to make it permanent, {advice}"
     message = f"{finding.reason}. {advice[0].upper()}{advice[1:]}."
     if mode == "raise":
         raise PrecisionWarning(message)

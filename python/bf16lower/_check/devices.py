@@ -33,14 +33,16 @@ class Devices:
 
     def any(self, flag: bool) -> bool:
         """Whether it holds in some process."""
+        return bool(self.largest(flag))
+
+    def largest(self, number: int) -> int:
+        """Of those that the processes give."""
         if not self.are_shared:
-            return flag
+            return number
         with jax.transfer_guard("allow"):
-            sharding = jax.NamedSharding(self._mesh(), jax.P("devices"))
-            flags = jax.make_array_from_callback(
-                (self.count,), sharding, lambda _: np.array([flag])
-            )
-        return bool(self.on_host([flags])[0].any())
+            sharding, own = jax.NamedSharding(self._mesh(), jax.P("devices")), np.int32([number])
+            numbers = jax.make_array_from_callback((self.count,), sharding, lambda _: own)
+        return int(self.on_host([numbers])[0].max())
 
     def _mesh(self) -> jax.sharding.Mesh:
         return jax.sharding.Mesh(np.array(self._all), "devices")

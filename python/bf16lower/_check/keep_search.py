@@ -5,6 +5,8 @@ stored activation or the wire. A search halves the group of ops that has the mos
 until one op stands out; that op is kept; and so on.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import heapq
 import math
@@ -34,8 +36,10 @@ class KeepSearch:
         culprit: once a policy is found, a decision about the op in its `keep` with the most error.
     """
 
-    def __init__(self, call: DirectCall, error_of: ErrorOf) -> None:
-        self._call, self._error_of = call, error_of
+    def __init__(
+        self, call: DirectCall, error_of: ErrorOf, is_late: Callable[[], bool] = bool
+    ) -> None:
+        self._call, self._error_of, self._is_late = call, error_of, is_late
         self._start = call.settings.policy
         self._gates: dict[str, Decision] = {}
         self._costs = Counter[str]()  # Of keeping each op, in FLOPs and bytes sent.
@@ -44,7 +48,7 @@ class KeepSearch:
                 self._gates[gate] = decision
                 saved = decision.bytes_before - decision.bytes_after
                 self._costs[decision.id] += decision.flops + saved
-        self._compiled = _Search(self._costs, self._compile_and_run, error_of)
+        self._compiled = Search(self._costs, self._compile_and_run, error_of, is_late)
         self.best_error = math.inf
         self.culprit: Decision | None = None
 
@@ -58,6 +62,8 @@ class KeepSearch:
         for goal in _GOALS if self._switched.error(set(everything)) <= tolerance else ():
             if self._meets(kept := self._switched.meet(goal * tolerance), tolerance):
                 return self._found(kept, self._switched)
+            if self._is_late():
+                break
         if not self._meets(everything, tolerance):
             return None
         # No switch can round the partial sums of a sharded op, so only compiling shows those.
@@ -71,17 +77,22 @@ class KeepSearch:
         return [by_id[identifier] for identifier in policy.keep[len(self._start.keep) :]]
 
     @cached_property
-    def _switched(self) -> "_Search":
+    def _switched(self) -> Search:
         run, _ = self._call.switched(len(self._gates), gated=tuple(self._gates))
         owners = [decision.id for decision in self._gates.values()]
-        return _Search(self._costs, lambda on: run([each in on for each in owners]), self._error_of)
+        return Search(
+            self._costs,
+            lambda on: run([each in on for each in owners]),
+            self._error_of,
+            self._is_late,
+        )
 
     def _meets(self, kept: Iterable[str], tolerance: float) -> bool:
         error = self._compiled.error(set(kept))
         self.best_error = min(self.best_error, error)
         return error <= tolerance
 
-    def _found(self, kept: list[str], search: "_Search") -> Policy:
+    def _found(self, kept: list[str], search: Search) -> Policy:
         worst = next((suspect for suspect in search.suspects if suspect in kept), kept[0])
         self.culprit = next(each for each in self._gates.values() if each.id == worst)
         return self._keeping(kept)
@@ -95,11 +106,20 @@ class KeepSearch:
         return call.lowered()()
 
 
-class _Search:
+class Search:
+    """Over named roundings, each with the cost of doing without it. `run` takes those to round.
+
+    Once it `is_late`, it halves no group of them any more, and so ends in a few runs.
+    """
+
     def __init__(
-        self, costs: dict[str, int], run: Callable[[set[str]], Any], judge: ErrorOf
+        self,
+        costs: dict[str, int],
+        run: Callable[[set[str]], Any],
+        judge: ErrorOf,
+        is_late: Callable[[], bool],
     ) -> None:
-        self._costs, self._run, self._judge = costs, run, judge
+        self._costs, self._run, self._judge, self._is_late = costs, run, judge, is_late
         self._errors: dict[frozenset[str], float] = {}
         self._ranking = self._worst_first()
         self.suspects: list[str] = []
@@ -114,19 +134,21 @@ class _Search:
         while len(self.suspects) < len(self._costs) and (
             not self.suspects or self.error(set(self.suspects)) > goal
         ):
-            self.suspects.append(next(self._ranking))
+            self.suspects += next(self._ranking)
         kept = set(self.suspects)
         for suspect in sorted(self.suspects[:-1], key=self._costs.__getitem__, reverse=True):
+            if self._is_late():
+                break
             if self.error(kept - {suspect}) <= goal:
                 kept.remove(suspect)
         return [identifier for identifier in self._costs if identifier in kept]
 
-    def _worst_first(self) -> Iterator[str]:
+    def _worst_first(self) -> Iterator[list[str]]:
         groups = [(-math.inf, list(self._costs))]
         while groups:
             _, group = heapq.heappop(groups)
-            if len(group) == 1:
-                yield group[0]
+            if len(group) == 1 or self._is_late():
+                yield group
                 continue
             for half in (group[: len(group) // 2], group[len(group) // 2 :]):
                 heapq.heappush(groups, (-self._judge(self._run(set(half)), None), half))

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from bf16lower import _compat
-from bf16lower._check.calls import ReplayableCall
+from bf16lower._check.calls import USABLE_SHARE, ReplayableCall
 from bf16lower._check.devices import Devices
 from bf16lower._check.sampling import Probe
 from bf16lower._lowering.fitting import counted_sizes, memory_analysis
@@ -25,13 +25,12 @@ from bf16lower_passes.check.reference import Perturb, Reference
 from bf16lower_passes.declarations import Convolutions, FitMemory, Pass, SlowConvolutions
 from bf16lower_passes.exact import Rewrite
 from bf16lower_passes.formats import FORMATS
-from bf16lower_passes.ir.nodes import Block
+from bf16lower_passes.ir.locations import name_of
+from bf16lower_passes.ir.nodes import Block, Value
 from bf16lower_passes.ir.op_table import MOVEMENT, Role
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.rewrites.libraries import libraries_called
 
-# The compiler's plan leaves out scratch space and fragmentation.
-USABLE_SHARE = 0.8
 # What a fitted reference may take: a multiple of the lowered program's memory, and on top of that.
 _MEMORY_SHARE, _MEMORY_SLACK = 1.1, 2**26
 _STAND_INS = frozenset({Rewrite.CONVOLUTION_KERNELS})  # Each call has passed a trial of its own.
@@ -60,12 +59,14 @@ class CompiledReference:
         kinds: of the results that are judged.
         has_work: whether any of them could be wrong, if only by a NaN.
         is_exact: only exact rewrites have changed the program, so a wrong result is a bug of ours.
+        takes_batches: it rounds, and an argument besides its state may change its gradient.
+        options: the compiler's, for a program like it that runs only a few times.
         estimate: the seconds that a call may take, and whether a loop's trips are only guessed.
     """
 
     def __init__(self, call: ReplayableCall) -> None:
         self._sampling, devices = call.sampling, call.devices
-        kinds, names = call.kinds(), call.result_names()
+        kinds, names = call.kinds, call.result_names()
         names += [(f"ref {number}", None) for number in range(len(kinds) - len(names))]
         self.kinds = [kinds[number] for number in self._sampling.shapes]
         self._names = [names[number] for number in self._sampling.shapes]
@@ -75,8 +76,16 @@ class CompiledReference:
         wanted = {argument.number for kind in self.kinds for argument in kind.arguments}
         self._arguments = sorted(wanted - call.analyse(_arguments_on_the_host))
         self._uses_float16 = call.uses_float16
+        states = {
+            each.number for kind in self.kinds if not kind.is_added for each in kind.arguments
+        }
+        self.takes_batches = not call.record.changes.are_exact and call.analyse(
+            lambda p: any(
+                _is_data(v) and n not in states for n, v in enumerate(p.entries[0].body.arguments)
+            )
+        )
         self.estimate = call.analyse(lambda program: estimated_seconds(program, devices))
-        self._options = call.analyse(lambda p: options_for_one_run(p, devices.platform) or {})
+        self.options = call.analyse(lambda p: options_for_one_run(p, devices.platform) or {})
         changes = call.record.changes
         self.is_exact = bool(changes) and changes.are_exact
         self._judge = judge_for(self.is_exact, devices.platform)
@@ -89,13 +98,6 @@ class CompiledReference:
     def is_rewritten(self) -> bool:
         """Whether the reference had to be tiled or recomputed, by the code that it is to check."""
         return self._executable is not None and self._executable.is_rewritten
-
-    def spare_bytes(self, call: ReplayableCall) -> int:
-        """For copies that spare a dry run: what the reference took beyond the call's needs."""
-        memory = call.record.report.memory
-        if not (self.is_exact and self._executable and memory) or call.devices.are_shared:
-            return 0
-        return int(USABLE_SHARE * self._executable.needed) - memory.temporaries
 
     def prepare(self, call: ReplayableCall) -> None:
         """Compile the reference, if that is yet to do, so that it fits what is free now."""
@@ -171,7 +173,7 @@ class CompiledReference:
         rewrites = outcome.changes.rewrites
         is_paced = Rewrite.RECOMPUTATION in rewrites
         for_barriers = options_for_barriers(call.devices.platform) if is_paced else {}
-        probe = Probe(call.computation, outcome.module, self._options | for_barriers)
+        probe = Probe(call.computation, outcome.module, self.options | for_barriers)
         needed = outcome.memory.temporaries if outcome.memory else 0
         if (used := memory_analysis(probe.executable)) is not None:
             needed = sum(counted_sizes(used)) - used.argument_size_in_bytes
@@ -230,6 +232,12 @@ def _budgets_for(call: ReplayableCall) -> tuple[list[Budget], float]:
 def _arguments_on_the_host(program: Program) -> set[int]:
     on_host = host_values(program)
     return {n for n, value in enumerate(program.entries[0].body.arguments) if value in on_host}
+
+
+def _is_data(argument: Value) -> bool:
+    """An array, or a seed or a step from which a batch may be drawn. Not so a learning rate."""
+    is_key = name_of(argument.handle.location).startswith("_rounding_key")
+    return not is_key and (bool(argument.shape) or not argument.is_float)
 
 
 # How long a program may take to run, and how hard to compile one that seldom runs.

@@ -20,10 +20,12 @@ from bf16lower._check.devices import Devices
 from bf16lower._lowering.entry import main_of
 from bf16lower_kernels import probes
 from bf16lower_passes.check.gaps import Digest
+from bf16lower_passes.check.result_kinds import ResultKind
 from bf16lower_passes.formats import numpy_name
 
 MOST_ELEMENTS = 2**21  # Of all results together.
 _FEWEST_ELEMENTS = 2**10  # Of each.
+_MOST_SKETCHED = 16  # Of the results. Each adds to the reference's compile.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,11 +35,13 @@ class Sampling:
     Attributes:
         shapes: by the results' numbers. Tokens and PRNG keys are left out.
         most: the elements to take of one. A result that has no more is taken whole.
+        sketched: the larger ones of which every row and column is summed too.
     """
 
     shapes: Mapping[int, tuple[int, ...]]
     most: int
     devices: Devices
+    sketched: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, results: Sequence[Any], devices: Devices, total: int = MOST_ELEMENTS) -> Sampling:
@@ -48,21 +52,39 @@ class Sampling:
             total -= sizes.pop()
         return cls(shapes, max(most, _FEWEST_ELEMENTS) if sizes else 2**62, devices)
 
+    def with_sketches(self, kinds: Sequence[ResultKind], types: Sequence[Any]) -> Sampling:
+        """For the forward results that are cut. A function's own come before its state."""
+        wanted = [
+            number
+            for number, shape in self.shapes.items()
+            if len(shape) > 1 and math.prod(shape) > self.most
+            if jax.dtypes.issubdtype(types[number].dtype, np.floating)
+            if (kind := kinds[number]).measure == "distance" and kind.holds != "copies"
+            if not kind.may_flip
+        ]
+        wanted.sort(key=lambda number: bool(kinds[number].arguments))
+        return dataclasses.replace(self, sketched=frozenset(wanted[:_MOST_SKETCHED]))
+
     def digests(self, results: Sequence[Any]) -> list[Digest]:
         """Of the flat results that a call has returned."""
         parts: list[Any] = []
         for number, shape in self.shapes.items():
             is_cut = math.prod(shape) > self.most
-            parts += _digest_of(results[number], self.most) if is_cut else [results[number]]
+            parts += (
+                _digest_of(results[number], self.most, number in self.sketched)
+                if is_cut
+                else [results[number]]
+            )
         return self.read(parts)[0]
 
     def read(self, parts: Sequence[Any]) -> tuple[list[Digest], list[np.ndarray]]:
         """From what `SampleResults` returns: the results' digests, and the arguments' samples."""
         arrays, digests = iter(self.devices.on_host(parts)), []
-        for shape in self.shapes.values():
+        for number, shape in self.shapes.items():
             sample = next(arrays)
             nans, infinities = next(arrays).tolist() if math.prod(shape) > self.most else (0, 0)
-            digests.append(Digest(sample, shape, (nans, infinities)))
+            sketches = (next(arrays), next(arrays)) if number in self.sketched else ()
+            digests.append(Digest(sample, shape, (nans, infinities), sketches))
         return digests, list(arrays)
 
 
@@ -91,18 +113,20 @@ def _is_numeric(value: Any) -> bool:
     return isinstance(getattr(value, "dtype", None), np.dtype) and value.dtype.itemsize > 0
 
 
-def _digest_of(array: Any, most: int) -> list[Any]:
+def _digest_of(array: Any, most: int, is_sketched: bool) -> list[Any]:
     """NumPy reads a CPU's f32 array in place, and so spares a compile for each shape."""
     devices: Any = array.sharding.device_set if isinstance(array, jax.Array) else ()
     if [device.platform for device in devices] == ["cpu"] and array.dtype == np.float32:
         with jax.transfer_guard("allow"), np.errstate(all="ignore"):
             view = np.asarray(array)
-            if np.isfinite(np.einsum("i->", view.ravel("K"))):
-                return [probes.sample(view, most), np.zeros(2, np.uint32)]
-    return _digest_on_device(array, most)
+            is_tame = not is_sketched or max(view.max(), -view.min()) < probes.LARGEST_SKETCHED
+            if is_tame and np.isfinite(np.einsum("i->", view.ravel("K"))):
+                sketches = probes.sketch(view) if is_sketched else []
+                return [probes.sample(view, most), np.zeros(2, np.uint32), *sketches]
+    return _digest_on_device(array, most, is_sketched)
 
 
-def _digest_on_device(array: Any, most: int) -> list[jax.Array]:
+def _digest_on_device(array: Any, most: int, is_sketched: bool) -> list[jax.Array]:
     with jax.set_mesh(None), jax.debug_nans(False), jax.debug_infs(False):
         if isinstance(sharding := getattr(array, "sharding", None), jax.NamedSharding):
             # With explicit axes, JAX would ask how each sample is to be sharded.
@@ -111,12 +135,15 @@ def _digest_on_device(array: Any, most: int) -> list[jax.Array]:
         elif sharding is not None:
             sharding = sharding.with_memory_kind("device")
         with jax.transfer_guard("allow"):
-            return jax.block_until_ready(_digest(jax.device_put(array, sharding), most))  # type: ignore[no-any-return]
+            return jax.block_until_ready(
+                _digest(jax.device_put(array, sharding), most, is_sketched)
+            )  # type: ignore[no-any-return]
 
 
-@jax.jit(static_argnums=1)
-def _digest(array: jax.Array, most: int) -> list[jax.Array]:
-    return [probes.sample(array, most), probes.count_non_finite(array)]
+@jax.jit(static_argnums=(1, 2))
+def _digest(array: jax.Array, most: int, is_sketched: bool) -> list[jax.Array]:
+    sketches = probes.sketch(array) if is_sketched else []
+    return [probes.sample(array, most), probes.count_non_finite(array), *sketches]
 
 
 # Keep what a compile or a reference has freed from counting towards the call's peak memory.

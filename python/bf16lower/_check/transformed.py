@@ -1,4 +1,5 @@
-"""Check a call under an eager `vmap` or `grad`, which runs a transformed jit on real arrays."""
+"""Check a decorated function where JAX runs it as part of another program: the transformed jit of
+an eager `vmap` or `grad`, or the user's own outer `jit`."""
 
 import dataclasses
 import functools
@@ -17,6 +18,7 @@ from bf16lower._jitting.forms import places_of
 from bf16lower._lowering import hooks
 from bf16lower._lowering.marks import MarkedName, Settings
 from bf16lower._lowering.outermost import record_for
+from bf16lower._lowering.overrides import equations_in
 from bf16lower._lowering.records import Record, quietly
 from bf16lower_passes.check.result_kinds import ResultKind
 
@@ -29,33 +31,74 @@ class _Program:
     """What is known of one transformed jaxpr of one function."""
 
     is_backward: bool
+    mark: MarkedName  # Before any repair.
     checker: Checker = dataclasses.field(default_factory=Checker)
     marks: dict[Settings, MarkedName] = dataclasses.field(default_factory=dict)
     records: dict[Hashable, Record] = dataclasses.field(default_factory=dict)  # By mark and places.
 
 
 _programs: weakref.WeakKeyDictionary[Any, dict[MarkedName, _Program]] = weakref.WeakKeyDictionary()
+_outer_marks: weakref.WeakKeyDictionary[Any, MarkedName | None] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
 def install() -> None:
-    _compat.wrap_eager_jits(_run)
+    _compat.wrap_eager_jits(_run_transformed)
+    _compat.wrap_running_of_jits(_run_outer_jit)
 
 
-def _run(jax_rule: Callable[..., Any], *leaves: Any, **params: Any) -> Any:
+def _run_transformed(jax_rule: Callable[..., Any], *leaves: Any, **params: Any) -> Any:
     mark = params["name"]
     if not isinstance(mark, MarkedName) or not _may_check(mark.settings):
         return jax_rule(*leaves, **params)
-    programs = _programs.setdefault(params["jaxpr"], {})
+    return _run(jax_rule, _program_for(params["jaxpr"], mark), leaves, params)
+
+
+def _run_outer_jit(jax_function: Callable[..., Any], *leaves: Any, **params: Any) -> Any:
+    """JAX caches the executable that has passed, or the repaired one, and comes here no more."""
+    jaxpr, name = params["jaxpr"], params["name"]
+    if jaxpr not in _outer_marks and not isinstance(name, MarkedName):
+        _outer_marks[jaxpr] = _outer_mark(name, jaxpr)
+    mark = None if isinstance(name, MarkedName) else _outer_marks[jaxpr]
+    if mark is None or not _may_check(mark.settings):
+        return jax_function(*leaves, **params)
+    program, beside = _program_for(jaxpr, mark), {}
+
+    def rule(*leaves: Any, **params: Any) -> Any:
+        results, *beside[id(results)] = jax_function(*leaves, **params)
+        return results
+
+    results = _run(rule, program, leaves, params)
+    executable, *others = beside[id(results)]
+    return results, None if program.checker.is_undecided else executable, *others
+
+
+def _outer_mark(name: str, jaxpr: Any) -> MarkedName | None:
+    """Stands for a jit that holds a decorated function, and checks as the first of those would."""
+    names = (equation.params.get("name") for equation, _ in equations_in(jaxpr))
+    inside = (each.settings for each in names if isinstance(each, MarkedName))
+    policies = (each.policy for each in inside if each.policy.check != "off" and not each.is_nested)
+    if (policy := next(policies, None)) is None:
+        return None
+    mark = MarkedName(name, Settings(name, policy, is_outer_jit=True))
+    mark.result_count = len(jaxpr.out_avals)
+    return mark
+
+
+def _program_for(jaxpr: Any, mark: MarkedName) -> _Program:
+    programs = _programs.setdefault(jaxpr, {})
     if mark not in programs:
-        programs[mark] = _Program(
-            "transpose(" in str(current_name_stack()), marks={mark.settings: mark}
-        )
-    checker = programs[mark].checker
+        is_backward = "transpose(" in str(current_name_stack())
+        programs[mark] = _Program(is_backward, mark, marks={mark.settings: mark})
+    return programs[mark]
+
+
+def _run(rule: Callable[..., Any], program: _Program, leaves: Any, params: dict[str, Any]) -> Any:
+    checker = program.checker
     try:
-        call = TransformedCall(jax_rule, programs[mark], leaves, params).under(**checker.repairs)
+        call = TransformedCall(rule, program, leaves, params).under(**checker.repairs)
     except Exception:  # If it is the program's, JAX will raise it again.
-        return jax_rule(*leaves, **params)
+        return rule(*leaves, **params)
     checker.count(call)
     if checker.is_due(call):
         with call.record.lock:
@@ -73,7 +116,7 @@ def _may_check(settings: Settings) -> bool:
 
 
 class TransformedCall(ReplayableCall):
-    """`params` are those of JAX's equation for a marked jit."""
+    """`params` are those of JAX's equation for the jit."""
 
     def __init__(
         self,
@@ -84,9 +127,10 @@ class TransformedCall(ReplayableCall):
     ) -> None:
         self._rule, self._known, self._params, self.leaves = rule, program, params, list(leaves)
         self.is_differentiated = _compat.is_derivative(self.jaxpr) and not program.is_backward
-        key = params["name"], places_of(leaves)
+        mark = params["name"] if isinstance(params["name"], MarkedName) else program.mark
+        key = mark, places_of(leaves)
         if key not in program.records:
-            program.records[key] = record_for(self.computation, params["name"])
+            program.records[key] = record_for(self.computation, mark)
         self.record = program.records[key]
 
     @property
@@ -112,21 +156,18 @@ class TransformedCall(ReplayableCall):
             count = len(self.jaxpr.out_avals)
             return [("gradient" if count == 1 else f"gradient {n}", None) for n in range(count)]
         # What it saves for a backward pass comes after its own results, and is judged there.
-        own = next(iter(self._known.marks.values())).result_count
-        count = min(own, len(self.jaxpr.out_avals))
+        count = min(self._known.mark.result_count, len(self.jaxpr.out_avals))
         return [("result" if count == 1 else f"result {n}", None) for n in range(count)]
 
-    def kinds(self) -> list[ResultKind]:
-        kinds = super().kinds()
+    def _find_kinds(self) -> list[ResultKind]:
+        kinds = super()._find_kinds()
         return [_GRADIENT] * len(kinds) if self._known.is_backward else kinds
 
     def make(self) -> Any:
         return self._rule(*self.leaves, **self._params)
 
-    def under(self, **changes: Any) -> Self:
-        if not changes:
-            return self
-        settings, own = self.settings.replace(**changes), self._params["name"]
+    def _under(self, **changes: Any) -> Self:
+        settings, own = self.settings.replace(**changes), self.record.mark
         mark = self._known.marks.setdefault(settings, MarkedName(str(own), settings))
         mark.warned = own.warned
         return type(self)(self._rule, self._known, self.leaves, self._params | {"name": mark})

@@ -19,10 +19,10 @@ from bf16lower._check.sampling import Sampling
 from bf16lower._jitting.jit_options import signature_of
 from bf16lower._jitting.tagging import is_bf16, is_narrow
 from bf16lower._warnings import STAGE
-from bf16lower_passes.analysis.state.arguments import updated_arguments
+from bf16lower_passes.analysis.state.arguments import decay_rates, updated_arguments
 from bf16lower_passes.check.gaps import Digest, Expected
 from bf16lower_passes.check.judge import Judge
-from bf16lower_passes.decisions import Decision, Source
+from bf16lower_passes.decisions import PURE_STATE, Decision, Source
 
 STREAK = 32
 LARGEST_CHANGE = 1 / 16
@@ -38,6 +38,7 @@ class Suspect(NamedTuple):
 
     path: str
     source: Source | None  # Of the result that is computed from it.
+    is_rounded: bool = False  # By noise from its own bits, which stalls if its value never varies.
 
 
 def updated_leaves(call: DirectCall) -> dict[int, Suspect]:
@@ -47,11 +48,15 @@ def updated_leaves(call: DirectCall) -> dict[int, Suspect]:
 
 
 def suspects_of(call: DirectCall) -> dict[int, Suspect]:
-    """The arguments that may be state, and that the report says nothing of, by number."""
+    """The arguments that may be state and are not in the report, and a pure function's state."""
     if call.settings.state is not None:
         return {}
-    told = {each.path for each in call.record.report.decisions if each.action != "kept"}
-    return {n: each for n, each in updated_leaves(call).items() if each.path not in told}
+    told = {each.path: each.code for each in call.record.report.decisions if each.action != "kept"}
+    return {
+        number: each._replace(is_rounded=each.path in told)
+        for number, each in updated_leaves(call).items()
+        if told.get(each.path, PURE_STATE) == PURE_STATE
+    }
 
 
 class Watch:
@@ -62,7 +67,7 @@ class Watch:
         self._streaks = dict.fromkeys(self._doubts, 0)
         self._sources: dict[int, int] = {}  # For each of those arguments, the result that it was.
         self._results: dict[int, tuple[int, weakref.ref[Any]]] = {}  # The last call's, by id.
-        self._olds: dict[int, Digest] = {}  # The last call's arguments, near the end of a streak.
+        self._olds: dict[int, Digest] = {}  # The arguments, some way into their streaks.
         self._calls = 0
 
     @property
@@ -84,13 +89,14 @@ class Watch:
             goes_on = is_back and self._sources.get(number, source) == source
             self._streaks[number] = self._streaks[number] + 1 if goes_on else int(is_back)
             self._sources[number] = source
-        near = [number for number, streak in self._streaks.items() if streak >= STREAK - 1]
-        olds, self._olds = self._olds, _digests(call, near)
-        if not (due := [n for n in near if self._streaks[n] >= STREAK]):
+        # One that is rounded may rest for a call or two, so it is given half of the streak.
+        earlier = {n: STREAK // 2 if d.is_rounded else STREAK - 1 for n, d in self._doubts.items()}
+        self._olds |= _digests(call, [n for n in self._doubts if self._streaks[n] == earlier[n]])
+        news = _digests(call, [n for n in self._doubts if self._streaks[n] >= STREAK])
+        if not news:
             return {}
-        found = {n: self._doubts[n] for n in due if _is_near(self._olds[n], olds[n])}
-        self._doubts, self._olds = {}, {}
-        return found
+        doubts, olds, self._doubts, self._olds = self._doubts, self._olds, {}, {}
+        return {n: doubts[n] for n, new in news.items() if _is_stuck(doubts[n], new, olds[n])}
 
     def note_results(self, returned: Any) -> None:
         leaves = enumerate(jax.tree.leaves(returned))
@@ -105,10 +111,12 @@ def state_fault(call: DirectCall, found: dict[int, Suspect]) -> tuple[Decision, 
         f"{call.settings.name}'s {dtype} argument {first.path}{more} keeps coming back with a "
         "small change, so it is state, and rounding to nearest loses its updates"
     )
+    if first.is_rounded:
+        fault = f"{fault.partition(' with a ')[0]} unchanged, so its updates may be rounded away"
     numbers = state_numbers(call, list(found))
     remedy = f"pass state={numbers} to precision_lower"
     if call.settings.is_unedited:
-        remedy = 'keep it in f32, or use Policy(check="repair")'
+        remedy = "keep it in f32"
     place: dict[str, Any] = {"source": first.source, "path": first.path}
     return Decision(STAGE, "warning", "", fault, remedy, code="watched-state", **place), numbers
 
@@ -134,7 +142,7 @@ class Stall:
             n for n, x in enumerate(leaves) if _is_narrow_array(x) and x.size >= _FEWEST_ELEMENTS
         ]
         if narrow and not call.is_differentiated:
-            pairs = zip(call.kinds(), _compat.result_avals(call.computation), strict=True)
+            pairs = zip(call.kinds, _compat.result_avals(call.computation), strict=True)
             shapes = {
                 a.shape for kind, a in pairs if kind.measure == "direction" and not kind.arguments
             }
@@ -172,6 +180,34 @@ def _moves(old: np.ndarray, new: np.ndarray) -> tuple[float, int]:
     return float(chances.sum()), int(np.count_nonzero(change[larger]))
 
 
+def refuse_lost_rates(call: ReplayableCall) -> None:
+    """Raise if a decay rate that lies in the state has been rounded to 1 before we could see it."""
+    scalars = {n: x for n, x in enumerate(call.leaves) if _is_narrow_array(x) and not x.shape}
+    values = call.devices.on_host(list(scalars.values())) if scalars else []
+    if ones := [number for number, value in zip(scalars, values, strict=True) if value == 1]:
+        paths, rates = (
+            _compat.argument_names(call.jaxpr, len(call.leaves)),
+            call.analyse(decay_rates),
+        )
+        for number in (number for number in ones if paths[number] in rates):
+            raise ValueError(
+                f"{call.settings.name}'s {paths[number]} is a decay rate that "
+                f"{_dtype_name(scalars[number])} has rounded to 1, which would ruin its state; "
+                "hold it in f32, as with optax.inject_hyperparams(hyperparam_dtype=jnp.float32)."
+            )
+
+
+def has_finite_arguments(call: ReplayableCall) -> bool:
+    floats = [n for n, x in enumerate(call.leaves) if _is_float_array(x)]
+    digests = _digests(call, floats).values()
+    return all(np.isfinite(each.sample).all() and not any(each.non_finite) for each in digests)
+
+
+def _is_float_array(leaf: Any) -> bool:
+    is_array = isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, jax.Ref)
+    return is_array and jax.dtypes.issubdtype(leaf.dtype, np.inexact)
+
+
 def _digests(call: ReplayableCall, numbers: Sequence[int]) -> dict[int, Digest]:
     if not numbers:
         return {}
@@ -180,10 +216,15 @@ def _digests(call: ReplayableCall, numbers: Sequence[int]) -> dict[int, Digest]:
     return dict(zip(numbers, sampling.digests(leaves), strict=True))
 
 
-def _is_near(new: Digest, old: Digest) -> bool:
+def _is_stuck(suspect: Suspect, new: Digest, old: Digest) -> bool:
     if new.shape != old.shape:
         return False
-    return Judge([Expected.plain("", old)]).largest_error([new]) < LARGEST_CHANGE
+    (change,) = Judge([Expected.plain("", old)]).verdicts([new])
+    return (
+        bool(old.sample.any()) and not change.error
+        if suspect.is_rounded
+        else change.error < LARGEST_CHANGE
+    )
 
 
 def _is_narrow_array(leaf: Any) -> bool:

@@ -130,6 +130,13 @@ def wrap_eager_jits(wrapper: Callable[..., Any]) -> None:
     primitive.def_impl(functools.partial(wrapper, primitive.impl))
 
 
+def wrap_running_of_jits(wrapper: Callable[..., Any]) -> None:
+    """Run each call that JAX has not cached by `wrapper(jax_function, *arrays, **params)`. That
+    gives the results and then the executable, which JAX caches unless it is None, and more."""
+    pjit = private("pjit")
+    pjit._pjit_call_impl_python = functools.partial(wrapper, pjit._pjit_call_impl_python)
+
+
 def lower_equation(arrays: Sequence[Any], params: dict[str, Any]) -> Any:
     """The computation that JAX's rule runs for those."""
     pjit, parameters = private("pjit"), private("interpreters.mlir").LoweringParameters()

@@ -24,7 +24,7 @@ PRIVATE_NAMES = {
     "lib": "_jax.PjitFunction._cache_miss _jax.PjitFunction.__setstate__ cuda_versions",
     "mesh": "get_concrete_mesh",
     "pjit": """jit_p make_jit _resolve_and_lower convert_to_metaty _cpp_pjit._fun
-        _cpp_pjit._jit_info""",
+        _cpp_pjit._jit_info _pjit_call_impl_python""",
     "sharding_impls": "UNSPECIFIED",
     "stages": """Traced._consts Lowered._lowering Compiled._executable Compiled._params
         CompiledCallParams.const_args""",

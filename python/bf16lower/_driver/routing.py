@@ -50,9 +50,9 @@ class Router:
         if self._is_top_level() or not _compat.is_tracing():
             return route.call(key, args, kwargs)
         call = functools.partial(_transformed, route, self._policy is not None and self._is_edited)
+        transformed.install()
         if _compat.is_staging():  # The counter would be frozen into the trace.
             return call(key, args, kwargs)
-        transformed.install()
         return self._counter.count(call, key, args, kwargs)
 
     def route(self) -> Route:

@@ -5,10 +5,10 @@ JAX hands a jit's name on through every transform, so none of them needs a rule 
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal
 
 from bf16lower_passes.declarations import Pass
 from bf16lower_passes.exact import Rewrite
@@ -36,8 +36,12 @@ class Settings:
     is_nested: bool = False  # An enclosing decorator will do the rounding.
     is_unedited: bool = False  # Its caller knows nothing of us, and so cannot pass a key.
     finds_kept_ops: bool = False  # Before a transform renumbers those that `keep` names.
-    spares_nested: bool = False  # The decorated functions inside it are to round nothing.
+    # The decorated functions inside it are to round nothing, and are widened as it is.
+    spares_nested: bool = False
     disabled: frozenset[Rewrite] = frozenset()  # In the decorated functions inside it too.
+    # A repair: the lines to compute in f32. With any value, f32 matmuls that are off are exact.
+    widened: frozenset[Hashable] | Literal["all"] | None = None
+    is_outer_jit: bool = False  # It is the user's own jit, and only holds decorated functions.
     gated: tuple[str, ...] | None = None  # Ops that further words of the key switch to bf16.
     probe: Pass | None = None  # It follows the pipeline, and reads further words of the key.
     # If set, this is shown the prepared entry in place of running the passes.

@@ -24,12 +24,14 @@ from bf16lower._lowering.rewriting import Rewritten, budget_of, rewrite
 from bf16lower._lowering.target import Surroundings
 from bf16lower_passes.ir.inlining import signature_attribute
 
-_outermost = contextvars.ContextVar[tuple[Settings, list[Rewritten]] | None]("", default=None)
+_outermost = contextvars.ContextVar[tuple[Settings | None, list[Rewritten]] | None](
+    "", default=None
+)
 
 
 @contextlib.contextmanager
-def enclosing(settings: Settings) -> Iterator[list[Rewritten]]:
-    """While a marked jit is lowered as the whole program: what became of those inside it."""
+def enclosing(settings: Settings | None) -> Iterator[list[Rewritten]]:
+    """While a jit is lowered as the whole program: what became of the marked ones inside it."""
     nested: list[Rewritten] = []
     token = _outermost.set((settings, nested))
     try:
@@ -70,10 +72,13 @@ def _lower_for(
         parameters = outer.lowering_parameters
         context, results = lower_with_overrides(emit_apart, params["jaxpr"], parameters)
         entry, mark = _entry(context.module, shardings, params), params["name"]
-        settings, (outermost, nested) = mark.settings, _outermost.get() or (mark.settings, [])
+        settings, (outermost, nested) = mark.settings, _outermost.get() or (None, [])
+        outermost = outermost or settings
         settings = settings.replace(disabled=settings.disabled | outermost.disabled)
         if outermost.spares_nested:
-            settings = settings.replace(policy=without_rounding(settings.policy))
+            settings = settings.replace(
+                policy=without_rounding(settings.policy), widened=outermost.widened
+            )
         where = Surroundings(outer.module, platform, _compat.devices_in(outer), parameters)
         rewrite_for = functools.partial(
             rewrite,

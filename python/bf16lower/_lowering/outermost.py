@@ -1,5 +1,6 @@
 """Lower a marked jit that is the whole program: JAX lowers it, and the passes run on its module."""
 
+import dataclasses
 import functools
 import operator
 import weakref
@@ -31,6 +32,8 @@ from bf16lower_passes.rewrites.libraries import libraries_called
 # Each is told the name and the jaxpr of every program that is about to run without our passes.
 unmarked_listeners: list[Callable[[str, Any], None]] = []
 _records: weakref.WeakKeyDictionary[Any, Record] = weakref.WeakKeyDictionary()  # By computation.
+# For the computation of a user's own jit: what became of the decorated functions inside it.
+_inside: weakref.WeakKeyDictionary[Any, list[Rewritten]] = weakref.WeakKeyDictionary()
 
 
 def record_of(lowered: Any, mark: MarkedName) -> Record:
@@ -40,6 +43,12 @@ def record_of(lowered: Any, mark: MarkedName) -> Record:
 
 def record_for(computation: Any, mark: MarkedName) -> Record:
     record = _new_or_known(computation, mark)
+    if record.lowering_report is None and mark.settings.is_outer_jit:
+        nested, settings = _inside.pop(computation, []), mark.settings
+        target = nested[0].report.target if nested else "unknown"
+        _describe(
+            record, nested, Rewritten(None, Report(settings.name, settings.policy, target, ()))
+        )
     if record.lowering_report is None:
         record.fall_back(HOOK_WAS_BYPASSED)
     return record
@@ -64,10 +73,15 @@ def lower_outermost(jax_function: Callable[..., Any], **params: Any) -> Any:
 
 def _lower(jax_function: Callable[..., Any], params: dict[str, Any]) -> Any:
     mark, jaxpr, parameters = params["name"], params["jaxpr"], params["lowering_parameters"]
-    if not isinstance(mark, MarkedName):
+    settings = mark.settings if isinstance(mark, MarkedName) else None
+    if settings is None or settings.is_outer_jit:
         for listen in () if is_quiet.get() else unmarked_listeners:
             listen(mark, jaxpr)
-        return jax_function(**params)
+        with enclosing(settings) as nested:
+            computation = jax_function(**params)
+        if nested:
+            _inside[computation] = [dataclasses.replace(each, module=None) for each in nested]
+        return computation
     mark.is_reached |= not is_quiet.get()
     if len(params["lowering_platforms"] or ()) > 1:  # Each platform needs its own rewriting.
         return jax_function(**params | {"jaxpr": _compat.as_nested_call(params), "name": str(mark)})
@@ -121,14 +135,18 @@ def _rewrite(
     install(rewritten)
     if rewritten.module is not None:
         _compat.wrap_compiling(computation, functools.partial(_compile_either, record, given))
-    report = Report.combined([each.report for each in (*nested, rewritten)])
-    if libraries := libraries_called(report.decisions):
+    if libraries := libraries_called(d for r in (*nested, rewritten) for d in r.report.decisions):
         portable = functools.partial(rewrite_for, rewritten.budget, is_saved=True)
         record.for_saving = lambda: (
             None
             if all(each.can_be_saved() for each in libraries)
             else portable().module or original
         )
+    _describe(record, nested, rewritten)
+
+
+def _describe(record: Record, nested: list[Rewritten], rewritten: Rewritten) -> None:
+    report = Report.combined([each.report for each in (*nested, rewritten)])
     inside = functools.reduce(operator.or_, (each.changes for each in nested), Changes())
     record.changes, record.nested_rewrites = inside | rewritten.changes, inside.rewrites
     record.budget = rewritten.budget

@@ -73,6 +73,8 @@ class Record:
     findings: tuple[Decision, ...] = ()
     history: Any = None  # The schedule that it is on, and how its checks have gone.
     reference: Any = None  # Holds its compiled reference.
+    sampling: Any = None  # What is taken of its results.
+    dry_run: Any = None  # Runs its program with no effect and no donation, once that is compiled.
     is_being_checked: bool = False
     is_replaced: bool = False  # By the record of a repaired program.
     watch: Any = None  # Follows the arguments that may be state.

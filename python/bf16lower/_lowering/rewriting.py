@@ -15,13 +15,24 @@ from bf16lower._warnings import STAGE, warn_of_fallback
 from bf16lower_passes.analysis.program import Caller
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.check.gates import with_gates
+from bf16lower_passes.check.lines import WidenLines
+from bf16lower_passes.check.reference import Reference
 from bf16lower_passes.decisions import PACED, REPORT_A_BUG, Decision, MissingKeyError
-from bf16lower_passes.declarations import Convolutions, FitMemory, LegalizeCpu, Pass, Pipeline
+from bf16lower_passes.declarations import (
+    Convolutions,
+    DitherWeights,
+    FitMemory,
+    LegalizeCpu,
+    Pass,
+    Pipeline,
+)
 from bf16lower_passes.exact import Changes, Rewrite
 from bf16lower_passes.ir.locations import NARROW_SCOPE
 from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.report import Report
 from bf16lower_passes.targets import HARDWARE, Target
+
+_LAST = Convolutions | LegalizeCpu | FitMemory | DitherWeights  # A probe runs before these.
 
 
 @dataclass(frozen=True)
@@ -100,7 +111,14 @@ def _why_unchecked(settings: Settings, changes: Changes) -> str:
         return "nothing is rounded to 16 bits, or rewritten"
     if settings.policy.check == "off":
         return 'the policy has check="off"'
-    return "that takes a direct call with real arrays, outside any other jit"
+    return "that takes a call with real arrays"
+
+
+def _repairs(pipeline: Pipeline, settings: Settings) -> list[Pass]:
+    if settings.widened is None or settings.widened == "all":
+        return [Reference()] if settings.widened else []
+    is_precise = pipeline.matmul == "off" and HARDWARE[pipeline.target].rounds_f32_operands
+    return [WidenLines(settings.widened, is_precise)] if settings.widened or is_precise else []
 
 
 def _passes(pipeline: Pipeline, settings: Settings) -> Sequence[Pass]:
@@ -109,17 +127,19 @@ def _passes(pipeline: Pipeline, settings: Settings) -> Sequence[Pass]:
     if settings.probe is None:
         return [pipeline]
     stages = pipeline.stages()
-    last = [stage for stage in stages if isinstance(stage, Convolutions | LegalizeCpu | FitMemory)]
+    last = [stage for stage in stages if isinstance(stage, _LAST)]
     return [*(stage for stage in stages if stage not in last), settings.probe, *last]
 
 
 def _run(module: ir.Module, pipeline: Pipeline, caller: Caller, settings: Settings) -> Outcome:
+    repairs = _repairs(pipeline, settings)
     try:
-        return run_passes(module, _passes(pipeline, settings), caller=caller)
+        return run_passes(module, [*repairs, *_passes(pipeline, settings)], caller=caller)
     except MissingKeyError:
         if not settings.is_unedited:
             raise
-    return run_passes(module, [dataclasses.replace(pipeline, rounding="nearest")], caller=caller)
+    nearest = dataclasses.replace(pipeline, rounding="nearest")
+    return run_passes(module, [*repairs, nearest], caller=caller)
 
 
 def _is_only_a_derivative(entry: MainFunction) -> bool:

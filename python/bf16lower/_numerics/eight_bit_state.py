@@ -1,7 +1,7 @@
 """An optax optimizer with its large state in 8 bits."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from bf16lower_kernels import eight_bits
 from bf16lower_kernels.rounding import at_site, site_words, stream_of_counters
 from bf16lower_passes.ir.locations import CODING_SCOPE
+from bf16lower_passes.ir.walks import walk
 
 if TYPE_CHECKING:
     import optax
@@ -43,17 +44,45 @@ def with_8bit_state(
         )
     import optax
 
-    from bf16lower._numerics.moments import find_moments  # Not all versions of JAX can load it.
+    from bf16lower._numerics.moments import Coding, find_moments  # Not every JAX can load it.
 
     if isinstance(optimizer, optax.MultiSteps):
         optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     inner = optax.with_extra_args_support(optimizer)
 
+    @functools.cache
+    def codings_for(tree: Any, types: tuple[Any, ...]) -> list[Coding]:
+        return find_moments(inner, tree.unflatten(types))
+
+    def codings(params: Any) -> list[Coding]:
+        types, tree = jax.tree.flatten(jax.eval_shape(_widened, params))
+        return codings_for(tree, tuple(types))
+
+    def stored(
+        leaves: Iterable[Any], tree: Any, plan: Mapping[int, Coding], step: jax.Array
+    ) -> Any:
+        kept, scales = [], {}
+        with jax.named_scope(CODING_SCOPE):
+            stream = stream_of_counters(step)
+        for number, leaf in enumerate(leaves):
+            with jax.named_scope(CODING_SCOPE):
+                if plan.get(number) is Coding.SPARED:
+                    scales[str(number)] = _plain_scales(leaf)
+                elif number in plan:
+                    site = [np.uint32(word) for word in site_words("with_8bit_state", number)]
+                    # As operands, these let leaves of one shape share a compiled kernel.
+                    words = jax.lax.optimization_barrier(at_site(*stream, site))  # type: ignore[arg-type]
+                    encode = _encoder(least=int(plan[number] is not Coding.MOMENT))
+                    leaf, scales[str(number)] = encode(leaf, *words)
+            kept.append(leaf)
+        return EightBitState(
+            tree.unflatten(kept), {_VERSION: scales or jnp.zeros((), jnp.int32)}, step
+        )
+
     def init(params: Any) -> EightBitState:
-        is_coded = find_moments(inner, jax.eval_shape(_widened, params))
-        leaves, tree = jax.tree.flatten(inner.init(_widened(params)))
-        numbers = [number for number, flag in enumerate(is_coded) if flag]
-        return _coded(leaves, tree, numbers, jnp.zeros((), jnp.int32))
+        plan = {n: coding for n, coding in enumerate(codings(params)) if coding is not Coding.NONE}
+        leaves, tree = _leaf_by_leaf(lambda params: inner.init(_widened(params)), params)
+        return stored(leaves, tree, plan, jnp.zeros((), jnp.int32))  # type: ignore[no-any-return]
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         old, tree = jax.tree.flatten(getattr(state, "inner", None))
@@ -71,7 +100,13 @@ def with_8bit_state(
         leaves = [x if n in scales else _like(x, old[n]) for n, x in enumerate(leaves)]
         if jax.tree.structure(steps) == jax.tree.structure(updates):
             steps = jax.tree.map(_like, steps, updates)
-        return steps, _coded(leaves, tree, sorted(scales), state.rounding_step + 1)
+        # Each leaf keeps its dtype, whatever a release would make of it at the start.
+        known = dict(enumerate(codings(updates if params is None else params))) if scales else {}
+        plan = {
+            n: Coding.MOMENT if known.get(n) is Coding.MOMENT else Coding.DIVISOR for n in scales
+        }
+        plan |= {n: Coding.SPARED for n in scales if old[n].dtype != jnp.int8}
+        return steps, stored(leaves, tree, plan, state.rounding_step + 1)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -91,17 +126,29 @@ def _scales_of(state: Any) -> dict[int, jax.Array]:
     return {int(number): x for number, x in held.items()} if hasattr(held, "items") else {}
 
 
-def _coded(leaves: list[Any], tree: Any, numbers: list[int], step: jax.Array) -> EightBitState:
-    scales = {}
-    with jax.named_scope(CODING_SCOPE):
-        stream = stream_of_counters(step)
-        for number in numbers:
-            site = [np.uint32(word) for word in site_words("with_8bit_state", number)]
-            # As operands, these let leaves of one shape share a compiled kernel.
-            words = jax.lax.optimization_barrier(at_site(*stream, site))  # type: ignore[arg-type]
-            leaves[number], scales[str(number)] = _encode(leaves[number], *words)
-    held = scales or jnp.zeros((), jnp.int32)
-    return EightBitState(tree.unflatten(leaves), {_VERSION: held}, step)
+def _leaf_by_leaf(init: Callable[[Any], Any], params: Any) -> tuple[Iterator[Any], Any]:
+    """The leaves of `init(params)`, each made only when it is asked for; and their tree."""
+    closed, state = jax.make_jaxpr(init, return_shape=True)(params)
+    jaxpr, weights = closed.jaxpr, dict(jax.tree.leaves_with_path(params))
+    makers = {id(each): n for n, equation in enumerate(jaxpr.eqns) for each in equation.outvars}
+
+    def makers_of(variables: Any) -> list[int]:
+        return [makers[id(each)] for each in variables if id(each) in makers]
+
+    def made(result: Any, path: Any) -> Any:
+        needed = walk(makers_of([result]), lambda number: makers_of(jaxpr.eqns[number].invars))
+        own = jaxpr.replace(
+            eqns=[jaxpr.eqns[number] for number in sorted(needed)], outvars=[result]
+        )
+        (leaf,) = jax.core.eval_jaxpr(own, closed.consts, *weights.values())
+        # Only outside a trace does `zeros_like` copy a weight's sharding.
+        like = next((weights[path[n:]] for n in range(len(path) + 1) if path[n:] in weights), None)
+        is_placed = not isinstance(like, jax.core.Tracer) and getattr(like, "committed", False)
+        is_alike = is_placed and np.shape(leaf) == like.shape  # type: ignore[union-attr]
+        return jax.device_put(leaf, like.sharding) if is_alike else jnp.asarray(leaf)  # type: ignore[union-attr]
+
+    paths = (path for path, _ in jax.tree.leaves_with_path(state))
+    return map(made, jaxpr.outvars, paths), jax.tree.structure(state)
 
 
 def _is_float(x: Any) -> bool:
@@ -145,13 +192,20 @@ def _sharded_like_first(function: Callable[..., Any]) -> Callable[..., Any]:
 _decode = _sharded_like_first(eight_bits.decode)
 
 
-@jax.custom_jvp
-@_sharded_like_first
-def _encode(x: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return eight_bits.encode(x.astype(jnp.float32), first, second)
+_plain_scales = _sharded_like_first(eight_bits.plain_scales)
 
 
-@_encode.defjvp
+@functools.cache
+def _encoder(least: int) -> Callable[..., Any]:
+    @jax.custom_jvp
+    @_sharded_like_first
+    def encode(x: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return eight_bits.encode(x.astype(jnp.float32), first, second, least)
+
+    encode.defjvp(_refuse_derivative)
+    return encode
+
+
 def _refuse_derivative(*_: Any) -> Any:
     raise TypeError(
         "with_8bit_state's update cannot be differentiated, since its state is integers; use the "

@@ -7,10 +7,19 @@ from typing import Literal
 from bf16lower_passes.analysis.program import Entry, Program
 from bf16lower_passes.analysis.state.finding import State, narrow_dtypes, states_of
 from bf16lower_passes.decisions import Source
+from bf16lower_passes.formats import FORMATS
 from bf16lower_passes.ir.locations import source_of
 from bf16lower_passes.ir.nodes import Value
-from bf16lower_passes.ir.op_table import ELEMENTWISE, MOVEMENT, REDUCTIONS, Role
-from bf16lower_passes.ir.walks import operands_of, other_input, upstream, walk, with_roles
+from bf16lower_passes.ir.op_table import ELEMENTWISE, MOVEMENT, REDUCTIONS, VIEWS, Role
+from bf16lower_passes.ir.walks import (
+    downstream,
+    operands_of,
+    origin,
+    other_input,
+    upstream,
+    walk,
+    with_roles,
+)
 
 ArgumentRole = Literal["multiplied", "state", "moment"]
 
@@ -103,3 +112,25 @@ def _increments(program: Program, value: Value) -> bool:
     return node.name == "add" and any(
         known.get(term, 0) > 0 and other_input(node, term) not in known for term in node.inputs
     )
+
+
+def decay_rates(program: Program) -> list[str]:
+    """The paths of the narrow scalars that come back unchanged, and by which an argument decays."""
+    entry, known = program.entries[0], program.scalars.known
+
+    def views(value: Value) -> set[Value]:
+        return downstream([value], with_roles(VIEWS))
+
+    def is_rate(rate: Value) -> bool:
+        uses = [(user, view) for view in views(rate) for user in view.users]
+        is_averaging = any(u.name == "subtract" and known.get(u.inputs[0]) == 1 for u, _ in uses)
+        decayed = (origin(other_input(u, view), VIEWS) for u, view in uses if u.name == "multiply")
+        return not views(rate).isdisjoint(entry.results) and any(
+            value in entry.body.arguments and value.size > 1
+            for value in decayed
+            if is_averaging or sum(u.role not in VIEWS for v in views(value) for u in v.users) == 1
+        )
+
+    arguments = enumerate(entry.body.arguments)
+    scalars = (n for n, value in arguments if value.dtype in FORMATS and not value.shape)
+    return [entry.argument_path(n) for n in scalars if is_rate(entry.body.arguments[n])]

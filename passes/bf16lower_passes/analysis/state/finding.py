@@ -10,8 +10,9 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from bf16lower_passes.analysis.gradients import Gradients, takes_gradient
 from bf16lower_passes.analysis.program import Entry, Program
-from bf16lower_passes.analysis.rounding import format_of_cut, last_cuts
+from bf16lower_passes.analysis.rounding import cuts_nothing, format_of_cut, last_cuts
 from bf16lower_passes.analysis.state.evidence import Descents, SmallSteps
 from bf16lower_passes.decisions import PassError
 from bf16lower_passes.formats import FORMATS
@@ -23,11 +24,20 @@ from bf16lower_passes.ir.op_table import (
     HALF,
     MOVEMENT,
     PLAIN,
+    REDUCTIONS,
     SCATTERS,
     SUMS_OF_TWO,
     Role,
 )
-from bf16lower_passes.ir.walks import repeats, solve, walk
+from bf16lower_passes.ir.walks import (
+    all_after,
+    all_before,
+    operands_of,
+    repeats,
+    results_of,
+    solve,
+    walk,
+)
 
 _KEYS = re.compile(r"""\['[^']*'\]|\["[^"]*"\]|\.\w+""")
 _NAMED = "state= names it"
@@ -134,12 +144,16 @@ class State:
         """A quantizer's result has its argument's path too, and may be donated."""
         if piece.reason not in (STEPS, DESCENDS):
             return piece.reason == _NAMED
-        carries = {value.producer for value in self._way_of(piece) if value.producer.is_carry}
-        return self.dtype == "f16" or not any(map(_runs_layers, carries))
+        carries = {value.producer for value in self.way_of(piece) if value.producer.is_carry}
+        return self.dtype == "f16" or not any(
+            is_activation(self._program, each) for each in carries
+        )
 
     def _crosses(self, node: Node) -> bool:
         is_select = node.name == "abs"  # In effect.
-        return node.role in self._roles or is_select or format_of_cut(node) is not None
+        return (
+            node.role in self._roles or is_select or bool(format_of_cut(node)) or cuts_nothing(node)
+        )
 
     def _adds_lanes(self, broadcast: Node) -> bool:
         return self._is_lanes_of(broadcast.output, broadcast.inputs[0])
@@ -162,7 +176,7 @@ class State:
             for link in self._program.with_role(Role.LINK)
             if link.is_carry and link.output.dtype == self.dtype and link.output.size > 1
             if self.dtype in FORMATS or last_cuts(link.inputs[1])
-            if self.dtype in HALF or not _runs_layers(link)
+            if self.dtype in HALF or not is_activation(self._program, link)
             if link.block.enclosing()[-1] is entry.body
         ]
         return {link: bit for bit, link in enumerate(links, len(entry.body.arguments))}
@@ -222,7 +236,7 @@ class State:
             piece = Piece(entry, number, index, evidence[number][1])
             if piece.value.dtype != self.dtype:
                 self.widened += [piece] if piece.reason else []
-            elif self.dtype in FORMATS and _is_disowned(self._way_of(piece)):
+            elif self.dtype in FORMATS and _is_disowned(self.way_of(piece)):
                 continue
             elif piece.reason and (self.dtype in ("bf16", "f32") or self._is_sure(piece)):
                 self.pieces.append(piece)
@@ -281,19 +295,19 @@ class State:
             self.path.update((value, self.path.get(value, 0) | 1 << position) for value in way)
 
         for position, piece in enumerate(self.pieces):
-            add(position, self._way_of(piece))
+            add(position, self.way_of(piece))
         for link, bit in carries.items():  # An outer loop's come before those inside it.
             sources = self._sources.get(link.inputs[1], _Sources())
             steps, descends = sources.stepped >> bit & 1, sources.descended >> bit & 1
             if (steps or descends) and link.output not in self.path:
                 name = f"loop carry {len(self.carried)}"
                 carried = Carried(link, bit, name, STEPS if steps else DESCENDS)
-                way = self._way_of(carried)
+                way = self.way_of(carried)
                 if not (_only_accumulates(way, link) or _is_disowned(way)):
                     add(len(self.pieces) + len(self.carried), [*way, *link.outputs])
                     self.carried.append(carried)
 
-    def _way_of(self, piece: Piece | Carried) -> list[Value]:
+    def way_of(self, piece: Piece | Carried) -> list[Value]:
         """The values between a piece's argument and its result."""
 
         def holds_it(value: Value) -> bool:
@@ -322,17 +336,46 @@ def state_cuts(program: Program) -> list[Node]:
     return [cut for s in states_of(program) for piece in s.all_pieces for cut in s.cuts_of(piece)]
 
 
-def _runs_layers(carry: Node) -> bool:
-    """Whether matmuls, and no gradient, make a carry's next value: it is then an activation."""
+def is_activation(program: Program, carry: Node) -> bool:
+    """Whether a loop takes `carry` through layers, forwards or backwards. A loop that trains
+    weights holds both a product and its transpose."""
     body = carry.outputs[1].block
-    behind = walk(
-        [carry.inputs[1]],
-        lambda v: (
-            v.producer.inputs if body in v.block.enclosing() and v.producer is not carry else ()
-        ),
-    )
-    products = [value.producer for value in behind if value.producer.role is Role.CONTRACTION]
-    return bool(products) and not any(locations.is_backward(node.op.location) for node in products)
+
+    def sources(value: Value) -> list[Value]:
+        is_inside = body in value.block.enclosing() and value.producer is not carry
+        return value.producer.inputs if is_inside else []
+
+    behind = (value.producer for value in walk([carry.inputs[1]], sources))
+    products = [
+        node for node in behind if node.role is Role.CONTRACTION and node.block is not carry.block
+    ]
+    directions = {locations.is_backward(node.op.location) for node in products}
+    if len(directions) != 1 or carry.outputs[1] not in walk(results_of(products), sources):
+        return False
+    cotangents = set(program.analysis(Gradients).cotangents)
+    return directions.pop() or cotangents.isdisjoint(operands_of(products))
+
+
+def is_pure(program: Program) -> bool:
+    """Whether equal arguments must give equal bits: the program takes no gradient, and it returns
+    something besides its state, or takes all of that through layers."""
+    if takes_gradient(program):
+        return False
+    entry, states = program.entries[0], states_of(program)
+    updates = {p.value for s in states for p in (*s.pieces, *s.near_misses, *s.widened)}
+    computing = program.with_role(Role.CONTRACTION, Role.ARITHMETIC, Role.FUNCTION, *REDUCTIONS)
+    computed = all_after(value for value in results_of(computing) if value.is_float)
+    is_own = (value in computed and value not in updates for value in entry.results)
+    if any(is_own):
+        return True
+    products = program.with_role(Role.CONTRACTION)
+
+    def runs_layers(piece: Piece) -> bool:
+        read, needed = all_after([entry.body.arguments[piece.argument]]), all_before([piece.value])
+        return any(node.output in needed and not read.isdisjoint(node.inputs) for node in products)
+
+    pieces = [piece for state in states for piece in state.pieces]
+    return bool(pieces) and all(map(runs_layers, pieces))
 
 
 def _only_accumulates(way: list[Value], link: Node) -> bool:
@@ -401,7 +444,7 @@ class Piece:
 
     @property
     def demands_key(self) -> bool:
-        """Whether having no noise for it is an error. Release 0.1.0 ran the others without."""
+        """Whether having no noise for it is an error. The others may well be no state at all."""
         return self.reason != DESCENDS and self.value.dtype == "bf16"
 
 

@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterator
 
 from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.analysis.rounding import format_of_cut, last_cuts
+from bf16lower_passes.analysis.rounding import cuts_nothing, format_of_cut, last_cuts
 from bf16lower_passes.analysis.state import Carried, Piece, State, narrow_dtypes
+from bf16lower_passes.analysis.state.finding import is_activation, is_pure
 from bf16lower_passes.analysis.varying_axes import VaryingAxes
-from bf16lower_passes.decisions import MissingKeyError, Reason
+from bf16lower_passes.decisions import PURE_STATE, MissingKeyError, Reason
 from bf16lower_passes.declarations import StochasticRound
 from bf16lower_passes.ir.axes import lookup_of
 from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Mark, Node, Place, Value
-from bf16lower_passes.ir.op_table import BRANCHES, ELEMENTWISE, MOVEMENT, SCATTERS, Role
+from bf16lower_passes.ir.op_table import BRANCHES, ELEMENTWISE, HALF, MOVEMENT, SCATTERS, Role
 from bf16lower_passes.ir.walks import downstream, readers, repeats, upstream, walk
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.rewrites.noise import Noise, entry_of, has_noise
@@ -28,6 +29,7 @@ from bf16lower_passes.transforms.precision.state_warnings import (
 )
 
 Site = tuple[object, ...]
+_CARRIED = Reason("carried-in-f32", "a loop adds small steps to it, so it is carried in f32")
 
 
 def run(program: Program, options: StochasticRound) -> None:
@@ -36,20 +38,41 @@ def run(program: Program, options: StochasticRound) -> None:
     if is_deferred or not (dtypes := narrow_dtypes(program) + ["f32"] * has_cuts):
         return
     keep, sites = Keep(program, options.keep), dict[Node, Site]()
+    # A module on disk keeps its key, which its callers pass.
+    may_be_pure = program.caller is not None and options.rounding == "auto" and not options.state
+    has_state = any(program.analysis(State, each, options.state).all_pieces for each in dtypes)
+    by_value = may_be_pure and has_state and is_pure(program)
     for dtype in dtypes:
-        sites |= _round_state(program, dtype, options, keep)
+        if dtype in HALF and options.rounding != "nearest":
+            _carry_in_f32(program, program.analysis(State, dtype, options.state), keep, by_value)
+        sites |= _round_state(program, dtype, options, keep, by_value)
     if options.rounding == "stochastic":
         sites |= _other_casts(program, sites, keep)
     if sites:
         variation = VaryingAxes(program)
-        axes = {cast: variation.axes(cast.output) for cast in sites}
-        noise = Noise(program, options.seed, sites)
+        axes = {cast: () if by_value else variation.axes(cast.output) for cast in sites}
+        noise = Noise(program, options.seed, sites, by_value)
         for cast, site in sites.items():
             noise.replace(cast, site, axes[cast])
 
 
+def _carry_in_f32(program: Program, state: State, keep: Keep, is_any: bool) -> None:
+    """Widen the carries that take small steps, and are activations or, if `is_any`, whatever."""
+    nodes: set[Node] = set()
+    for each in state.carried:
+        if not keep.reason(each.link) and (is_any or is_activation(program, each.link)):
+            program.record("widened", each.link, _CARRIED)
+            way = [*state.way_of(each), *each.link.outputs]
+            casts = (user for value in way for user in value.users if user.role is Role.CAST)
+            nodes.update(value.producer for value in way if can_retype(value.producer))
+            nodes.update(cast for cast in casts if cast.output.dtype == "f32")
+    if nodes:
+        program.in_order()
+        widen(program, {node for node in nodes if not keep.reason(node)}, state.dtype)
+
+
 def _round_state(
-    program: Program, dtype: str, options: StochasticRound, keep: Keep
+    program: Program, dtype: str, options: StochasticRound, keep: Keep, by_value: bool
 ) -> dict[Node, Site]:
     """Returns the ops that are to round stochastically."""
     state = program.analysis(State, dtype, options.state)
@@ -61,7 +84,8 @@ def _round_state(
         for piece in state.all_pieces:
             warn_of_nearest(program, piece, 'the policy has rounding="nearest"')
         return {}
-    if not has_noise(program):
+    code = PURE_STATE if by_value else "state"
+    if not (by_value or has_noise(program)):
         state = _without_noise(program, state, options)
     sites: dict[Node, Site] = {}
     for piece in state.all_pieces:
@@ -69,11 +93,11 @@ def _round_state(
             if keep.reason(cut) or entry_of(program, cut.block) is None:
                 warn_of_nearest(program, piece, "its last step is kept")
             else:
-                program.record("rounded", cut, Reason("state", piece.reason), path=piece.name)
+                program.record("rounded", cut, Reason(code, piece.reason), path=piece.name)
                 sites[cut] = ("cut", piece.name, number)
     if dtype == "f32" or not state.all_pieces:
         return sites
-    return sites | _widen_updates(program, state, options, keep)
+    return sites | _widen_updates(program, state, options, keep, code)
 
 
 def _without_noise(program: Program, state: State, options: StochasticRound) -> State:
@@ -103,7 +127,7 @@ def _is_unrounded(piece: Piece | Carried) -> bool:
 
 
 def _widen_updates(
-    program: Program, state: State, options: StochasticRound, keep: Keep
+    program: Program, state: State, options: StochasticRound, keep: Keep, code: str
 ) -> dict[Node, Site]:
     """Returns the casts by which the new state leaves f32."""
 
@@ -111,7 +135,11 @@ def _widen_updates(
         return not keep.reason(node) and entry_of(program, node.block) is not None
 
     scatters = [v.producer for v in state.path if v.producer.role is Role.SCATTER_ADD]
-    if sum(expand_if_sparse(program, node) for node in scatters if is_free(node)):
+    # Once it is in f32, one that took nothing from bf16 would round to nearest.
+    idle = [value.producer for value in state.path if cuts_nothing(value.producer)]
+    for cut in idle:
+        program.replace_op(cut, cut.inputs[0])
+    if sum(expand_if_sparse(program, node) for node in scatters if is_free(node)) or idle:
         state = State(program, state.dtype, options.state, state.pieces)
     warn_of_rounded_rates(program, state)
     region = update_region(program, state, is_free)
@@ -123,7 +151,7 @@ def _widen_updates(
     where = {piece: value.producer for value, pieces in stored.items() for piece in pieces}
     for piece in state.all_pieces:
         if piece in where:
-            program.record("rounded", where[piece], Reason("state", piece.reason), path=piece.name)
+            program.record("rounded", where[piece], Reason(code, piece.reason), path=piece.name)
         elif _is_unrounded(piece) and not last_cuts(piece.value):
             warn_of_nearest(program, piece, "its last step is kept, or is not elementwise")
 

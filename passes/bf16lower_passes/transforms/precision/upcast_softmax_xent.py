@@ -9,8 +9,8 @@ from bf16lower_passes.analysis.state import State, narrow_dtypes
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import UpcastSoftmaxXent
 from bf16lower_passes.formats import FORMATS, Format
-from bf16lower_passes.ir.contraction import highest_precision, is_convolution
-from bf16lower_passes.ir.nodes import Mark, Node, Place, Value, is_edge
+from bf16lower_passes.ir.contraction import is_convolution
+from bf16lower_passes.ir.nodes import Node, Place, Value, is_edge
 from bf16lower_passes.ir.op_table import MOVEMENT, NO_16_BIT_KERNEL, Role
 from bf16lower_passes.ir.walks import (
     is_order_test,
@@ -24,8 +24,7 @@ from bf16lower_passes.ir.walks import (
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.rewrites.retype import (
     can_retype,
-    marked_cast,
-    round_afterwards,
+    read_wide_operands,
     trim_movement,
     widen,
 )
@@ -91,7 +90,7 @@ def _upcast(program: Program, format: Format, options: UpcastSoftmaxXent) -> Non
     widen(program, widened, dtype)
     for node in exact:
         program.record("widened", node, products[node])
-        _read_wide_operands(program, node, HARDWARE[options.target].rounds_f32_operands)
+        read_wide_operands(program, node, HARDWARE[options.target].rounds_f32_operands)
     for subtraction, bits in draws.items():
         refine(program, subtraction, bits, dtype)
 
@@ -104,22 +103,6 @@ def _can_widen(node: Node) -> bool:
 def _is_plain(product: Node) -> bool:
     is_float = all(value.is_float for value in (*product.inputs[:2], product.output))
     return is_float and product.attribute("algorithm") is None
-
-
-def _read_wide_operands(program: Program, product: Node, needs_precision: bool) -> None:
-    """Make a contraction read the f32 values that a region has just rounded for it."""
-    rounded = product.inputs[:2]
-    for index, value in enumerate(rounded):
-        is_exit = is_edge(value.producer) and value.producer.inputs[0].dtype == "f32"
-        wide = value.producer.inputs[0] if is_exit else value
-        if wide.dtype != "f32":
-            wide = marked_cast(program, Place.before(product), wide, "f32")
-        program.set_input(product, index, wide)
-    if (dtype := product.output.dtype) != "f32":
-        program.mark(round_afterwards(program, product, dtype).producer, Mark.EDGE)
-    if needs_precision:
-        program.set_attribute(product, "precision_config", highest_precision(product))
-    program.erase_unused(rounded)
 
 
 def _coarse_draws(program: Program, nodes: set[Node]) -> dict[Node, Value]:
