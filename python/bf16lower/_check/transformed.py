@@ -33,7 +33,8 @@ class _Program:
     is_backward: bool
     mark: MarkedName  # Before any repair.
     checker: Checker = dataclasses.field(default_factory=Checker)
-    marks: dict[Settings, MarkedName] = dataclasses.field(default_factory=dict)
+    # For other settings: the name and the jaxpr that take the place of JAX's own.
+    variants: dict[Settings, dict[str, Any]] = dataclasses.field(default_factory=dict)
     records: dict[Hashable, Record] = dataclasses.field(default_factory=dict)  # By mark and places.
 
 
@@ -89,7 +90,7 @@ def _program_for(jaxpr: Any, mark: MarkedName) -> _Program:
     programs = _programs.setdefault(jaxpr, {})
     if mark not in programs:
         is_backward = "transpose(" in str(current_name_stack())
-        programs[mark] = _Program(is_backward, mark, marks={mark.settings: mark})
+        programs[mark] = _Program(is_backward, mark)
     return programs[mark]
 
 
@@ -168,9 +169,14 @@ class TransformedCall(ReplayableCall):
 
     def _under(self, **changes: Any) -> Self:
         settings, own = self.settings.replace(**changes), self.record.mark
-        mark = self._known.marks.setdefault(settings, MarkedName(str(own), settings))
-        mark.warned = own.warned
-        return type(self)(self._rule, self._known, self.leaves, self._params | {"name": mark})
+        if settings not in self._known.variants:
+            mark = MarkedName(str(own), settings)
+            mark.warned = own.warned
+            # JAX would reuse its module, with the decorated functions inside as they were.
+            copy = _compat.copy_of_jaxpr(self.jaxpr)
+            self._known.variants[settings] = {"name": mark, "jaxpr": copy}
+        params = self._params | self._known.variants[settings]
+        return type(self)(self._rule, self._known, self.leaves, params)
 
     def with_leaves(self, replace: Callable[[Any], Any]) -> Self:
         return type(self)(self._rule, self._known, list(map(replace, self.leaves)), self._params)

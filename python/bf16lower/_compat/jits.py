@@ -78,6 +78,11 @@ def is_derivative(jaxpr: Any) -> bool:
     return jaxpr.jaxpr.debug_info.arg_names is None
 
 
+def copy_of_jaxpr(jaxpr: Any) -> Any:
+    """An equal closed jaxpr, which none of JAX's caches knows."""
+    return jaxpr.replace() if jaxpr.jaxpr is jaxpr else jaxpr.replace(jaxpr=jaxpr.jaxpr.replace())
+
+
 def function_name(jaxpr: Any) -> str:
     return str(jaxpr.jaxpr.debug_info.func_name)
 
