@@ -15,6 +15,7 @@ import pytest
 from bf16lower import Policy, precision_lower
 
 ALL = Policy(matmul="all")
+WARN = Policy(matmul="all", check="warn")
 BF16 = jnp.bfloat16
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN is for x86")
 

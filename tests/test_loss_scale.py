@@ -79,7 +79,7 @@ def test_two_processes_skip_together():
 def test_scaling_rescues_a_gradient_that_float16_would_flush():
     x, w = np.ones((64, 64), np.float32), np.ones((64, 64), np.float32)
 
-    @precision_lower(Policy(compute="float16", matmul="all"))
+    @precision_lower(Policy(compute="float16", matmul="all", check="warn"))
     def gradient(w, scale):
         return scale.unscale(jax.grad(lambda w: scale.scale(1e-9 * jnp.square(x @ w).mean()))(w))
 

@@ -21,7 +21,17 @@ from bf16lower import Policy, PrecisionWarning, precision_lower, to_bf16
 from bf16lower._check.checked_call import CheckedCall
 from bf16lower_passes.report.summary import Totals
 
-LIMITS = ("distance", "variation", "neighbours", "nats", "change", "direction", "size", "leaf")
+LIMITS = (
+    "distance",
+    "variation",
+    "neighbours",
+    "nats",
+    "change",
+    "direction",
+    "size",
+    "leaf",
+    "part",
+)
 LEAST_NARROWED = 0.9
 
 

@@ -32,7 +32,7 @@ class Program:
         # A CPU may skip the roundings that a program wrote, unless told not to.
         strict = {"xla_allow_excess_precision": False}
         self.lowered = precision_lower(
-            self.fun, Policy(matmul="all", **fields), compiler_options=strict
+            self.fun, Policy(matmul="all", **{"check": "warn", **fields}), compiler_options=strict
         )
         with warnings.catch_warnings(record=True, action="always") as said:
             got = self.drive(self.lowered, *self.args)

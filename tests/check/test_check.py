@@ -13,14 +13,14 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 
 from bf16lower import Policy, PrecisionWarning, compare, everywhere, precision_lower
-from support import ALL, BF16, decisions, error, f64, normal, same_bits
+from bf16lower._check.calls import ReplayableCall
+from support import ALL, BF16, WARN, decisions, error, f64, normal, same_bits
 
 pytestmark = pytest.mark.checked
 
 X = normal(64, 64)
 W = normal(64, 64, seed=1) / 8
 CENTRED = W - W.mean(0)
-REPAIR = dataclasses.replace(ALL, check="repair")
 
 
 def line_of(function, text):
@@ -79,7 +79,7 @@ WRONG = [cached_gaussian_process, near_ties, finite_difference, inside_a_loop]
 @pytest.mark.parametrize("make", WRONG)
 def test_following_the_warnings_remedy_makes_the_result_right(make):
     fun, args = make()
-    lowered, want = precision_lower(fun, ALL), jax.jit(fun)(*args)
+    lowered, want = precision_lower(fun, WARN), jax.jit(fun)(*args)
     with pytest.warns(PrecisionWarning) as caught:
         got = lowered(*args)
         lowered(*args)
@@ -97,7 +97,7 @@ def test_following_the_warnings_remedy_makes_the_result_right(make):
 @pytest.mark.parametrize("make", WRONG[:3])
 def test_repair_returns_the_right_result_from_the_first_call_on(make, compiles):
     fun, args = make()
-    lowered, want = precision_lower(fun, REPAIR), jax.jit(fun)(*args)
+    lowered, want = precision_lower(fun, ALL), jax.jit(fun)(*args)
     with pytest.warns(PrecisionWarning, match="permanent") as caught:
         first = lowered(*args)
     compiles.clear()
@@ -119,8 +119,9 @@ def test_an_update_is_judged_by_its_direction():
     def step(w, x):
         return w - 1e-3 * jax.grad(lambda w: jnp.cos(jnp.tanh((x + 9000) @ w)).mean())(w)
 
+    lowered = precision_lower(step, Policy(matmul="all", narrow=("matmul#0",)))
     with pytest.warns(PrecisionWarning, match="updated in another direction"):
-        precision_lower(step, Policy(matmul="all", narrow=("matmul#0",)))(CENTRED, X)
+        lowered(CENTRED, X), lowered(CENTRED, X)
 
 
 def root_of_a_gap(w, x):
@@ -151,9 +152,8 @@ def test_a_16_bit_programs_own_line_is_blamed():
         return jnp.tanh(shifted * 1.25 - 125)
 
     with pytest.warns(PrecisionWarning, match="own 16-bit arithmetic at .* Cast") as caught:
-        precision_lower(smooth, compiler_options={"xla_allow_excess_precision": False})(
-            X.astype(BF16)
-        )
+        strict = {"xla_allow_excess_precision": False}
+        precision_lower(smooth, WARN, compiler_options=strict)(X.astype(BF16))
     assert any(line_of(smooth, text) in str(caught[0].message) for text in ("shifted =", "1.25"))
     assert error(precision_lower(smooth)(X), smooth(X)) < 1e-4
 
@@ -183,7 +183,7 @@ def test_check_every_finds_what_goes_wrong_later():
 
 
 def test_step_check_runs_now_and_consumes_nothing():
-    lowered = precision_lower(lambda w, x: x @ w, REPAIR, donate_argnums=1)
+    lowered = precision_lower(lambda w, x: x @ w, ALL, donate_argnums=1)
     lowered(CENTRED, X.copy())
     x = X + 300
     with pytest.warns(PrecisionWarning, match="repaired"):
@@ -203,7 +203,7 @@ def test_sharded_arrays():
     mesh = jax.make_mesh((8,), ("d",), (AxisType.Auto,))
     x = jax.device_put(X, NamedSharding(mesh, jax.P("d")))
     with pytest.warns(PrecisionWarning, match="repaired"):
-        got = precision_lower(lambda w, x: offset_model(w, x), REPAIR, donate_argnums=1)(CENTRED, x)
+        got = precision_lower(lambda w, x: offset_model(w, x), ALL, donate_argnums=1)(CENTRED, x)
     assert error(got, offset_model(CENTRED, X)) < 0.03 and len(got.devices()) == 8
     assert x.is_deleted()
 
@@ -316,7 +316,7 @@ def shifted(w, x, shift):
 
 
 def test_each_wrong_variant_warns_once_and_has_its_own_report():
-    step = precision_lower(lambda *args: shifted(*args), ALL, static_argnums=2)
+    step = precision_lower(lambda *args: shifted(*args), WARN, static_argnums=2)
     assert hash(-1) == hash(-2)
     for shift in (-1, -2):
         with pytest.warns(PrecisionWarning, match="away from f32's") as caught:
@@ -338,7 +338,7 @@ def test_a_right_variant_does_not_excuse_one_that_raised():
         step(CENTRED, X, 2)
 
 
-def test_state_that_a_loop_loses_gets_the_remedy_that_works():
+def test_state_that_a_loop_loses_is_repaired():
     def decay(w, g):
         def step(_, w):
             return (w * (1 - 1e-3 * g.astype(jnp.float32))).astype(w.dtype)
@@ -346,8 +346,8 @@ def test_state_that_a_loop_loses_gets_the_remedy_that_works():
         return jax.lax.fori_loop(0, 100, step, w)
 
     ones = jnp.ones((64, 64), jnp.bfloat16)
-    with pytest.warns(PrecisionWarning, match=r"state=\(0,\)"):
-        precision_lower(decay)(ones, ones)
+    with pytest.warns(PrecisionWarning, match="repaired"):
+        assert error(precision_lower(decay)(ones, ones), 0.905 * ones) < 0.05
     assert error(precision_lower(decay, state=(0,))(ones, ones), 0.905 * ones) < 0.05
 
 
@@ -377,11 +377,12 @@ def test_a_mask_of_rare_events_is_judged_by_those():
     precision_lower(lambda w, x: x @ w > 14, RAISE)(normal(64, 64), normal(64, 64, seed=1))
 
 
-def test_a_fault_that_does_not_come_again_from_the_new_state_says_so():
+def test_a_fault_that_does_not_come_again_from_the_new_state_says_so(monkeypatch):
     def step(state, x):
         w, level, ballast = state
         return (w, 0 * level, ballast + 1), (x + level) @ w
 
-    state = jnp.copy(CENTRED), jnp.full(64, 300.0), jnp.zeros(2**22)  # Too large to copy.
+    state = jnp.copy(CENTRED), jnp.full(64, 300.0), jnp.zeros(2**22)
+    monkeypatch.setattr(ReplayableCall, "has_room_for_copies", lambda *_: False)
     with pytest.warns(PrecisionWarning, match="is right from the state that it returned"):
-        precision_lower(step, ALL, donate_argnums=0)(state, X)
+        precision_lower(step, WARN, donate_argnums=0)(state, X)

@@ -141,7 +141,7 @@ def test_a_long_call_is_not_run_again(monkeypatch, compiles):
 def test_under_an_outer_trace_the_report_says_why_not():
     lowered = precision_lower(lambda w, x: x @ w, ALL)
     jax.jit(lowered)(W, X)
-    assert "not checked: that takes a direct call with real arrays" in lowered.report(W, X).check
+    assert "not checked: that takes a call with real arrays" in lowered.report(W, X).check
 
 
 WORKER = """

@@ -15,7 +15,7 @@ from bf16lower import Policy, PrecisionWarning, compare, precision_lower, stocha
 from bf16lower._check import calls, checked_call, reference, sampling
 from bf16lower._check.devices import Devices
 from bf16lower._check.schedule import CheckHistory, Schedule
-from support import ALL, BF16, error, normal, said_by_two_processes
+from support import ALL, BF16, WARN, error, normal, said_by_two_processes
 
 pytestmark = pytest.mark.checked
 
@@ -43,7 +43,7 @@ def references(monkeypatch):
 def all_large(monkeypatch):
     """Small arrays are sampled, and are not copied."""
     monkeypatch.setattr(sampling.Sampling.of.__func__, "__defaults__", (2048,))
-    monkeypatch.setattr(calls, "_MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr(calls.ReplayableCall, "has_room_for_copies", lambda *_: False)
     monkeypatch.setattr(calls, "copy_of", None)
 
 
@@ -69,16 +69,26 @@ def test_signatures_that_take_turns_are_each_checked_again(references):
     assert due == [1, 2, 3, 4, 5, 8, 9, 16, 17]
 
 
-def test_slow_checks_wait_until_they_are_a_twentieth_of_the_running_time():
-    schedule, history, due = Schedule(None), CheckHistory(seconds=1, excess=0), []
+def calls_due(excess_at):
+    """Of 2,000 calls that take a second each, where a check takes three."""
+    schedule, history, due = Schedule(None), CheckHistory(seconds=1), []
     for _ in range(2000):
         schedule.advance()
         if schedule.is_due(history):
             schedule.take(history)
-            if not history.runs or schedule.affords(history):
-                schedule.charge(history, 3)
-                due.append(schedule.calls)
-    assert due == [1, 64, 128, 256, 512, 1024]
+            schedule.note(history, excess_at(schedule.calls))
+            schedule.charge(history, 3)
+            due.append(schedule.calls)
+    return due
+
+
+def test_slow_checks_take_three_hundredths_of_the_running_time():
+    assert calls_due(lambda _: 0.1) == [1, *range(100, 2001, 100)]
+
+
+def test_a_rising_error_is_looked_at_again_before_it_is_wrong():
+    due = calls_due(lambda call: min(call / 130, 0.99))
+    assert due[:2] == [1, 100] and 100 < due[2] <= 130 and len(due) < 30
 
 
 @pytest.mark.parametrize(
@@ -181,7 +191,7 @@ def test_an_accelerator_with_no_memory_stats_is_not_judged_by_its_host(said, fre
 
 
 def test_large_donated_state_is_judged_and_blamed_with_no_copy(all_large):
-    step = precision_lower(lambda x, w: jnp.tanh((x + 300) @ w), ALL, donate_argnums=0)
+    step = precision_lower(lambda x, w: jnp.tanh((x + 300) @ w), WARN, donate_argnums=0)
     x = X + 0
     with pytest.warns(PrecisionWarning, match=r"away from f32's.*keep=\('matmul#0',\)"):
         step(x, CENTRED)
@@ -258,7 +268,7 @@ def row_model(w, row):
 def test_a_call_under_an_eager_transform_is_checked_and_repaired(transformed):
     with pytest.warns(PrecisionWarning, match="away from f32's") as said:
         for _ in range(2):
-            transformed(step := precision_lower(row_model, ALL))
+            transformed(step := precision_lower(row_model, WARN))
     assert len(said) == 1 and step.rounding_step > 0
     with pytest.warns(PrecisionWarning, match="repaired"):
         step = precision_lower(row_model, REPAIR)

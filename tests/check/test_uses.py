@@ -133,11 +133,16 @@ def clipped_momentum():
     return Program(step, (TOWERS, X), worst_leaf, 0.1), "off, where others"
 
 
+def twice(fun, *args):
+    """It takes a second call to tell an error from noise."""
+    return [fun(*args) for _ in range(2)][1]
+
+
 def descent():
     def step(params, x):
         return jax.tree.map(lambda w, g: w - 1e-4 * g, params, jax.grad(three_towers)(params, x))
 
-    return Program(step, (TOWERS, X), worst_leaf, 0.1), r"has an update that is \d+% off"
+    return Program(step, (TOWERS, X), worst_leaf, 0.1, twice), r"has an update that is \d+% off"
 
 
 def scaled_by(gain):

@@ -205,7 +205,7 @@ def test_nor_is_a_near_tie_that_falls_the_other_way():
 
 
 @pytest.mark.parametrize("mode", ["warn", "repair"])
-@pytest.mark.parametrize("where", ["faulty_rewrites", "diagnose", "warn"])
+@pytest.mark.parametrize("where", ["diagnose", "warn"])
 def test_an_interrupt_after_the_verdict_does_not_lose_its_warning(where, mode, monkeypatch):
     w = normal(64, 64) - normal(64, 64).mean(0)
     lowered = precision_lower(lambda x: (x + 300) @ w, Policy(matmul="all", check=mode))

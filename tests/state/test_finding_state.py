@@ -154,9 +154,9 @@ def test_state_that_no_rule_finds_is_caught_when_it_comes_back(name):
     with pytest.warns(
         PrecisionWarning, match=r"argument \w+ keeps coming back.*state=\(0,\)"
     ) as said:
-        stalled = repeat(precision_lower(fun), *args, times=1000)
+        stalled = repeat(precision_lower(fun, Policy(check="warn")), *args, times=1000)
     with pytest.warns(PrecisionWarning, match="repaired"):
-        repaired = repeat(precision_lower(fun, Policy(check="repair")), *args, times=1000)
+        repaired = repeat(precision_lower(fun), *args, times=1000)
     named = repeat(precision_lower(fun, state=(0,)), *args, times=1000)
     assert len(said) == 1 and error(stalled, right) > 0.2
     for result in (repaired, named):

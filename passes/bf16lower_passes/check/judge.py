@@ -240,13 +240,13 @@ def _non_finite(gaps: Gaps) -> Finding:
 
 def _at_stake(trues: int, size: int) -> int:
     """How many of so many booleans count. Rare events must not pass by being all false."""
-    return min(size, max(2 * min(trues, size - trues), _FEWEST_AT_STAKE))
+    return min(size, max(2 * min(trues, size - trues), _FEWEST_AT_STAKE)) if trues else size
 
 
 def _verdict_on_integers(got: Digest, expected: Expected, flips: float) -> Verdict:
     want = expected.value.sample
     differing, trues = count(got.sample != want), count(want) if want.dtype == bool else 0
-    at_stake = _at_stake(trues, want.size) if trues else want.size
+    at_stake = _at_stake(trues, want.size)
     error = ratio(differing, want.size)
     fault = f"differs from f32's in {percent(error)} of its elements"
     if at_stake < want.size / 2:

@@ -14,6 +14,8 @@ from bf16lower_passes.check.gaps import Finding, Gaps, is_inexact, percent
 
 _FEWEST_ELEMENTS, _FEWEST_PARTS = 16, 3
 _FAR_WORSE = 8  # As a multiple of the median part's error.
+_WIDEST_SPREAD = 2.6  # The median over the lower quartile. For normal draws it is 2.1.
+_FALSE_ALARMS = 0.05  # Their chance, at that spread.
 _ZERO = 1e-4  # Of the median part. A smaller one is zero by design, and is measured against that.
 _NEARLY_DEAD = 0.25  # Of the median part: the least that one behind a nonlinearity counts as.
 _CONSTANT = 3e-3  # What varies by a smaller share of its size is constant, as far as sums can tell.
@@ -54,10 +56,24 @@ def _worst(
     least = np.where(sizes < _ZERO * usual, usual, _NEARLY_DEAD * usual * saturates)
     shares = errors / np.maximum(sizes, least)
     worst, ordinary = np.unravel_index(shares.argmax(), shares.shape), np.median(shares[sizes > 0])
+    far = max(_FAR_WORSE, _by_chance(sizes, shares))
     where = name.format(", ".join(map(str, worst)))
     text = f"has {where} that {fault.format(percent(shares[worst]))}"
-    excess = float(shares[worst] / max(limit, _FAR_WORSE * ordinary))
+    excess = float(shares[worst] / max(limit, far * ordinary))
     yield Finding(excess, "part", f"{text}, where others are {percent(ordinary)} off")
+
+
+def _by_chance(sizes: np.ndarray, shares: np.ndarray) -> float:
+    """How many times the median share the worst may be. If a part's elements are much alike, its
+    size is one random draw, and may be nearly zero. Then the ordinary shares are spread out too."""
+
+    def spread(values: np.ndarray) -> float:
+        low, middle = np.quantile(values[values > 0], [0.25, 0.5]) if values.any() else (1, 1)
+        return float(middle / low)
+
+    if (of_sizes := spread(sizes)) > _WIDEST_SPREAD:  # They differ by design.
+        return 1
+    return float(min(of_sizes, spread(shares)) ** math.log2(sizes.size / _FALSE_ALARMS))
 
 
 def _groups(gaps: Gaps) -> Iterator[tuple[str, int, _Sums]]:

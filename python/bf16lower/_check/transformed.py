@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, Self
 
@@ -140,7 +141,8 @@ class TransformedCall(ReplayableCall):
 
     @cached_property
     def computation(self) -> Any:
-        with quietly():
+        # An outer jit is lowered here for the first time, with the warnings of what it holds.
+        with quietly() if isinstance(self._params["name"], MarkedName) else nullcontext():
             return _compat.lower_equation(self.leaves, self._params)
 
     @property

@@ -53,7 +53,7 @@ def suspects_of(call: DirectCall) -> dict[int, Suspect]:
         return {}
     told = {each.path: each.code for each in call.record.report.decisions if each.action != "kept"}
     return {
-        number: each._replace(is_rounded=each.path in told)
+        number: Suspect(each.path, each.source, is_rounded=each.path in told)
         for number, each in updated_leaves(call).items()
         if told.get(each.path, PURE_STATE) == PURE_STATE
     }

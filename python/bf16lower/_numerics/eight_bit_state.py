@@ -101,7 +101,7 @@ def with_8bit_state(
         if jax.tree.structure(steps) == jax.tree.structure(updates):
             steps = jax.tree.map(_like, steps, updates)
         # Each leaf keeps its dtype, whatever a release would make of it at the start.
-        known = dict(enumerate(codings(updates if params is None else params))) if scales else {}
+        known = dict(enumerate(codings(updates))) if scales else {}
         plan = {
             n: Coding.MOMENT if known.get(n) is Coding.MOMENT else Coding.DIVISOR for n in scales
         }

@@ -107,6 +107,7 @@ class _Flow:
         """`numbers` are the values of some variables."""
         self.decaying = self.slow = self.plainly_slow = self.dividing = self.subtracted = 0
         self._differences: set[int] = set()
+        self._leads: dict[int, int] = {}  # For a leaf less a gradient, that leaf.
         self._numbers = {id(variable): x for variable, x in numbers if not variable.aval.shape}
 
     def number(self, variable: Any) -> Any:
@@ -151,7 +152,15 @@ class _Flow:
         has_difference = not self._differences.isdisjoint(map(id, equation.invars))
         if name == "sub" and inputs[0] & _GRADIENTS and inputs[1].bit_count() == 1:
             self.decaying |= inputs[1]  # As in `m + rate * (g - m)`.
-        if name == "mul" and joined.bit_count() == 1 and equation.outvars[0].aval.dtype.kind == "f":
+        if name == "sub" and inputs[1] & _GRADIENTS and inputs[0].bit_count() == 1:
+            self._leads[id(equation.outvars[0])] = inputs[0]
+        elif name == "sign":  # As in Yogi's `v - rate * sign(v - g**2) * g**2`.
+            self.decaying |= self._leads.get(id(equation.invars[0]), 0)
+        if (
+            name == "mul"
+            and joined.bit_count() == 1
+            and _is_f32_or_less(equation.outvars[0].aval.dtype)
+        ):
             for each in (each for each in equation.invars if not each.aval.shape):
                 self.decaying |= joined
                 if (factor := self.number(each)) is not None and _SLOW_DECAY <= factor < 1:

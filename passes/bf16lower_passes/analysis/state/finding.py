@@ -365,8 +365,10 @@ def is_pure(program: Program) -> bool:
     updates = {p.value for s in states for p in (*s.pieces, *s.near_misses, *s.widened)}
     computing = program.with_role(Role.CONTRACTION, Role.ARITHMETIC, Role.FUNCTION, *REDUCTIONS)
     computed = all_after(value for value in results_of(computing) if value.is_float)
-    is_own = (value in computed and value not in updates for value in entry.results)
-    if any(is_own):
+    flags = {value for value in entry.results if not value.is_float and not value.shape}
+    flags -= all_after(results_of(program.with_role(Role.EXTREME)))  # But a token is an answer.
+    others = updates | flags
+    if any(value in computed and value not in others for value in entry.results):
         return True
     products = program.with_role(Role.CONTRACTION)
 
