@@ -93,13 +93,13 @@ def with_early_emitter(compiler):
 
 @pytest.fixture
 def compiles():
-    """Gains an entry each time that XLA compiles, or its cache stands in for that."""
+    """Gains the function's name each time that XLA compiles, or its cache stands in for that."""
     import jax
 
     events = []
 
-    def listen(event, *_, **__):
-        events.extend([event] if event.endswith("backend_compile_duration") else [])
+    def listen(event, *_, fun_name="", **__):
+        events.extend([fun_name] if event.endswith("backend_compile_duration") else [])
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events

@@ -1,20 +1,24 @@
-"""What the check adds: to a first call's peak memory, and to the time of a long run."""
+"""What the check adds: to a first call's peak memory, to a repaired call, and to a long run."""
 
 import argparse
 import functools
 import statistics
 import time
+import warnings
 from typing import Any
+from unittest import mock
 
 import jax
+import numpy as np
 
 from benchmarks.harness import tables
 from benchmarks.harness.once import in_new_process, peak_bytes, timed
 from benchmarks.models import transformer
 from benchmarks.models.transformer import Config
-from bf16lower import Policy, precision_lower, to_bf16
+from bf16lower import Policy, PrecisionWarning, precision_lower, to_bf16
+from bf16lower._check.checked_call import CheckedCall
 
-MOST_PEAK, MOST_ADDED = 1.15, 0.05
+MOST_PEAK, MOST_ADDED, MOST_FOR_A_REPAIR, LEAST_LEFT_NARROW = 1.15, 0.04, 4, 0.8
 POLICIES = {
     "narrowed": Policy(matmul="all"),
     "f32": Policy(matmul="off"),
@@ -59,19 +63,50 @@ def peaks(policies: list[str]) -> list[str]:
     return failed
 
 
+def repaired_call(model: str, policy: Policy | None) -> tuple[float, float]:
+    """The seconds and the narrowed share of a step that also returns an ill-conditioned product."""
+    config, in_bf16 = MODELS[model]
+    _, state, batch = started(config, in_bf16, None)
+    x, w = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
+
+    def faulty(params: Any, moments: Any, batch: jax.Array, x: Any, w: Any) -> Any:
+        return *transformer.train_step()(params, moments, batch), (x + 300) @ (w - w.mean(0))
+
+    jit = functools.partial(precision_lower, policy=policy) if policy else jax.jit
+    step = jit(faulty, donate_argnums=(0, 1))
+    with warnings.catch_warnings(action="ignore", category=PrecisionWarning):
+        results, seconds = timed(lambda: jax.block_until_ready(step(*state, batch, x, w)))
+    assert np.allclose(results[-1], x @ (w - w.mean(0)), atol=0.3), "The result is wrong."
+    return seconds, step.report(*results[:2], batch, x, w).narrowed_share if policy else 0
+
+
+def repairs() -> list[str]:
+    rows, failed = [["repaired first call", "`jax.jit`", "against that", "left narrow"]], []
+    for model in list(MODELS)[:4]:
+        seconds, _ = in_new_process(repaired_call, model, None)
+        ours, share = in_new_process(repaired_call, model, POLICIES["narrowed"])
+        tables.add(rows, model, f"{seconds:.1f} s", f"{ours / seconds:.1f}×", f"{share:.0%}")
+        is_slow = ours > MOST_FOR_A_REPAIR * seconds
+        failed += [f"{model}: a repair takes at most {MOST_FOR_A_REPAIR}×"] * is_slow
+        failed += [f"{model}: {LEAST_LEFT_NARROW:.0%} stays narrow"] * (share < LEAST_LEFT_NARROW)
+    tables.show(rows)
+    return failed
+
+
 def long_run(calls: int) -> list[str]:
-    """The calls that are looked at are those at powers of two, so the others are their rival."""
+    """The calls that are not checked are the rival of those that are."""
     step, state, _ = started(Config(), False, POLICIES["narrowed"])
-    seconds = {}
-    for number in range(1, calls + 1):
-        batch = transformer.tokens(Config(), number)
-        start = time.perf_counter()
-        *state, _ = jax.block_until_ready(step(*state, batch))
-        seconds[number] = time.perf_counter() - start
-    due = [2**power for power in range(1, calls.bit_length())]
+    seconds, due = {}, []
+    judgment = CheckedCall.judgment
+    with mock.patch.object(CheckedCall, "judgment", lambda c: due.append(number) or judgment(c)):
+        for number in range(1, calls + 1):
+            batch = transformer.tokens(Config(), number)
+            start = time.perf_counter()
+            *state, _ = jax.block_until_ready(step(*state, batch))
+            seconds[number] = time.perf_counter() - start
     usual = statistics.median(seconds.values())
-    added = sum(seconds[number] - usual for number in due) / (usual * calls)
-    checked = ", ".join(str(number) for number in due if seconds[number] > 2 * usual)
+    added = sum(seconds[number] - usual for number in due[1:]) / (usual * calls)
+    checked = ", ".join(map(str, due[1:]))
     heading = ["calls of `transformer`", "each", "checked again at", "time added"]
     tables.show([heading, [f"{calls:,}", f"{1e3 * usual:.0f} ms", checked, f"{added:.1%}"]])
     return [f"later checks add under {MOST_ADDED:.0%}"] * (added >= MOST_ADDED)
@@ -79,12 +114,16 @@ def long_run(calls: int) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["peaks", "long-run"])
+    parser.add_argument("part", choices=["peaks", "repairs", "long-run"])
     parser.add_argument("--calls", type=int, default=2000)
     parser.add_argument("--policies", nargs="+", choices=POLICIES, default=list(POLICIES))
     options = parser.parse_args()
-    is_long = options.part == "long-run"
-    return tables.exit_status(long_run(options.calls) if is_long else peaks(options.policies))
+    parts = {
+        "peaks": lambda: peaks(options.policies),
+        "repairs": repairs,
+        "long-run": lambda: long_run(options.calls),
+    }
+    return tables.exit_status(parts[options.part]())
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Train ordinary programs with every matmul narrowed, and show how near each limit they come.
 
 Each is trained with f32 state and with bf16 state. Its predictions are checked as well as its step.
+It must end within 1% of f32's loss, or inside the spread of f32's losses over other batches.
 """
 
 import argparse
@@ -32,11 +33,11 @@ LIMITS = (
     "leaf",
     "part",
 )
-LEAST_NARROWED = 0.9
+LEAST_NARROWED, MOST_GAP, SEEDS = 0.9, 0.01, 5
 
 
-def train(job: Job, in_bf16: bool, steps: int, period: int) -> tuple[float, float, float]:
-    """The first loss, the last, and the share of the step's FLOPs that are 16-bit."""
+def functions(job: Job) -> tuple[Any, Any, Any]:
+    """The gradients, the update, and the two together."""
 
     def gradients(params: Any, batch: Any) -> Any:
         loss, found = jax.value_and_grad(job.loss)(params, batch)
@@ -50,6 +51,22 @@ def train(job: Job, in_bf16: bool, steps: int, period: int) -> tuple[float, floa
     def step(state: Any, batch: Any) -> Any:
         found, metrics = gradients(state[0], batch)
         return update(state, found), metrics
+
+    return gradients, update, step
+
+
+def last_loss_in_f32(job: Job, step: Any, steps: int, seed: int) -> float:
+    state, rng = (job.params, job.optimizer.init(job.params)), np.random.default_rng(seed)
+    losses = []
+    for _ in range(steps):
+        state, metrics = step(state, job.batch(rng))
+        losses.append(float(metrics["loss"]))
+    return float(np.mean(losses[-10:]))
+
+
+def train(job: Job, in_bf16: bool, steps: int, period: int) -> tuple[float, float, float]:
+    """The first loss, the last, and the share of the step's FLOPs that are 16-bit."""
+    gradients, update, step = functions(job)
 
     policy, rng = Policy(matmul="all", check_every=period), np.random.default_rng(1)
     params = jax.tree.map(jax.numpy.array, job.params)
@@ -101,16 +118,27 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--check-every", type=int, default=10)
     options = parser.parse_args(arguments)
     sys.path.append(str(Path(__file__).parents[2] / "examples"))
-    rows, failed = [["program", "state", "loss", "narrowed", *LIMITS]], []
+    rows, failed = [["program", "state", "loss", "f32's", "narrowed", *LIMITS]], []
     for name in options.jobs or JOBS:
         job = JOBS[name](np.random.default_rng(0))
+        step = jax.jit(functions(job)[2])
+        f32_losses = [last_loss_in_f32(job, step, options.steps, seed=1)]
         for state in ("f32", "bf16"):
             figures, worst, said = measured(
                 job, state == "bf16", options.steps, options.check_every
             )
             first, last, narrowed = figures
             shares = (f"{worst[limit]:.0%}" if limit in worst else "" for limit in LIMITS)
-            tables.add(rows, name, state, f"{first:.2g} to {last:.2g}", f"{narrowed:.0%}", *shares)
+            allowed, f32_text = MOST_GAP * abs(f32_losses[0]), f"{f32_losses[0]:.3g}"
+            if abs(last - f32_losses[0]) > allowed:
+                seeds = range(len(f32_losses) + 1, SEEDS + 1)
+                f32_losses += [last_loss_in_f32(job, step, options.steps, seed) for seed in seeds]
+                allowed = float(np.ptp(f32_losses))
+                f32_text += f" ({min(f32_losses):.3g} to {max(f32_losses):.3g})"
+            losses = f"{first:.2g} to {last:.3g}", f32_text
+            tables.add(rows, name, state, *losses, f"{narrowed:.0%}", *shares)
+            is_off = abs(last - f32_losses[0]) > max(allowed, MOST_GAP * abs(f32_losses[0]))
+            failed += [f"{name} with {state} state ends at f32's loss"] * is_off
             failed += [f"{name} with {state} state warns: {message}" for message in said]
             failed += [f"{name} is {LEAST_NARROWED:.0%} narrowed"] * (narrowed < LEAST_NARROWED)
     tables.show(rows)

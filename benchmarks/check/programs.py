@@ -262,6 +262,37 @@ def policy_gradients(rng: Rng) -> Job:
     )
 
 
+def clipped_policy(rng: Rng, has_critic: bool) -> Job:
+    """That bandit, with one update to a batch. So each ratio is 1, and the policy's loss is zero by
+    design. Without a critic, 8 samples of a digit are each other's baseline."""
+    start = policy_gradients(rng)
+
+    def loss(params: Params, batch: Any) -> jax.Array:
+        logs, values = start.predict(params, batch)
+        noise = jax.random.gumbel(jax.random.key(batch[2]), (1 if has_critic else 8, *logs.shape))
+        actions = (logs + noise).argmax(2).T
+        rewards, taken = actions == batch[1][:, None], jnp.take_along_axis(logs, actions, 1)
+        if has_critic:
+            advantages = jax.nn.standardize(rewards - lax.stop_gradient(values)[:, None], 0)
+            penalty = 0.5 * jnp.square(rewards[:, 0] - values).mean()
+        else:
+            advantages = jax.nn.standardize(rewards.astype(jnp.float32), 1)
+            gap = jnp.take_along_axis(start.predict(start.params, batch)[0], actions, 1) - taken
+            penalty = 0.04 * jnp.mean(jnp.expm1(gap) - gap)
+        ratios = jnp.exp(taken - lax.stop_gradient(taken))
+        return penalty - jnp.minimum(ratios * advantages, ratios.clip(0.8, 1.2) * advantages).mean()
+
+    return dataclasses.replace(start, loss=loss)
+
+
+def ppo(rng: Rng) -> Job:
+    return clipped_policy(rng, has_critic=True)
+
+
+def grpo(rng: Rng) -> Job:
+    return clipped_policy(rng, has_critic=False)
+
+
 def contrastive(rng: Rng) -> Job:
     def predict(params: Params, views: Any) -> Any:
         one, other = (mlp(params["net"], view) for view in views)
@@ -319,6 +350,6 @@ JOBS: dict[str, Callable[[Rng], Job]] = {
     for make in (
         *(language_model, memorized_text, muon, recurrent, convnet, deep_convnet),
         *(vision_transformer, untrained_classifier, mixture_of_experts, vae, diffusion),
-        *(policy_gradients, contrastive, regression, fine_tuning),
+        *(policy_gradients, ppo, grpo, contrastive, regression, fine_tuning),
     )
 }

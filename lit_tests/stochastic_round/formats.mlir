@@ -29,3 +29,15 @@ func.func @a_cut_of_what_takes_no_step(%x: tensor<64xf32>) -> tensor<64xf32> {
   %cut = stablehlo.reduce_precision %square, format = e5m10 : tensor<64xf32>
   return %cut : tensor<64xf32>
 }
+
+// -----
+
+// CHECK-LABEL: @a_cut_that_takes_nothing_hides_no_update
+// CHECK: call @bf16lower_rounded_bits
+func.func @a_cut_that_takes_nothing_hides_no_update(%w: tensor<64xbf16>, %g: tensor<64xbf16>) -> tensor<64xbf16> {
+  %rate = stablehlo.constant dense<1.0e-3> : tensor<64xbf16>
+  %step = stablehlo.multiply %rate, %g : tensor<64xbf16>
+  %new = stablehlo.subtract %w, %step : tensor<64xbf16>
+  %cut = stablehlo.reduce_precision %new, format = e8m23 : tensor<64xbf16>
+  return %cut : tensor<64xbf16>
+}

@@ -39,3 +39,25 @@ func.func @a_residual_stream_takes_no_steps(%start: tensor<64xf32>, %go: tensor<
   }
   return %0 : !v
 }
+
+// -----
+
+!m = tensor<16x16xbf16>
+
+// CHECK-LABEL: @a_stream_through_layers_is_carried_in_f32
+// CHECK: stablehlo.while({{.*}}) : tensor<16x16xf32>
+// CHECK-NOT: ui32
+func.func @a_stream_through_layers_is_carried_in_f32(%start: !m, %w: !m, %go: tensor<i1>) -> tensor<16x16xf32> {
+  %0 = stablehlo.while(%x = %start) : !m
+  cond {
+    stablehlo.return %go : tensor<i1>
+  } do {
+    %rate = stablehlo.constant dense<1.0e-1> : !m
+    %y = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (!m, !m) -> !m
+    %step = stablehlo.multiply %rate, %y : !m
+    %new = stablehlo.add %x, %step : !m
+    stablehlo.return %new : !m
+  }
+  %1 = stablehlo.convert %0 : (!m) -> tensor<16x16xf32>
+  return %1 : tensor<16x16xf32>
+}

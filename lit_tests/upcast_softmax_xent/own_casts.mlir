@@ -31,3 +31,15 @@ func.func @a_returned_cast_stays(%table: !m) -> (!h, !h) {
   %1 = stablehlo.sine %0 : !h
   return %0, %1 : !h, !h
 }
+
+
+// CHECK-LABEL: @a_difference_of_two_rounded_values_is_no_deliberate_rounding
+// CHECK: stablehlo.reverse %arg0
+func.func @a_difference_of_two_rounded_values_is_no_deliberate_rounding(%x: !m) -> !m {
+  %0 = stablehlo.convert %x : (!m) -> !h
+  %1 = stablehlo.convert %0 : (!h) -> !m
+  %2 = stablehlo.reverse %1, dims = [1] : !m
+  %3 = stablehlo.subtract %1, %2 : !m
+  %4 = stablehlo.sine %3 : !m
+  return %4 : !m
+}

@@ -160,6 +160,15 @@ def test_a_slow_start_does_not_turn_the_check_off(monkeypatch):
         step(CENTRED, X)
 
 
+def test_calls_that_are_all_long_are_checked_once_that_costs_little(monkeypatch):
+    monkeypatch.setattr(checked_call, "LONGEST_CALL_SECONDS", 0)
+    step = precision_lower(lambda w, x: (x + 300) @ w, ALL)
+    for _ in range(127):
+        step(CENTRED, X)
+    with pytest.warns(PrecisionWarning, match="repaired"):
+        assert error(step(CENTRED, X), X @ CENTRED) < 0.01
+
+
 def test_a_wrong_result_stays_wrong_if_the_test_for_chaos_fails(monkeypatch):
     def out_of_memory(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")

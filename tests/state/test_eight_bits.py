@@ -209,6 +209,76 @@ def test_state_of_version_1_is_read():
     assert coded(state) == 3 and all(error(2 * halves[n], grads[n]) < 0.02 for n in grads)
 
 
+def test_state_of_version_1_opens_where_its_leaves_would_now_stay_f32():
+    slow, stored = with_8bit_state(optax.trace(jnp.float32(0.999) + jnp.zeros(()))), np.load(STORED)
+    grads = {name: stored[name] for name in ("rows", "columns", "ragged", "small")}
+    state = jax.tree.map_with_path(
+        lambda path, like: jnp.asarray(stored[jax.tree_util.keystr(path)], like.dtype),
+        slow.init(grads),
+    )
+    kept, state = slow.update(optax.tree.zeros_like(grads), state)
+    assert coded(state) == 0 and all(error(kept[n], grads[n]) < 0.02 for n in grads)
+
+
+def final(optimizer, gradient_at, steps):
+    def step(carry, t):
+        w, state = carry
+        updates, state = optimizer.update(gradient_at(w, t), state, w)
+        return (w + updates, state), None
+
+    start = normal(64, 64)
+    return jax.lax.scan(step, (start, optimizer.init(start)), jnp.arange(steps))[0][0]
+
+
+def noisy(w, t):
+    return w + jax.random.normal(jax.random.key(t), w.shape)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.rprop(1e-3),
+        optax.adagrad(1e-2),
+        optax.chain(optax.inject_hyperparams(optax.trace)(0.999), optax.scale(-1e-6)),
+        optax.chain(optax.ema(jnp.exp(jnp.float32(-1e-3))), optax.scale(-1e-3)),
+        optax.chain(
+            optax.inject_hyperparams(optax.ema)(lambda t: 1 - 1 / (t + 2)), optax.sgd(1e-3)
+        ),
+    ],
+    ids=["rprop", "adagrad", "injected momentum", "computed decay", "scheduled decay"],
+)
+def test_state_in_which_noise_would_pile_up_keeps_its_bits(optimizer):
+    coded_end, end = (final(each, noisy, 1000) for each in (with_8bit_state(optimizer), optimizer))
+    assert error(coded_end - normal(64, 64), end - normal(64, 64)) < 0.01
+
+
+@pytest.mark.parametrize(
+    "optimizer", [optax.adam(1e-3, eps=1e-15), optax.sgd(1e-2, 0.9), optax.nadam(1e-3, eps=1e-12)]
+)
+def test_a_row_that_gets_no_more_gradients_comes_to_rest(optimizer):
+    def gradient(w, t):
+        return (
+            noisy(w, t)
+            * ((t < 20) | (jnp.arange(64) % 4 > 0))[:, None]
+            * (jnp.arange(64) != 5 - 99 * (t < 20))
+        )
+
+    early, late = (final(with_8bit_state(optimizer), gradient, steps) for steps in (500, 1500))
+    assert np.array_equal(early[:, 5], late[:, 5]) and np.array_equal(early[::4], late[::4])
+
+
+@pytest.mark.parametrize("optimizer", [optax.adam(1e-3), optax.lion(1e-3), optax.adabelief(1e-3)])
+def test_init_holds_one_f32_leaf_at_a_time(optimizer, monkeypatch):
+    def alive():
+        return sum(x.nbytes for x in jax.live_arrays() if x.dtype == jnp.float32)
+
+    params, seen, make = to_bf16(list(normal(8, 128, 128))), [], jax.core.eval_jaxpr
+    monkeypatch.setattr(jax.core, "eval_jaxpr", lambda *a: (make(*a), seen.append(alive()))[0])
+    before = alive()
+    with_8bit_state(optimizer).init(params)
+    assert 0 < max(seen) - before <= 2 * 4 * 128 * 128
+
+
 def test_flax_and_equinox():
     nnx, eqx = map(pytest.importorskip, ("flax.nnx", "equinox"))
     optimizer = with_8bit_state(optax.adam(1e-2))

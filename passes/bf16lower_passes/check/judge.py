@@ -37,6 +37,8 @@ _MOST_FOR_A_SCALAR = 0.1  # A score is not zero beside a price.
 _NOISE_OF_A_ZERO = 1e-5
 # A loss or a gradient that training has taken towards zero, against the most that it has been.
 _EARLIER_SHARE = 0.1
+# The same for a mean of squares. Ordinary rounding adds about 1e-5 of its first value to it.
+_EARLIER_SHARE_OF_SQUARES = 0.005
 # The share of a discrete result that may differ, as a multiple of the tolerance.
 _FLIPS_PER_TOLERANCE = 4
 _FEWEST_AT_STAKE = 64  # So that a handful of flips is never a fault in a large mask.
@@ -225,7 +227,8 @@ class Judge:
 
     def _floor(self, number: int, norm: float) -> float:
         self.sizes[number] = max(norm, earlier := self._earlier.get(number, 0))
-        return _EARLIER_SHARE * earlier
+        is_residual = self._expected[number].kind.is_residual
+        return earlier * (_EARLIER_SHARE_OF_SQUARES if is_residual else _EARLIER_SHARE)
 
 
 def _whole_norm(gaps: Gaps) -> float:

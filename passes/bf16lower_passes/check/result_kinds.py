@@ -59,6 +59,7 @@ class ResultKind:
             a gradient, a ReLU counts as one.
         is_from_gradient: it is a gradient, or an update or a figure that is computed from one.
         is_in_nats: it is a scalar of log-probabilities or of their ratios, whose unit is 1.
+        is_residual: it is a scalar mean of squares, in which no terms cancel.
         saturates: a nonlinear function comes last, so a part of it may be nearly dead.
         scale: the largest value that a tally, such as an accuracy, can have.
         terms: how many booleans a tally sums.
@@ -76,6 +77,7 @@ class ResultKind:
     may_flip: bool = False
     is_from_gradient: bool = False
     is_in_nats: bool = False
+    is_residual: bool = False
     saturates: bool = False
     scale: float = 0
     terms: int = 0
@@ -102,6 +104,7 @@ def result_kinds(program: Program, entry: Entry) -> list[ResultKind]:
             kind = replace(
                 kind, is_in_nats=value in uses.in_nats, saturates=value in uses.saturated
             )
+            kind = replace(kind, is_residual=value.size == 1 and uses.is_residual(value))
         given = bases or ([updated[index]] if index in updated else [])
         named = tuple(Argument(number, entry.argument_path(number)) for number in given)
         cut = next(map(format_of_cut, last_cuts(value)), None)

@@ -38,7 +38,7 @@ class Uses:
 
     def __init__(self, program: Program) -> None:
         self._uniform, scales = program.scalars.uniform, program.analysis(Arithmetic).only_scales
-        nodes = program.in_order()
+        nodes, self._known = program.in_order(), program.scalars.known
         powers = [node.output for node in nodes if node.name == "exponential"]
         terms = downstream(powers, scales)
         totals = {n.output for n in program.with_role(Role.SUM) if n.inputs[0] in terms}
@@ -80,6 +80,22 @@ class Uses:
             return "log-probabilities"
         return "logits" if origin(value, VIEWS) in self._logits else ""
 
+    def is_residual(self, value: Value) -> bool:
+        """Whether it is a mean of squares or of magnitudes, and so small only if each one is."""
+
+        def terms(each: Value) -> list[Value]:
+            node = each.producer
+            varying = [given for given in node.data if given not in self._known]
+            is_scaled = node.name in ("multiply", "divide") and len(varying) == 1
+            is_total = node.role in (*VIEWS, Role.SUM, Role.COLLECTIVE_SUM) or node.name in (
+                "add",
+                "sqrt",
+            )
+            return varying if is_total or is_scaled else []
+
+        ends = (each for each in walk([value], terms) if not terms(each))
+        return all(_is_square(each.producer) for each in ends)
+
     def added_to(self, value: Value) -> list[Value]:
         """The arguments that `value` is, plus an array. Not so in `x + (y - x) * rate`: an average
         that has settled changes by noise alone."""
@@ -110,6 +126,11 @@ def _plain_summands(value: Value) -> list[Value]:
 
 def _keeps_nats(node: Node, _: Value) -> bool:
     return node.role in _COPIES or node.name in (*SUMS_OF_TWO, "negate")
+
+
+def _is_square(node: Node) -> bool:
+    is_product = node.name == "multiply" and node.inputs[0] is node.inputs[1]
+    return is_product or node.name in ("chlo.square", "abs")
 
 
 def _elementwise(value: Value) -> list[Value]:

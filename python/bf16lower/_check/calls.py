@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
@@ -218,17 +219,8 @@ class ReplayableCall(abc.ABC):
             or size > USABLE_SHARE * free_host_bytes()
         ):
             return None
-        with jax.transfer_guard("allow"):
-            saved = {
-                id(x): (copy.deepcopy(jax.device_get(x)), getattr(x, "format", x.sharding))
-                for x in self.donated
-            }
-
-        def restored(leaf: Any) -> Any:
-            with jax.transfer_guard("allow"):
-                return jax.device_put(*saved[id(leaf)]) if id(leaf) in saved else leaf
-
-        return lambda: self.with_leaves(restored)
+        saved = {id(x): _saved_on_the_host(x) for x in self.donated}
+        return lambda: self.with_leaves(lambda x: saved[id(x)]() if id(x) in saved else x)
 
     def following(self, returned: Any) -> Self | None:
         """Now that it is made: the call with its results in place of the arguments it consumed."""
@@ -334,3 +326,13 @@ def names_in(results: Any) -> list[tuple[str, Hashable]]:
         (f"result{jax.tree_util.keystr(path)}", path[0] if has_families and path[1:] else None)
         for path, _ in jax.tree.leaves_with_path(results)
     ]
+
+
+def _saved_on_the_host(array: Any) -> Callable[[], Any]:
+    """What gives an array with the same signature again, after this one is consumed."""
+    if jax.typeof(array).weak_type:  # NumPy cannot hold that, and such an array is a scalar.
+        return functools.partial(copy_of, copy_of(array))
+    place = getattr(array, "format", array.sharding) if array.committed else None
+    with jax.transfer_guard("allow"):
+        saved = copy.deepcopy(jax.device_get(array))
+    return jax.transfer_guard("allow")(lambda: jax.device_put(saved, place))

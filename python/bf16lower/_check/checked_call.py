@@ -19,6 +19,7 @@ from bf16lower_passes.check.judge import ExactJudge, Judge
 
 # f32 may take three times as long, and the check is to add about a minute at most.
 LONGEST_CALL_SECONDS = 20.0
+_MOST_SKIPPED_TURNS = 7  # By the next, at call 128, a check is 3% of the running time.
 NOT_MADE = object()
 NOTHING_TO_JUDGE = "none of its results can be judged, as generated tokens cannot"
 
@@ -76,7 +77,8 @@ class CheckedCall:
         leaves_traces = bool(call.jaxpr.effects or (mode == "raise" and call.donated))
         is_dry = self.is_asked or call.has_refs or (may_undo and leaves_traces)
         has_room = not is_dry and call.has_room_for_copies(may_undo)
-        if not self.is_asked and self._may_be_long(reference, mode != "warn" and not has_room):
+        may_wait = not self.is_asked and self._history.calls <= _MOST_SKIPPED_TURNS
+        if may_wait and self._may_be_long(reference, mode != "warn" and not has_room):
             self.spare = call.with_donated_args_copied() if has_room else None
             self.make()
             if self._is_long() or self.spare is None:
@@ -155,7 +157,9 @@ class CheckedCall:
 
     def _why_not_now(self) -> str:
         if self._history.seconds > LONGEST_CALL_SECONDS:
-            return f"one call takes more than {LONGEST_CALL_SECONDS:.0f} s"
+            return (
+                f"one call takes more than {LONGEST_CALL_SECONDS:.0f} s, so it waits for call 128"
+            )
         return "it might have taken long, so it was timed, and a later call will be checked"
 
 

@@ -76,6 +76,10 @@ def _is_f32_or_less(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize <= 4)
 
 
+def _is_array(variable: Any) -> bool:
+    return math.prod(getattr(variable.aval, "shape", ())) > 1
+
+
 def _traced_update(optimizer: Any, params: Any, state: Any) -> Any:
     """None if it needs further arguments that are not optax's usual ones."""
 
@@ -128,7 +132,7 @@ class _Flow:
         """The inputs that each result depends on. A scalar, such as a norm, passes nothing on."""
         known = dict(zip(map(id, reversed(jaxpr.invars)), reversed(given), strict=False))
         for equation in jaxpr.eqns:
-            inputs = [known.get(id(each), 0) for each in equation.invars]
+            inputs = [known.get(id(x), 0) if _is_array(x) else 0 for x in equation.invars]
             name = equation.primitive.name
             if name not in ("scan", "while") and (bodies := [*jaxprs_in_params(equation.params)]):
                 for body in bodies:
@@ -143,9 +147,8 @@ class _Flow:
                 outputs = [joined] * len(equation.outvars)
                 self._note(equation, inputs, joined)
             self._compute(equation)
-            for each, sources in zip(equation.outvars, outputs, strict=False):
-                known[id(each)] = sources if math.prod(getattr(each.aval, "shape", ())) > 1 else 0
-        return [known.get(id(each), 0) for each in jaxpr.outvars]
+            known.update(zip(map(id, equation.outvars), outputs, strict=False))
+        return [known.get(id(x), 0) if _is_array(x) else 0 for x in jaxpr.outvars]
 
     def _note(self, equation: Any, inputs: list[int], joined: int) -> None:
         name = equation.primitive.name

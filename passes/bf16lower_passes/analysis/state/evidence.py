@@ -127,7 +127,7 @@ class SmallSteps:
         if node.name in _CHOICES:  # A clipped step is one, but a leaky ReLU is not.
             varying = [value for value in terms if value not in self._scalars.uniform]
             return bool(varying) and self._scaled.issuperset(varying)
-        is_plain = node.role in PLAIN or node.role in COLLECTIVES
+        is_plain = node.role in PLAIN or node.role in COLLECTIVES or node.name == "reduce_precision"
         return is_plain and not self._scaled.isdisjoint(terms)
 
 
