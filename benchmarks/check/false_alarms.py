@@ -31,6 +31,7 @@ LIMITS = (
     "direction",
     "size",
     "leaf",
+    "gradient",
     "part",
 )
 LEAST_NARROWED, MOST_GAP, SEEDS = 0.9, 0.01, 5

@@ -173,6 +173,8 @@ def clipped(ratio, advantage):
         lambda gap, advantage: (clipped(jnp.exp(gap), advantage), -gap.mean()),
         lambda gap, advantage: (clipped(jnp.exp(gap), advantage), jnp.square(gap).mean() / 2),
         lambda gap, advantage: (-(gap * advantage).mean(), jnp.mean(jnp.expm1(-gap) + gap)),
+        lambda gap, advantage: (-(gap * advantage).mean(), jnp.abs(gap).max()),
+        lambda gap, advantage: (-(gap * advantage).mean(), 0.1 * gap.reshape(8, 32).sum(1)),
     ],
 )
 @pytest.mark.parametrize("store", [lambda x: x, to_bf16], ids=["f32", "bf16"])
@@ -220,7 +222,7 @@ def test_a_small_first_update_of_weights_that_are_exact_in_bf16_shows(optimizer)
     "around",
     [
         lambda f: jax.jit(lambda w, x: lax.map(lambda x: f(w, x), x.reshape(2, 32, 64))),
-        lambda f: jax.jit(jax.value_and_grad(lambda w, x: jnp.tanh(f(w, x)).sum())),
+        lambda f: jax.jit(jax.grad(lambda w, x: jnp.tanh(f(w, x)).sum())),
         lambda f: jax.jit(lambda w, x: jax.jit(f)(w, x) + x, donate_argnums=1),
     ],
     ids=["loop", "gradient", "donating"],
@@ -233,6 +235,12 @@ def test_a_function_under_the_users_own_jit_is_repaired(around):
     program = Program(lambda w, x: (x + 900) @ w, (CENTRED, X), drive=drive)
     is_repaired, said = program.outcome(check="repair")
     assert is_repaired and len(said) == 1
+
+
+@pytest.mark.parametrize("loss", [jnp.square, jnp.cos, jax.nn.logsumexp])
+def test_a_smooth_gradient_that_is_far_off_is_repaired_although_it_points_the_right_way(loss):
+    gradient = jax.grad(lambda x, w: loss((x + 400) @ w).sum())
+    assert is_right(Program(gradient, (X, CENTRED)))
 
 
 @pytest.mark.parametrize("make", [optax.adam, optax.lamb, optax.adabelief])

@@ -18,7 +18,7 @@ from bf16lower_passes.check.result_kinds import ResultKind
 
 _LEAST_COSINE = 0.5
 # These are multiples of the tolerance. Each ReLU that rounding switches adds to a leaf's error.
-_SIZE, _LEAF, _LEAF_AFTER_FLIPS = 5, 2, 6
+_SIZE, _LEAF, _LEAF_AFTER_FLIPS, _SMOOTH = 5, 2, 6, 6
 _FAR_WORSE = 20  # As a multiple of an ordinary leaf's error.
 _ZERO_LEAF = 0.1  # Of an ordinary leaf's elements. Some gradients are truly zero.
 _FEWEST_ELEMENTS = 16  # A few sums may all cancel by chance.
@@ -73,6 +73,15 @@ def findings_of_steps(
         excess = (ratio(max(size, 1), min(max(size, 0), 1)) - 1) / (_SIZE * tolerance)
         yield worst, Finding(excess, "size", fault)
     yield from _leaves(steps, floors, tolerance)
+    linear = {n: step for n, step in steps.items() if step.kind.is_linear}
+    if linear and not any(step.kind.may_flip for step in linear.values()):
+        true = sum(max(step.true, floors[n] ** 2) for n, step in linear.items())
+        error = math.sqrt(ratio(sum(step.gap for step in linear.values()), true))
+        worst = max(linear, key=lambda number: linear[number].gap)
+        yield (
+            worst,
+            Finding(error / (_SMOOTH * tolerance), "gradient", steps[worst].is_off_by(error)),
+        )
 
 
 def leaf_errors(steps: Mapping[int, StateStep], floors: Mapping[int, float]) -> dict[int, float]:
@@ -106,7 +115,7 @@ def _leaves(
 #
 # Each limit is a multiple of the tolerance. docs/check.md gives the ordinary errors beside them.
 
-_VARIATION, _NEIGHBOURS, _CHANGE, _NATS = 2, 4, 2, 5
+_VARIATION, _NEIGHBOURS, _CHANGE, NATS = 2, 4, 2, 5
 _LARGE_LEVEL = 8  # As a multiple of the variation.
 # Along a short axis, such as an agent's actions, a few entries may be alike by chance.
 _LONG_AXIS, _FEWEST_SHORT_ROWS, _SHORT_VARIATION = 8, 32, 8
@@ -123,7 +132,7 @@ def findings_by_use(gaps: Gaps, tolerance: float) -> Iterator[Finding]:
     if nats < math.inf:
         factor = math.exp(min(nats, 99))
         fault = f"is {nats:.2g} nats off, which is a factor of {factor:.3g} in its probabilities"
-        yield Finding(nats / (_NATS * tolerance), "nats", fault)
+        yield Finding(nats / (NATS * tolerance), "nats", fault)
     # An untrained classifier's answers are all alike, and their differences mean nothing. Scores
     # that are all nearly certain are there to be ranked.
     is_guess = kind.holds == "probabilities" and gaps.exact.mean() < _NEARLY_CERTAIN

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from bf16lower_passes.check.findings import (
+    NATS,
     StateStep,
     findings_by_use,
     findings_of_steps,
@@ -208,12 +209,21 @@ class Judge:
             moved = math.sqrt(squares(gaps.rounded_gap)) / kind.scale
             fault = f"is {percent(moved)} of its range away from f32's"
             yield Finding(moved / share, "tally", fault)
+        elif kind.is_log_ratio and self._trains:  # It is zero by design until the policy has moved.
+            nats = math.sqrt(squares(gaps.smooth_gap) / gaps.exact.size)
+            excess = min(nats / NATS, error) / self._tolerance
+            yield Finding(excess, "nats", f"is {nats:.2g} nats away from f32's")
         elif kind.measure == "distance":
             if gaps.size == 1 or self._trains:
                 scale = max(scale, self._floor(number, gaps.norm))
             if gaps.size == 1 and self._trains:
                 scale = self._scale_of_a_metric(number, scale, kind)
-            fault += f", whose size is {gaps.norm:.2g}" if gaps.size == 1 else ""
+            if gaps.size == 1 and error > 10:
+                fault = (
+                    f"is {gaps.got.sample.item():.3g}, far away from f32's {gaps.exact.item():.3g}"
+                )
+            elif gaps.size == 1:
+                fault += f", whose size is {gaps.norm:.2g}"
             scale = scale or _NOISE_OF_A_ZERO * math.sqrt(gaps.exact.size) / self._tolerance
             smooth = ratio(math.sqrt(squares(gaps.smooth_gap)), scale)
             yield Finding(smooth / self._tolerance, "distance", fault)

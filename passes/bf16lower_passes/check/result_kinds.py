@@ -59,6 +59,7 @@ class ResultKind:
             a gradient, a ReLU counts as one.
         is_from_gradient: it is a gradient, or an update or a figure that is computed from one.
         is_in_nats: it is a scalar of log-probabilities or of their ratios, whose unit is 1.
+        is_log_ratio: it compares two policies, for each token or sequence, or at the worst one.
         is_residual: it is a scalar mean of squares, in which no terms cancel.
         saturates: a nonlinear function comes last, so a part of it may be nearly dead.
         scale: the largest value that a tally, such as an accuracy, can have.
@@ -77,6 +78,7 @@ class ResultKind:
     may_flip: bool = False
     is_from_gradient: bool = False
     is_in_nats: bool = False
+    is_log_ratio: bool = False
     is_residual: bool = False
     saturates: bool = False
     scale: float = 0
@@ -100,11 +102,15 @@ def result_kinds(program: Program, entry: Entry) -> list[ResultKind]:
         kind, bases = flow.kind(value, is_update=index in updated), []
         if kind.measure == "distance":
             bases = [numbers[each] for each in uses.added_to(value) if each in numbers]
-            kind = replace(kind, holds=uses.held_by(value), is_added=bool(bases))
             kind = replace(
-                kind, is_in_nats=value in uses.in_nats, saturates=value in uses.saturated
+                kind,
+                holds=uses.held_by(value),
+                is_added=bool(bases),
+                is_in_nats=value in uses.in_nats,
+                is_log_ratio=value in uses.log_ratios,
+                is_residual=value.size == 1 and uses.is_residual(value),
+                saturates=value in uses.saturated,
             )
-            kind = replace(kind, is_residual=value.size == 1 and uses.is_residual(value))
         given = bases or ([updated[index]] if index in updated else [])
         named = tuple(Argument(number, entry.argument_path(number)) for number in given)
         cut = next(map(format_of_cut, last_cuts(value)), None)

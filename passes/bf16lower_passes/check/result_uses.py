@@ -33,6 +33,7 @@ class Uses:
 
     Attributes:
         in_nats: those that follow from a log-probability or from a ratio like `exp(new - old)`.
+        log_ratios: those that follow from a difference of log-probabilities, short of its mean.
         saturated: those that a nonlinear function has shaped since the last matmul.
     """
 
@@ -62,6 +63,17 @@ class Uses:
         )
         exponents = [origin(value.producer.inputs[0], VIEWS) for value in shifted]
         self.in_nats = downstream([*logs, *exponents], lambda n, _: n.role is not Role.CONTRACTION)
+        given = downstream(
+            (value for entry in program.entries for value in entry.body.arguments),
+            with_roles(_COPIES),
+        )
+        gaps = (
+            node.output
+            for node in nodes
+            if node.name == "subtract" and not self._logs.isdisjoint(node.inputs)
+            if all(value in self._logs or value in given for value in node.inputs)
+        )
+        self.log_ratios = downstream(gaps, _keeps_single_elements)
         bent = (
             node for node in nodes if node.role in _BENDS or node.name in _CLIPS or _gates(node)
         )
@@ -126,6 +138,10 @@ def _plain_summands(value: Value) -> list[Value]:
 
 def _keeps_nats(node: Node, _: Value) -> bool:
     return node.role in _COPIES or node.name in (*SUMS_OF_TWO, "negate")
+
+
+def _keeps_single_elements(node: Node, _: Value) -> bool:
+    return node.role is not Role.CONTRACTION and (node.role is not Role.SUM or node.output.size > 1)
 
 
 def _is_square(node: Node) -> bool:

@@ -124,7 +124,9 @@ class _RepairSearch:
             remedy = f'use {self._unrounded!r}, or check="repair" to keep only those ops in f32'
         fault = f"{self._fault}, {how} rounding in the {_describe(search.culprit)}"
         repair = {"policy": policy}
-        return Diagnosis(fault, remedy, search.culprit.source, repair, counted(len(kept), "op"))
+        means = sum(entry.endswith(MEAN_SUFFIX) for entry in policy.keep)
+        what = "the operands' means of " * (means >= len(kept)) + counted(len(kept), "op")
+        return Diagnosis(fault, remedy, search.culprit.source, repair, what)
 
     def _with_means(self, call: DirectCall, policy: Policy, kept: list[Decision]) -> Policy:
         """If it is enough, keep only the operands' means of the large matmuls in `kept`."""
@@ -170,13 +172,13 @@ class _RepairSearch:
         hint = "" if isinstance(call, DirectCall) else decorate
         if self._is_right(**repair, widened=(widened := call.settings.widened or frozenset())):
             repair["widened"], remedy = widened, f"{hint}use {self._unrounded!r}"
-            return Diagnosis(self._fault, remedy, None, repair, "every matmul that was written so")
+            return Diagnosis(self._fault, remedy, None, repair, "all that it had rounded")
         if self._is_right(**repair, widened="all"):
             repair["widened"], remedy = "all", f"{hint}pass f32 arguments"
             return Diagnosis(self._fault, remedy, None, repair, "all of its arithmetic")
         if call.settings.is_outer_jit:
             fault = f"{self._fault}, from 16-bit arithmetic outside the decorated function"
-            return Diagnosis(fault, f"decorate {call.settings.name} in place of jitting it")
+            return Diagnosis(fault, "decorate the outer function in place of jitting it")
         return Diagnosis(self._fault, _AS_WRITTEN)
 
     def _without_rewrites(self) -> Diagnosis | None:

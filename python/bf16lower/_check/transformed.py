@@ -79,10 +79,11 @@ def _outer_mark(name: str, jaxpr: Any) -> MarkedName | None:
     """Stands for a jit that holds a decorated function, and checks as the first of those would."""
     names = (equation.params.get("name") for equation, _ in equations_in(jaxpr))
     inside = (each.settings for each in names if isinstance(each, MarkedName))
-    policies = (each.policy for each in inside if each.policy.check != "off" and not each.is_nested)
-    if (policy := next(policies, None)) is None:
+    checked = (each for each in inside if each.policy.check != "off" and not each.is_nested)
+    if (first := next(checked, None)) is None:
         return None
-    mark = MarkedName(name, Settings(name, policy, is_outer_jit=True))
+    title = f"the jit around {first.name}"
+    mark = MarkedName(name, Settings(title, first.policy, is_outer_jit=True))
     mark.result_count = len(jaxpr.out_avals)
     return mark
 
