@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import statistics
 import time
 import warnings
@@ -63,32 +64,46 @@ def peaks(policies: list[str]) -> list[str]:
     return failed
 
 
-def repaired_call(model: str, policy: Policy | None) -> tuple[float, float]:
-    """The seconds and the narrowed share of a step that also returns an ill-conditioned product."""
+def repaired_call(model: str, fault: str, policy: Policy | None) -> tuple[float, float]:
+    """The seconds and the narrowed share of a step with one ill-conditioned product. That makes a
+    further result, or it makes the norm's scale, and so every gradient."""
     config, in_bf16 = MODELS[model]
     _, state, batch = started(config, in_bf16, None)
-    x, w = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal(shape, np.float32) for shape in ((16, 64), (64, config.width)))
+
+    def loss(params: Any, batch: jax.Array, x: Any, w: Any) -> jax.Array:
+        scale = params["norm"]["scale"] * (1 + shifted(x, w)[0] / 16).astype(params["head"].dtype)
+        return transformer.loss(params | {"norm": params["norm"] | {"scale": scale}}, batch)
+
+    def shifted(x: Any, w: Any) -> Any:
+        return (x + 3000) @ (w - w.mean(0))
 
     def faulty(params: Any, moments: Any, batch: jax.Array, x: Any, w: Any) -> Any:
-        return *transformer.train_step()(params, moments, batch), (x + 300) @ (w - w.mean(0))
+        if fault == "in the model":
+            return transformer.train_step(loss)(params, moments, batch, x, w)
+        return *transformer.train_step()(params, moments, batch), shifted(x, w)
 
     jit = functools.partial(precision_lower, policy=policy) if policy else jax.jit
     step = jit(faulty, donate_argnums=(0, 1))
     with warnings.catch_warnings(action="ignore", category=PrecisionWarning):
         results, seconds = timed(lambda: jax.block_until_ready(step(*state, batch, x, w)))
-    assert np.allclose(results[-1], x @ (w - w.mean(0)), atol=0.3), "The result is wrong."
-    return seconds, step.report(*results[:2], batch, x, w).narrowed_share if policy else 0
+    if policy is None:
+        return seconds, 0
+    report = step.report(*results[:2], batch, x, w)
+    assert "repaired" in report.check, report.check
+    return seconds, report.narrowed_share
 
 
 def repairs() -> list[str]:
-    rows, failed = [["repaired first call", "`jax.jit`", "against that", "left narrow"]], []
-    for model in list(MODELS)[:4]:
-        seconds, _ = in_new_process(repaired_call, model, None)
-        ours, share = in_new_process(repaired_call, model, POLICIES["narrowed"])
-        tables.add(rows, model, f"{seconds:.1f} s", f"{ours / seconds:.1f}×", f"{share:.0%}")
-        is_slow = ours > MOST_FOR_A_REPAIR * seconds
-        failed += [f"{model}: a repair takes at most {MOST_FOR_A_REPAIR}×"] * is_slow
-        failed += [f"{model}: {LEAST_LEFT_NARROW:.0%} stays narrow"] * (share < LEAST_LEFT_NARROW)
+    rows, failed = [["step", "fault", "`jax.jit`", "repaired first call", "left narrow"]], []
+    for model, fault in itertools.product(list(MODELS)[:4], ("beside it", "in the model")):
+        seconds, _ = in_new_process(repaired_call, model, fault, None)
+        ours, share = in_new_process(repaired_call, model, fault, POLICIES["narrowed"])
+        tables.add(rows, model, fault, f"{seconds:.1f} s", f"{ours / seconds:.1f}×", f"{share:.0%}")
+        is_slow, name = ours > MOST_FOR_A_REPAIR * seconds, f"{model}, {fault}"
+        failed += [f"{name}: a repair takes at most {MOST_FOR_A_REPAIR}×"] * is_slow
+        failed += [f"{name}: {LEAST_LEFT_NARROW:.0%} stays narrow"] * (share < LEAST_LEFT_NARROW)
     tables.show(rows)
     return failed
 

@@ -191,11 +191,11 @@ def saturate(x: jax.Array, limit: float) -> jax.Array:
 
 
 def round_if(
-    x: jax.Array, switches: jax.Array, word: int, exponent: int, mantissa: int, limit: float
+    x: jax.Array, switches: jax.Array, word: jax.Array, exponent: int, mantissa: int, limit: float
 ) -> jax.Array:
     """f32 `x`, rounded to the nearest value of a format if that word of `switches` is not 0."""
     rounded = lax.reduce_precision(saturate(x, limit), exponent, mantissa)
-    return lax.select(word_of(switches, word) != 0, rounded, x)
+    return lax.select(lax.dynamic_index_in_dim(switches, word, keepdims=False) != 0, rounded, x)
 
 
 def word_of(key: jax.Array, word: int) -> jax.Array:

@@ -318,3 +318,26 @@ def test_a_repair_keeps_donated_state_that_the_device_has_no_room_to_copy(platfo
         got = step(large_state(), X)
     assert same_bits(got[0][:3], want[0][:3]) and error(got[1], want[1]) < 0.02
     assert [each is not None for each in saves] == [platform == "gpu"]
+
+
+def deep_loss(ws, x):
+    for w in ws[:-1]:
+        x = x + jnp.tanh(x @ w) / 4
+    return jnp.square((x + 900) @ (ws[-1] - ws[-1].mean(0))).mean()
+
+
+def test_a_search_that_has_no_time_still_leaves_most_flops_narrow(monkeypatch):
+    monkeypatch.setattr("bf16lower._check.diagnosis._RepairSearch._is_late", lambda _: True)
+    program = Program(lambda *args: jax.value_and_grad(deep_loss)(*args), (list(LAYERS), X))
+    assert is_right(program) and program.lowered.report(*program.args).narrowed_share > 0.8
+
+
+def test_a_forward_fault_is_repaired_beside_a_gradient_that_is_chaotic():
+    def wander(w, x):
+        return lax.scan(lambda x, _: (jnp.tanh(3 * x @ w), None), x, length=100)[0].sum()
+
+    def fun(w, x):
+        return (x + 300) @ (w - w.mean(0)), jax.grad(wander)(w, x)
+
+    program = Program(fun, (W, X), lambda got, want: error(got[0], want[0]))
+    assert is_right(program)

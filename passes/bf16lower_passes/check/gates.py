@@ -100,9 +100,14 @@ class Switches:
 
         if value.dtype != "f32":
             return value
-        inputs = [value, self.words(place.block)]
+        # As an operand, the switch's number lets values of one shape share a traced kernel.
+        inputs = [
+            value,
+            self.words(place.block),
+            self._program.constant(place, np.uint32(2 + number)),
+        ]
         bits = {"exponent": format.exponent_bits, "mantissa": format.mantissa_bits}
-        static = {"word": 2 + number, "limit": format.largest if saturates else math.inf, **bits}
+        static = {"limit": format.largest if saturates else math.inf, **bits}
         return call_kernel(self._program, place, round_if, inputs, **static)[0]
 
     def round_result(

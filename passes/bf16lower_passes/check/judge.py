@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -107,6 +108,21 @@ class Judge:
         wrong = (verdict for verdict in self.counted(results) if verdict.is_wrong)
         updates = any(k.measure == "direction" and k.arguments for k in kinds.values())
         return updates and all(kinds[v.path].is_from_gradient and not v.is_spoiled for v in wrong)
+
+    def forward_faults(self, results: Sequence[Digest]) -> list[int]:
+        """The places of the wrong results that need no backward pass, if the program has one."""
+        wrong = {verdict.path for verdict in self.counted(results) if verdict.is_wrong}
+        forward = [n for n, each in enumerate(self._expected) if not each.kind.is_from_gradient]
+        places = [n for n in forward if self._expected[n].path in wrong]
+        return places if len(forward) < len(self._expected) else []
+
+    def focused(self, places: Sequence[int]) -> Judge:
+        """The judge of the results at these places alone."""
+        twin = copy.copy(self)
+        twin._expected = [self._expected[place] for place in places]
+        twin._earlier = {n: self._earlier.get(place, 0) for n, place in enumerate(places)}
+        twin.sizes = {}
+        return twin
 
     def steps(self, results: Sequence[Digest]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """The true step and its error: of the leaves that are linear in a gradient, if any are."""

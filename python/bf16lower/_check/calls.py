@@ -126,7 +126,7 @@ class ReplayableCall(abc.ABC):
             return None
         return next(iter(run_passes(self.record.original, [DropEffects()]).decisions), None)
 
-    @property
+    @cached_property
     def sampling(self) -> Sampling:
         if self.record.sampling is None:
             count, avals = len(self.result_names()), _compat.result_avals(self.computation)
@@ -169,6 +169,12 @@ class ReplayableCall(abc.ABC):
     def _on_copies(self) -> list[Digest]:
         with quietly(), jax.debug_nans(False), jax.debug_infs(False):
             return self.sampling.digests(jax.tree.leaves(self.with_donated_args_copied().make()))
+
+    def focused(self, places: Sequence[int]) -> Self:
+        """The same call, whose variants compute only the results at these places."""
+        twin = copy.copy(self)
+        twin.sampling = self.sampling.only(places)
+        return twin
 
     def tried(
         self, computation: Any, *further: Pass, is_brief: bool = False

@@ -20,6 +20,7 @@ from bf16lower_passes.check.judge import ExactJudge, Judge
 # f32 may take three times as long, and the check is to add about a minute at most.
 LONGEST_CALL_SECONDS = 20.0
 _MOST_SKIPPED_TURNS = 7  # By the next, at call 128, a check is 3% of the running time.
+_SURE = 0.1  # Of the allowed error. A result that f32 repeats so closely is not chaotic.
 NOT_MADE = object()
 NOTHING_TO_JUDGE = "none of its results can be judged, as generated tokens cannot"
 
@@ -44,6 +45,7 @@ class CheckedCall:
 
     Attributes:
         returned: what the call gave, once it is made.
+        has_untested_results: the test for chaos has left some out.
         spare: the same call, with arguments that making it leaves as they were.
     """
 
@@ -51,6 +53,7 @@ class CheckedCall:
         self.call, self._history, self.is_asked = call, history, is_asked
         self.returned: Any = NOT_MADE
         self.spare: ReplayableCall | None = call
+        self.has_untested_results = False
         self.start = time.perf_counter()
         self._restore: Callable[[], ReplayableCall] | None = None
 
@@ -112,12 +115,16 @@ class CheckedCall:
         self.spare = None if may_be_made else self.call
         return may_be_made
 
-    def without_chaos(self, judgment: Judgment) -> Judgment:
-        """A wrong result, judged again without the results that f32 itself cannot repeat."""
+    def without_chaos(self, judgment: Judgment, is_brief: bool = True) -> Judgment:
+        """A wrong result, judged again without the results that f32 itself cannot repeat. If it
+        `is_brief`, a forward result that is surely wrong spares compiling the backward pass."""
         if self._restore is not None:  # The results make way for the arguments.
             self.returned = NOT_MADE
             self.call = self.spare = self._restore()
-        self._ignore_chaos(judgment.judge, judgment.results)
+            self._restore = None
+        self.has_untested_results = is_brief and self._has_a_sure_forward_fault(judgment)
+        if not self.has_untested_results:
+            self._ignore_chaos(judgment.judge, judgment.results)
         return dataclasses.replace(judgment, worst=judgment.judge.worst(judgment.results))
 
     def evidence(self, judge: Judge) -> tuple[ReplayableCall, Judge] | None:
@@ -130,6 +137,18 @@ class CheckedCall:
         its_judge = self.call.record.reference.judge(following, self._history.sizes)
         its_judge.ignored = judge.ignored
         return following, its_judge
+
+    def _has_a_sure_forward_fault(self, judgment: Judgment) -> bool:
+        reference, places = (
+            self.call.record.reference,
+            judgment.judge.forward_faults(judgment.results),
+        )
+        if self.spare is None or reference.is_exact or not places:
+            return False
+        with contextlib.suppress(Exception):
+            perturbed = reference.perturbed_part(self.spare, places)
+            return judgment.judge.focused(places).excess(perturbed) < _SURE
+        return False
 
     def _ignore_chaos(self, judge: Judge, results: list[Digest]) -> None:
         with contextlib.suppress(Exception):  # Then the result stays wrong.

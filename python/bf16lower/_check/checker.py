@@ -263,6 +263,8 @@ class Checker:
             is_wanted = seconds or call.record.changes.rewrites
             evidence = checked.evidence(judgment.judge) if is_wanted else None
         found = diagnose(call, judgment, evidence, seconds)
+        if seconds and not found.repair and checked.has_untested_results:
+            return self._mend(checked, checked.without_chaos(judgment, is_brief=False))
         if evidence and "disabled" in found.repair:
             return self._turn_off(found, checked, evidence[0])
         self._remedies[kind] = advice = told or found

@@ -3,7 +3,9 @@
 import bisect
 import contextlib
 import dataclasses
+import functools
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,7 +64,8 @@ def diagnose(
         tried, judge = evidence
         with contextlib.suppress(JaxRuntimeError):  # A search needs more memory than the check.
             if judge is judgment.judge or not _fits_and_is_right(tried, judge):
-                search = _RepairSearch(tried, judge, fault, 0 if is_exact else seconds)
+                focus = judge.forward_faults(judgment.results) if judge is judgment.judge else []
+                search = _RepairSearch(tried, judge, fault, 0 if is_exact else seconds, focus)
                 if found := search.run(verdict.is_spoiled):
                     return found
             elif not is_exact:
@@ -74,10 +77,13 @@ def diagnose(
 
 
 class _RepairSearch:
-    """Tries the repairs of one wrong call. With no `seconds`, only that of a faulty rewrite."""
+    """Tries the repairs of one wrong call. With no `seconds`, only that of a faulty rewrite.
+    It looks first at the results in `focus`, which are cheap to compute."""
 
-    def __init__(self, call: ReplayableCall, judge: Judge, fault: str, seconds: float) -> None:
-        self._call, self._judge, self._fault = call, judge, fault
+    def __init__(
+        self, call: ReplayableCall, judge: Judge, fault: str, seconds: float, focus: list[int]
+    ) -> None:
+        self._call, self._judge, self._fault, self._focus = call, judge, fault, focus
         self._may_search, self._end = seconds > 0, time.perf_counter() + seconds
         self._unrounded = without_rounding(call.settings.policy)
         self._progress: Any = None
@@ -112,7 +118,10 @@ class _RepairSearch:
     def _by_keeping(self, call: DirectCall, how: str) -> Diagnosis | None:
         """Keep the fewest of the values that the passes round."""
         search = KeepSearch(call, self._excess, self._is_late)
-        policy = search.cheapest(_MARGIN) or search.cheapest(1)
+        policy, error_of = None, functools.partial(self._excess, places=self._focus)
+        if self._focus:
+            policy = search.cheapest_for_part(call.focused(self._focus), error_of, _MARGIN)
+        policy = policy or search.cheapest(_MARGIN) or search.cheapest(1)
         if policy is None or search.culprit is None:
             return None
         kept = search.kept_by(policy)
@@ -207,9 +216,9 @@ class _RepairSearch:
         self._progress.update()
         return _fits_and_is_right(self._call.under(**changes), self._judge, limit)
 
-    def _excess(self, results: Any, _: int | None) -> float:
+    def _excess(self, results: Any, _: int | None, places: Sequence[int] = ()) -> float:
         self._progress.update()
-        return self._judge.excess(results)
+        return (self._judge.focused(places) if places else self._judge).excess(results)
 
     def _is_late(self) -> bool:
         return self._call.devices.any(time.perf_counter() > self._end)

@@ -26,6 +26,7 @@ ErrorOf = Callable[[Any, int | None], float]
 # The switched program adds in another order, so a policy is checked as it will really run. If it
 # falls short, the search goes on to these shares of the tolerance.
 _GOALS = (1.0, 0.9, 0.7, 0.4)
+_CHEAP_SHARE, _LITTLE = 0.05, 0.2
 
 
 class KeepSearch:
@@ -71,6 +72,18 @@ class KeepSearch:
             return self._found(self._compiled.meet(tolerance), self._compiled)
         return self._found(everything, self._switched)
 
+    def cheapest_for_part(
+        self, part: DirectCall, error_of: ErrorOf, tolerance: float
+    ) -> Policy | None:
+        """What mends the few results that `part` computes, if that mends all the others too."""
+        if (
+            not self._costs
+            or (search := self._switching(part, error_of)).error(set(self._costs)) > tolerance
+        ):
+            return None
+        kept = search.meet(tolerance)
+        return self._found(kept, search) if self._meets(kept, tolerance) else None
+
     def kept_by(self, policy: Policy) -> list[Decision]:
         """A decision about each op that a policy from `cheapest` adds to `keep`."""
         by_id = {decision.id: decision for decision in self._gates.values()}
@@ -78,13 +91,13 @@ class KeepSearch:
 
     @cached_property
     def _switched(self) -> Search:
-        run, _ = self._call.switched(len(self._gates), gated=tuple(self._gates))
+        return self._switching(self._call, self._error_of)
+
+    def _switching(self, call: DirectCall, error_of: ErrorOf) -> Search:
+        run, _ = call.switched(len(self._gates), gated=tuple(self._gates))
         owners = [decision.id for decision in self._gates.values()]
         return Search(
-            self._costs,
-            lambda on: run([each in on for each in owners]),
-            self._error_of,
-            self._is_late,
+            self._costs, lambda on: run([each in on for each in owners]), error_of, self._is_late
         )
 
     def _meets(self, kept: Iterable[str], tolerance: float) -> bool:
@@ -109,7 +122,8 @@ class KeepSearch:
 class Search:
     """Over named roundings, each with the cost of doing without it. `run` takes those to round.
 
-    Once it `is_late`, it halves no group of them any more, and so ends in a few runs.
+    Once it `is_late`, it halves only the groups that would cost much to keep, and so ends in a few
+    runs.
     """
 
     def __init__(
@@ -144,11 +158,19 @@ class Search:
         return [identifier for identifier in self._costs if identifier in kept]
 
     def _worst_first(self) -> Iterator[list[str]]:
-        groups = [(-math.inf, list(self._costs))]
+        # A half that has nearly all of its group's error, or little of it, speaks for the other.
+        groups, total = [(-self.error(set()), list(self._costs))], sum(self._costs.values())
         while groups:
-            _, group = heapq.heappop(groups)
-            if len(group) == 1 or self._is_late():
+            whole, group = heapq.heappop(groups)
+            is_cheap = sum(map(self._costs.__getitem__, group)) <= _CHEAP_SHARE * total
+            if len(group) == 1 or (is_cheap and self._is_late()):
                 yield group
                 continue
-            for half in (group[: len(group) // 2], group[len(group) // 2 :]):
-                heapq.heappush(groups, (-self._judge(self._run(set(half)), None), half))
+            halves = group[: len(group) // 2], group[len(group) // 2 :]
+            first = self._judge(self._run(set(halves[0])), None)
+            if _LITTLE < first / (-whole or math.nan) < 1 - _LITTLE**2 or math.isinf(whole):
+                second = self._judge(self._run(set(halves[1])), None)
+            else:
+                second = math.sqrt(max(whole**2 - first**2, 0))
+            for error, half in zip((first, second), halves, strict=True):
+                heapq.heappush(groups, (-error, half))

@@ -116,6 +116,12 @@ class CompiledReference:
         """What the reference gives from inputs that differ in their last few bits."""
         return self._sampling.read(self._perturbed_probe(call)(call.inputs))[0]
 
+    def perturbed_part(self, call: ReplayableCall, places: Sequence[int]) -> list[Digest]:
+        """The same, of the results at these places alone."""
+        perturb, sampling = Perturb(self._judge.perturbation), self._sampling.only(places)
+        probe = self._compiled(*self._in_f32(call, perturb, places=places)).probe
+        return sampling.read(probe(call.inputs))[0]
+
     def ignore_chance(self, call: ReplayableCall, judge: ExactJudge, results: list[Digest]) -> None:
         """Leave out the errors that do not come again from perturbed inputs, as a miscompile's do.
         Rounding noise is then drawn anew, and a near tie is no tie any more."""
@@ -162,11 +168,13 @@ class CompiledReference:
             return self._failure
         return f"f32 needs {needed / 2**20:,.0f} MiB more, and would not fit in memory"
 
-    def _in_f32(self, call: ReplayableCall, *further: Pass) -> tuple[ReplayableCall, Outcome]:
+    def _in_f32(
+        self, call: ReplayableCall, *further: Pass, places: Sequence[int] = ()
+    ) -> tuple[ReplayableCall, Outcome]:
         budget = self._budgets[0]
         call = with_nested_as_written(call, budget)
-        sampler = call.sampler(self._arguments, unrounded=True)
-        passes = [*[Reference()] * (not self.is_exact), *further, sampler]
+        sampled, arguments = (call.focused(places), []) if places else (call, self._arguments)
+        passes = [*[Reference()] * (not self.is_exact), *further, sampled.sampler(arguments, True)]
         return call, in_f32(call, passes, budget)
 
     def _compiled(self, call: ReplayableCall, outcome: Outcome) -> _Executable:

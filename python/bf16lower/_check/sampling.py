@@ -65,6 +65,12 @@ class Sampling:
         wanted.sort(key=lambda number: bool(kinds[number].arguments))
         return dataclasses.replace(self, sketched=frozenset(wanted[:_MOST_SKETCHED]))
 
+    def only(self, places: Sequence[int]) -> Sampling:
+        """Of the results at these places among the digests. XLA drops what the others need."""
+        given = list(self.shapes.items())
+        shapes = dict(given[place] for place in places)
+        return dataclasses.replace(self, shapes=shapes, sketched=self.sketched & shapes.keys())
+
     def digests(self, results: Sequence[Any]) -> list[Digest]:
         """Of the flat results that a call has returned."""
         parts: list[Any] = []
