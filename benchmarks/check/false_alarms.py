@@ -1,7 +1,7 @@
 """Train ordinary programs with every matmul narrowed, and show how near each limit they come.
 
 Each is trained with f32 state and with bf16 state. Its predictions are checked as well as its step.
-It must end within 1% of f32's loss, or inside the spread of f32's losses over other batches.
+It must end within 1% of f32's loss, or inside the spread of f32's losses over other seeds.
 """
 
 import argparse
@@ -56,8 +56,9 @@ def functions(job: Job) -> tuple[Any, Any, Any]:
     return gradients, update, step
 
 
-def last_loss_in_f32(job: Job, step: Any, steps: int, seed: int) -> float:
-    state, rng = (job.params, job.optimizer.init(job.params)), np.random.default_rng(seed)
+def last_loss_in_f32(name: str, steps: int, seed: int) -> float:
+    job, rng = JOBS[name](np.random.default_rng(seed)), np.random.default_rng(seed + 1)
+    step, state = jax.jit(functions(job)[2]), (job.params, job.optimizer.init(job.params))
     losses = []
     for _ in range(steps):
         state, metrics = step(state, job.batch(rng))
@@ -122,8 +123,7 @@ def main(arguments: list[str] | None = None) -> int:
     rows, failed = [["program", "state", "loss", "f32's", "narrowed", *LIMITS]], []
     for name in options.jobs or JOBS:
         job = JOBS[name](np.random.default_rng(0))
-        step = jax.jit(functions(job)[2])
-        f32_losses = [last_loss_in_f32(job, step, options.steps, seed=1)]
+        f32_losses = [last_loss_in_f32(name, options.steps, seed=0)]
         for state in ("f32", "bf16"):
             figures, worst, said = measured(
                 job, state == "bf16", options.steps, options.check_every
@@ -132,8 +132,8 @@ def main(arguments: list[str] | None = None) -> int:
             shares = (f"{worst[limit]:.0%}" if limit in worst else "" for limit in LIMITS)
             allowed, f32_text = MOST_GAP * abs(f32_losses[0]), f"{f32_losses[0]:.3g}"
             if abs(last - f32_losses[0]) > allowed:
-                seeds = range(len(f32_losses) + 1, SEEDS + 1)
-                f32_losses += [last_loss_in_f32(job, step, options.steps, seed) for seed in seeds]
+                seeds = range(len(f32_losses), SEEDS)
+                f32_losses += [last_loss_in_f32(name, options.steps, seed) for seed in seeds]
                 allowed = float(np.ptp(f32_losses))
                 f32_text += f" ({min(f32_losses):.3g} to {max(f32_losses):.3g})"
             losses = f"{first:.2g} to {last:.3g}", f32_text

@@ -60,7 +60,7 @@ class ResultKind:
         is_from_gradient: it is a gradient, or an update or a figure that is computed from one.
         is_in_nats: it is a scalar of log-probabilities or of their ratios, whose unit is 1.
         is_log_ratio: it compares two policies, for each token or sequence, or at the worst one.
-        is_residual: it is a scalar mean of squares, in which no terms cancel.
+        is_residual: it is a forward mean of squares, in which no terms cancel.
         saturates: a nonlinear function comes last, so a part of it may be nearly dead.
         scale: the largest value that a tally, such as an accuracy, can have.
         terms: how many booleans a tally sums.
@@ -108,7 +108,9 @@ def result_kinds(program: Program, entry: Entry) -> list[ResultKind]:
                 is_added=bool(bases),
                 is_in_nats=value in uses.in_nats,
                 is_log_ratio=value in uses.log_ratios,
-                is_residual=value.size == 1 and uses.is_residual(value),
+                is_residual=value.size == 1
+                and not kind.is_from_gradient
+                and uses.is_residual(value),
                 saturates=value in uses.saturated,
             )
         given = bases or ([updated[index]] if index in updated else [])
