@@ -24,13 +24,14 @@ class Program:
     figure: Callable = error
     limit: float = 0.05
     drive: Callable = once
+    is_nested: bool = False
 
     def outcome(self, **fields):
         """Whether it is right, and what the warnings say."""
         wide = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == BF16 else x, self.args)
         want = self.drive(jax.jit(self.fun), *wide)
         # A CPU may skip the roundings that a program wrote, unless told not to.
-        strict = {"xla_allow_excess_precision": False}
+        strict = None if self.is_nested else {"xla_allow_excess_precision": False}
         self.lowered = precision_lower(
             self.fun, Policy(matmul="all", **{"check": "warn", **fields}), compiler_options=strict
         )

@@ -232,7 +232,7 @@ def test_a_function_under_the_users_own_jit_is_repaired(around):
         outer = around(fun)
         return [outer(w, x + 0) for _ in range(3)]
 
-    program = Program(lambda w, x: (x + 900) @ w, (CENTRED, X), drive=drive)
+    program = Program(lambda w, x: (x + 900) @ w, (CENTRED, X), drive=drive, is_nested=True)
     is_repaired, said = program.outcome(check="repair")
     assert is_repaired and len(said) == 1
 

@@ -32,6 +32,7 @@ from bf16lower_passes.ir.op_table import (
 from bf16lower_passes.ir.walks import (
     all_after,
     all_before,
+    downstream,
     operands_of,
     repeats,
     results_of,
@@ -363,6 +364,9 @@ def is_pure(program: Program) -> bool:
         return False
     entry, states = program.entries[0], states_of(program)
     updates = {p.value for s in states for p in (*s.pieces, *s.near_misses, *s.widened)}
+    loops = (each.link for s in states for each in s.carried)
+    finals = (v for link in loops if not is_activation(program, link) for v in link.outputs)
+    updates |= downstream(finals, lambda node, _: node.role in (Role.LINK, Role.CAST))
     computing = program.with_role(Role.CONTRACTION, Role.ARITHMETIC, Role.FUNCTION, *REDUCTIONS)
     computed = all_after(value for value in results_of(computing) if value.is_float)
     flags = {value for value in entry.results if not value.is_float and not value.shape}
