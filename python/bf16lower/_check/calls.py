@@ -36,6 +36,7 @@ Fact = TypeVar("Fact")
 # The compiler's plan leaves out scratch space and fragmentation.
 USABLE_SHARE = 0.8
 _MOST_COPIED_BYTES = 4 * MOST_ELEMENTS  # No more than a sample takes.
+_CHEAPER_THAN_A_COMPILE = 2**26  # A dry run's program takes more memory than such a copy.
 
 
 class ReplayableCall(abc.ABC):
@@ -209,7 +210,9 @@ class ReplayableCall(abc.ABC):
         room = USABLE_SHARE * self.devices.free_bytes() - (memory.temporaries if memory else 0)
         if memory and isinstance(budget, int):
             room = min(room, budget - memory.total)
-        return not self.devices.any(size > room or budget == "min")
+        return not self.devices.any(
+            size > room or (budget == "min" and size > _CHEAPER_THAN_A_COMPILE)
+        )
 
     def with_donated_args_copied(self) -> Self:
         """A call that can be replayed after this one is made."""
