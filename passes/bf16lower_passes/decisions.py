@@ -17,6 +17,7 @@ Action = Literal[
 ]
 
 # The codes of the decisions, other than "narrowed", that round a value which was f32.
+INT16 = "int16"  # In place of "narrowed".
 SENT_NARROW = "sent-narrow"
 STORED_RESULT = "stored-result"
 STORED_STACK = "stored-stack"
@@ -24,6 +25,7 @@ STORED_STACK = "stored-stack"
 PURE_STATE = "pure-state"
 # The codes of the rewrites that a 16-bit matmul or convolution gets on a CPU.
 MULTIPLIED_IN_F32 = "multiplied-in-f32"
+NATIVE = "native-kernel"
 ONEDNN = "onednn"
 PLAIN_PRODUCT = "plain-product"
 WIDENED_AS_READ = "widened-as-read"

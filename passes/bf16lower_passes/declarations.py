@@ -243,6 +243,26 @@ class LegalizeCpu(Pass):
     barriers: Literal["auto", "on", "off"] = _option("barriers")
 
 
+Instructions = Literal["host", "auto", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-bf16"]
+
+
+@dataclass(frozen=True)
+class NativeKernels(Pass):
+    """Call our own CPU kernels for matmuls, convolutions, attention and the loops between them.
+
+    Name it last: the passes before it then plan for it, and on `cpu` autocast narrows to int16. The
+    module runs only in the process that made it, as under `--check`.
+    """
+
+    family, stem = "cpu", "native_kernels"
+
+    target: Literal["cpu", "cpu-bf16"] = _cpu_target()
+    instructions: Instructions = field(
+        default="host",
+        metadata={"help": "what to compile for; auto is the host's, but only under the decorator"},
+    )
+
+
 @dataclass(frozen=True)
 class FitMemory(Pass):
     """Fit a call into a memory budget, by the steps that free most for the least time.
@@ -329,6 +349,7 @@ class Pipeline(Pass):
     narrow: tuple[str, ...] = _option("narrow")
     convolution: ConvolutionMode = _option("convolution")
     memory_budget: Budget = _option("memory_budget")
+    native_kernels: bool = _option("native_kernels")
 
     @classmethod
     def of(cls, policy: Policy, **options: Any) -> "Pipeline":
@@ -359,7 +380,8 @@ class Pipeline(Pass):
         passes = (self._with_same_options(kind) for kind, is_on in wanted.items() if is_on)
         earlier = (stage for declared in passes for stage in declared.stages())
         last = (FitMemory, DitherWeights) if self.rounding == "auto" else (FitMemory,)
-        return (*earlier, *map(self._with_same_options, last))
+        native = [NativeKernels(self.target, "auto")] * (is_cpu and acts and self.native_kernels)  # type: ignore[arg-type]
+        return (*earlier, *map(self._with_same_options, last), *native)
 
 
 PASSES: tuple[type[Pass], ...] = (
@@ -373,6 +395,7 @@ PASSES: tuple[type[Pass], ...] = (
     Convolutions,
     LegalizeCpu,
     FitMemory,
+    NativeKernels,
     StoreState,
     StoreConstants,
     Pipeline,

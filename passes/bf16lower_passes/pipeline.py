@@ -12,8 +12,8 @@ from bf16lower_passes.analysis.memory import Liveness
 from bf16lower_passes.analysis.memory.liveness import footprint
 from bf16lower_passes.analysis.program import Caller, Program
 from bf16lower_passes.analysis.rounding import rounds_anything
-from bf16lower_passes.decisions import Decision, PassError, Reason
-from bf16lower_passes.declarations import FitMemory, Pass
+from bf16lower_passes.decisions import INT16, Decision, PassError, Reason
+from bf16lower_passes.declarations import FitMemory, NativeKernels, Pass
 from bf16lower_passes.exact import Changes
 from bf16lower_passes.footprint import Footprint
 from bf16lower_passes.ir.inlining import copy_module
@@ -54,6 +54,7 @@ def _run_stages(
     program = Program(copy_module(module), caller)
     if not program.functions:
         raise PassError("the module has no function to rewrite; give it a `func.func @main`.")
+    program.native_request = next((s for s in stages[::-1] if isinstance(s, NativeKernels)), None)
     rounds_as_written = rounds_anything(program)
     fitting = next((s for s in stages if isinstance(s, FitMemory) and program.entries), None)
     if fitting:
@@ -69,6 +70,7 @@ def _run_stages(
     changed, has_other_edits = program.version > 0, program.version > program.rewrites.edits
     # An exact rewrite may hold small whole numbers in 16 bits, which rounds nothing.
     rounds = rounds_anything(program) if has_other_edits else rounds_as_written
+    rounds |= any(decision.code == INT16 for decision in program.decisions)
     memory = None
     if fitting:
         after = program.analysis(Liveness, fitting.target)

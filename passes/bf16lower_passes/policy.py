@@ -173,6 +173,9 @@ class Policy:
         "device if there is one at hand, min as little as is possible, and off recomputes nothing",
         3,
     )
+    native_kernels: Field[bool, bool] = Field(
+        True, _flag, "on a CPU, use our own kernels where they gain, but never in an export", 4
+    )
 
     def __new__(cls, *_: Any, **given: Any) -> "Policy":
         for name in given.keys() - {field.name for field in dataclasses.fields(cls)}:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, get_args
 
+from bf16lower_kernels.native.instructions import InstructionSet, features_ruled_out
 from bf16lower_passes.policy import suggest
 
 Target = Literal["cpu", "cpu-bf16", "gpu", "gpu-old", "tpu", "unknown"]
@@ -32,7 +33,7 @@ class AttentionTiles:
 
 @dataclass(frozen=True)
 class FusedAttention:
-    """A vendor's attention kernel, and the shapes that it takes."""
+    """An attention kernel, and the shapes that it takes."""
 
     kernel: str  # Its name in `bf16lower_kernels.attention`.
     title: str
@@ -43,6 +44,8 @@ class FusedAttention:
     shortest: int = 512  # The fewest queries, and keys, that repay it.
     has_segments: bool = False  # Or else it has the keys' lengths, and packing takes a mask.
     repeats_bias: bool = True  # Or else it takes one for every head and sequence.
+    dtype: str = "bf16"  # Of its operands and results.
+    instructions: InstructionSet | None = None  # For our own.
 
 
 @dataclass(frozen=True)
@@ -197,6 +200,7 @@ def _gpu_has_bf16_dots(device: object) -> bool:
 @functools.cache
 def _host_has_bf16_dots() -> bool:
     try:
-        return not _BF16_DOT_FLAGS.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+        flags = Path("/proc/cpuinfo").read_text().split()
     except OSError:
         return False
+    return not _BF16_DOT_FLAGS.isdisjoint(flags) and "avx512bf16" not in features_ruled_out()

@@ -1,4 +1,4 @@
-"""Fused attention: a vendor's kernel, between a program's own arrays.
+"""Fused attention: a vendor's kernel or ours, between a program's own arrays.
 
 A kernel takes queries, keys and values of [batch, length, heads, size], a scale and a window. Keys
 and values may have fewer heads, each of which then serves a group of neighbouring query heads. It
@@ -63,8 +63,17 @@ def prepare(arrays: Sequence[jax.Array], call: FusedCall) -> Masked:
 
 def kernel_of(ready: Masked, call: FusedCall) -> Callable[..., jax.Array]:
     """As a function of `ready.operands`."""
-    attend = functools.partial(KERNELS[call.kernel], scale=call.scale, window=call.window)
+    attend = functools.partial(_kernel(call), scale=call.scale, window=call.window)
     return lambda q, k, v, *bias: attend(q, k, v, **ready.options | dict(zip(["bias"], bias)))  # noqa: B905
+
+
+def _kernel(call: FusedCall) -> Callable[..., jax.Array]:
+    if call.instructions is None:
+        return KERNELS[call.kernel]
+    from bf16lower_kernels.native.attention import attend
+
+    options = {"instructions": call.instructions, "has_bias_gradient": call.has_bias_gradient}
+    return functools.partial(attend, **options)  # type: ignore[arg-type]
 
 
 def _is_saved(leaf: Any, ready: Masked) -> bool:

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 import jax
 
+from bf16lower_kernels.native.instructions import InstructionSet
+
 Order = tuple[tuple[int, ...], ...]  # An array's axes that make each of a kernel's four.
 
 # An array with the axes of the scores, and a size of 1 along those on which it does not vary.
@@ -37,6 +39,7 @@ class FusedCall(NamedTuple):
     sides: tuple[Side, ...] = ()
     fully_masked_row: FullyMaskedRow = "zeros"  # Offsets tell it row by row.
     has_bias_gradient: bool = False
+    instructions: InstructionSet | None = None  # For our own kernel.
 
 
 def arrange(x: jax.Array, order: Order) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The ways to write a convolution, or either of its gradients, with oneDNN's forward one."""
+"""The ways to write a convolution, or either of its gradients, with the kernels at hand."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from jax import lax
 from bf16lower_kernels.convolution.geometry import Geometry, Span, trimmed
 from bf16lower_kernels.convolution.onednn import convolve, padded
 from bf16lower_kernels.convolution.operands import arranged, as_result, merged, spatial
+from bf16lower_kernels.native.instructions import InstructionSet
 
 # Convolutions with a small kernel: a forward pass, or the gradient of its input.
 
@@ -232,3 +233,50 @@ def as_matmul(images: jax.Array, kernel: jax.Array, *, geometry: Geometry, dtype
     else:
         result = lax.dot_general(images, kernel, summed, preferred_element_type="float32")
     return as_result(lax.convert_element_type(result, dtype), geometry)
+
+
+# By our own kernels, which take any window. There is one group.
+
+
+def native(
+    images: jax.Array,
+    kernel: jax.Array,
+    *,
+    geometry: Geometry,
+    dtype: str,
+    instructions: InstructionSet,
+) -> jax.Array:
+    from bf16lower_kernels.native.convolution import convolve
+
+    inputs_last = geometry.kernel.inner > geometry.kernel.outer
+    images, kernel, spans = arranged(images, kernel, replace(geometry, reversed=()))
+    features = (0, len(spans) + 1) if inputs_last else (len(spans) + 1, 0)
+    kernel = lax.transpose(merged(kernel, -2), (*spatial(spans), *features))
+    options = {"inputs_last": inputs_last, "reversed_spans": geometry.reversed, "dtype": dtype}
+    return as_result(
+        convolve(merged(images, -2), kernel, spans, **options, instructions=instructions), geometry
+    )  # type: ignore[arg-type]
+
+
+def native_weight_gradient(
+    images: jax.Array,
+    kernel: jax.Array,
+    *,
+    geometry: Geometry,
+    dtype: str,
+    instructions: InstructionSet,
+) -> jax.Array:
+    from bf16lower_kernels.native.convolution import correlate
+
+    images, kernel, spans = arranged(images, kernel, geometry)
+    rank = len(spans)
+    arrays = [
+        lax.transpose(merged(a, -2), (rank + 1, *spatial(spans), 0)) for a in (images, kernel)
+    ]
+    if geometry.is_better_swapped:  # As in a transposed layer's gradient.
+        spans = [span.swapped() for span in spans]
+        result = correlate(arrays[1], arrays[0], spans, dtype=dtype, instructions=instructions)
+        result = lax.rev(result, range(rank)).swapaxes(-1, -2)
+    else:
+        result = correlate(arrays[0], arrays[1], spans, dtype=dtype, instructions=instructions)
+    return as_result(lax.transpose(result, (rank, *range(rank), rank + 1)), geometry)

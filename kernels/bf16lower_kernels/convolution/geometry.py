@@ -26,6 +26,21 @@ class Span:
         """The padding after the images."""
         return self.reach - self.low - ((self.size - 1) * self.gap + 1)
 
+    @property
+    def margins(self) -> tuple[int, int]:
+        """How many pixels it reads before the images and after them, with no gaps between."""
+        return max(self.low, 0) // self.gap, max(self.high, 0) // self.gap
+
+    @property
+    def period(self) -> int:
+        """After so many results, the same taps meet a pixel and not a gap."""
+        return self.gap // math.gcd(self.gap, self.stride)
+
+    def pixels_met(self, result: int) -> list[tuple[int, int]]:
+        """Each tap that meets no gap, and its pixel, which may be in a margin."""
+        places = (result * self.stride + tap * self.dilation - self.low for tap in range(self.taps))
+        return [(tap, at // self.gap) for tap, at in enumerate(places) if at % self.gap == 0]
+
     def swapped(self) -> "Span":
         """With the images and the kernel in each other's place. The result is then reversed."""
         low = (self.count - 1) * self.stride - self.low
@@ -77,6 +92,16 @@ class Geometry:
     def is_better_swapped(self) -> bool:
         """Whether swapping the operands would turn all gaps into dilations, which are free."""
         return self.gaps > 1 and all(span.dilation == 1 for span in self.spans)
+
+    def swapped(self) -> "Geometry":
+        """With the images and the kernel in each other's place. The result is then reversed."""
+        result = replace(self.result, outer=self.result.inner, inner=self.result.outer)
+        arrays = {"images": self.kernel, "kernel": self.images, "result": result}
+        spans = tuple(span.swapped() for span in self.spans)
+        return replace(self, batch=self.outputs, outputs=self.batch, spans=spans, **arrays)  # type: ignore[arg-type]
+
+    def reversed_along(self, spans: set[int]) -> "Geometry":
+        return replace(self, reversed=tuple(sorted(spans.symmetric_difference(self.reversed))))
 
     @property
     def is_weight_gradient(self) -> bool:

@@ -10,6 +10,7 @@ from jaxlib.mlir import ir
 
 from bf16lower_passes.analysis.scalars import Scalars
 from bf16lower_passes.decisions import Action, Decision, Reason
+from bf16lower_passes.declarations import NativeKernels
 from bf16lower_passes.exact import Rewrite, RewriteLog
 from bf16lower_passes.ir import locations, weights
 from bf16lower_passes.ir.builder import Builder
@@ -50,6 +51,7 @@ class Caller:
     runs_here: bool = False  # It is no export, so it may call kernels that are not portable.
     accelerator: Accelerator | None = None  # Known only if it `runs_here`.
     is_saved: bool = False  # Its executable will be serialized, as for JAX's persistent cache.
+    is_serialized: bool = False  # And it will be loaded by a process that has not lowered it.
     disabled: frozenset[Rewrite] = frozenset()  # The exact rewrites that are not to run.
     # The arrays that it closes over, where JAX passes them as arguments.
     constants: tuple[Any, ...] = field(default=(), compare=False)
@@ -107,6 +109,7 @@ class Program(Builder):
         self.rewrites = RewriteLog(caller.disabled if caller else frozenset())
         self.stage = ""
         self.key_added = False
+        self.native_request: NativeKernels | None = None  # That pass, if it is to follow.
         self.temporaries_as_written = math.inf  # In bytes, if a pass is to ask.
         self.kernels: dict[Any, ir.Module] = {}
         self.shared_kernels: dict[Any, tuple[ir.Attribute, list[ir.Type]]] = {}

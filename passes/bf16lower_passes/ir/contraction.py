@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
+from bf16lower_kernels.native import TARGET_PREFIX
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.ir.nodes import ASSUMED_DYNAMIC_SIZE, Mark, Node
 from bf16lower_passes.ir.op_table import CONVOLUTION_CALLS
@@ -46,6 +47,11 @@ def is_convolution(node: Node) -> bool:
 def is_convolution_call(node: Node) -> bool:
     target = node.attribute("call_target_name").value if node.name == "custom_call" else ""
     return target.startswith(CONVOLUTION_CALLS)
+
+
+def is_native_call(node: Node) -> bool:
+    target = node.attribute("call_target_name").value if node.name == "custom_call" else ""
+    return target.startswith(TARGET_PREFIX)
 
 
 def dot_axes(node: Node) -> DotAxes:

@@ -206,3 +206,6 @@ class Mark(StrEnum):
     PACED = "bf16lower.paced"  # A barrier that holds ops back until their results are needed.
     REPEATED = "bf16lower.repeated"  # A copy of a forward op, in the backward pass.
     LEGAL = "bf16lower.legal"  # An op that --bf16-legalize-cpu wrote.
+
+    INT16 = "bf16lower.int16"  # A contraction whose operands a native kernel may take in int16.
+    NATIVE = "bf16lower.native"  # One that --bf16-native-kernels is to replace.

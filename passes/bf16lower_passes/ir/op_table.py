@@ -6,6 +6,7 @@ import functools
 import re
 from typing import ClassVar
 
+from bf16lower_kernels.native import TARGET_PREFIX
 from bf16lower_passes.formats import FORMATS
 
 
@@ -103,6 +104,7 @@ CUSTOM_CALL_ROLES = {
         r"|LuDecomposition|ProductOfElementaryHouseholderReflectors"
     ): Role.FACTORIZATION,
     re.compile(r".*(cudnn|cublas|triton|mosaic|tpu_custom_call|scaled_dot).*"): Role.KERNEL,
+    re.compile(re.escape(TARGET_PREFIX) + "attention.*"): Role.KERNEL,
 }
 
 CONVOLUTION_CALLS = ("__onednn$",)  # How the targets of pure custom calls that convolve begin.

@@ -14,7 +14,7 @@ from bf16lower_passes.analysis.memory.steps import (
 )
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import RECOMPUTED, Reason
-from bf16lower_passes.ir.contraction import is_convolution_call
+from bf16lower_passes.ir.contraction import is_convolution_call, is_native_call
 from bf16lower_passes.ir.nodes import METADATA, Block, Mark, Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
 
@@ -34,7 +34,7 @@ def _is_pure(program: Program, node: Node) -> bool:
     if node.name == "composite":  # Only the maths that JAX itself writes so.
         return bool(node.attribute("name").value.startswith("chlo."))
     if node.name == "custom_call":  # One that we do not know may be a callback.
-        is_known = node.role is not Role.OTHER or is_convolution_call(node)
+        is_known = node.role is not Role.OTHER or is_convolution_call(node) or is_native_call(node)
         is_placed = node.role is Role.LAYOUT and node.attribute(METADATA) is not None
         return is_known and not is_placed
     return node.name not in _ONLY_ONCE and all(value.dtype for value in node.outputs)

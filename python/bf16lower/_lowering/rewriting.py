@@ -23,6 +23,7 @@ from bf16lower_passes.declarations import (
     DitherWeights,
     FitMemory,
     LegalizeCpu,
+    NativeKernels,
     Pass,
     Pipeline,
 )
@@ -32,7 +33,8 @@ from bf16lower_passes.pipeline import Outcome, run_passes
 from bf16lower_passes.report import Report
 from bf16lower_passes.targets import HARDWARE, Target
 
-_LAST = Convolutions | LegalizeCpu | FitMemory | DitherWeights  # A probe runs before these.
+# A probe runs before these.
+_LAST = Convolutions | LegalizeCpu | FitMemory | DitherWeights | NativeKernels
 
 
 @dataclass(frozen=True)

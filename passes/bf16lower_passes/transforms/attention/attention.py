@@ -1,7 +1,7 @@
 """--bf16-attention: compute attention a tile at a time, so that its scores are never stored.
 
 The program's own ops run on each tile, and the backward pass runs them again. So any mask, bias,
-cap or dropout gives what it gave. Where a vendor's fused kernel computes the same, that is called.
+cap or dropout gives what it gave. Where a fused kernel computes the same, that is called.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import downstream, with_roles
 from bf16lower_passes.rewrites.join_shard_maps import join_with_backward
 from bf16lower_passes.rewrites.kernel_calls import best_offer
+from bf16lower_passes.rewrites.native import Native, native_for
 from bf16lower_passes.rewrites.stacks import Stack, stacks_of
 from bf16lower_passes.rewrites.tiling.loop import Grid, TileLoop
 from bf16lower_passes.rewrites.tiling.recipe import (
@@ -35,7 +36,7 @@ from bf16lower_passes.rewrites.tiling.recipe import (
 from bf16lower_passes.rewrites.tiling.region import Region, makes_scores
 from bf16lower_passes.rewrites.tiling.twice import Layout, remove_barriers, tile, unstack
 from bf16lower_passes.sensitivity import Sensitivity
-from bf16lower_passes.targets import HARDWARE, AttentionTiles
+from bf16lower_passes.targets import HARDWARE, AttentionTiles, FusedAttention
 from bf16lower_passes.transforms.attention.fused.offer import Fuser
 from bf16lower_passes.transforms.attention.preparation import (
     inline_masks,
@@ -52,12 +53,15 @@ def run(program: Program, options: Attention) -> None:
         return
     keep, tiles = Keep(program, ()), HARDWARE[options.target].attention_tiles
     budget = MemoryBudget(program, options.target, options.memory_budget)
-    regions = _regions(program, tiles, budget)
+    fused = _fused_kernel(program, options)
+    shortest = min(tiles.shortest, fused.shortest) if fused else tiles.shortest
+    sought = min(tiles.shortest // 4, shortest)
+    regions = _regions(program, tiles, budget, sought)
     leaving = [head.block for head, region in regions.items() if region.escapes()]
     is_joined = [body for body in dict.fromkeys(leaving) if join_with_backward(program, body)]
     if is_joined or _part_layers(program, regions):
         budget = MemoryBudget(program, options.target, options.memory_budget)
-        regions = _regions(program, tiles, budget)
+        regions = _regions(program, tiles, budget, sought)
     pending = list(regions)
     crowding = {
         head
@@ -66,8 +70,9 @@ def run(program: Program, options: Attention) -> None:
     }
     if budget.is_short:
         tiles = dataclasses.replace(tiles, most_elements=budget.largest_array / 8)
-    fuser = _fuser(program, options, [regions[node] for node in pending], budget)
-    shortest = min(tiles.shortest, fuser.shortest) if fuser else tiles.shortest
+    fuser = (
+        _fuser(program, options, fused, [*regions.values()], budget) if fused and regions else None
+    )
     inline_masks(
         program,
         [regions[node] for node in pending if _length(node) >= shortest or node in crowding],
@@ -87,14 +92,15 @@ def run(program: Program, options: Attention) -> None:
         shardings |= dict.fromkeys(copies, shardings[head])
 
 
-def _regions(program: Program, tiles: AttentionTiles, budget: MemoryBudget) -> dict[Node, Region]:
+def _regions(
+    program: Program, tiles: AttentionTiles, budget: MemoryBudget, shortest: int
+) -> dict[Node, Region]:
     """Attention that is far too small to tile is not looked for, and gets no line in the report."""
     products = (n for n in program.with_role(Role.CONTRACTION) if not n.has(Mark.TILED))
     regions = {
         node: Region.around(node.output)
         for node in filter(makes_scores, products)
-        if 4 * _length(node) >= tiles.shortest
-        or budget.may_be_crowded_by(node.output, tiles.most_scores)
+        if _length(node) >= shortest or budget.may_be_crowded_by(node.output, tiles.most_scores)
     }
     return {node: region for node, region in regions.items() if region.is_attention()}
 
@@ -109,14 +115,27 @@ def _part_layers(program: Program, regions: dict[Node, Region]) -> bool:
     return has_changed
 
 
-def _fuser(
-    program: Program, options: Attention, regions: list[Region], budget: MemoryBudget
-) -> Fuser | None:
-    fused = HARDWARE[options.target].fused_attention
-    runs_here = program.caller is not None and program.caller.runs_here
-    is_allowed = options.attention == "fused" or (options.attention == "auto" and runs_here)
-    if fused is None or not is_allowed or not regions:
+def _fused_kernel(program: Program, options: Attention) -> FusedAttention | None:
+    hardware = HARDWARE[options.target]
+    if options.attention == "tiled":
         return None
+    if hardware.is_accelerator:
+        runs_here = program.caller is not None and program.caller.runs_here
+        return hardware.fused_attention if options.attention == "fused" or runs_here else None
+    for node in filter(makes_scores, program.with_role(Role.CONTRACTION)):
+        kernels = native_for(program, node)
+        if isinstance(kernels, Native) and kernels.may_multiply(node) and not kernels.trial():
+            return kernels.attention
+    return None
+
+
+def _fuser(
+    program: Program,
+    options: Attention,
+    fused: FusedAttention,
+    regions: list[Region],
+    budget: MemoryBudget,
+) -> Fuser:
     sensitivity = Sensitivity(program, options.keep, options.state, options.narrow)
     results = (
         node.output

@@ -15,11 +15,11 @@ from bf16lower_kernels.convolution.geometry import ImageAxes
 from bf16lower_passes.analysis.host_memory import host_values
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.exact import Rewrite, exact
+from bf16lower_passes.ir.geometry import axes_of, geometry_of, set_axes
 from bf16lower_passes.ir.nodes import Node, Place, Value
 from bf16lower_passes.ir.op_table import BITWISE, BRANCHES, ELEMENTWISE, POOLING, Role
 from bf16lower_passes.ir.reductions import can_regroup
 from bf16lower_passes.ir.walks import walk
-from bf16lower_passes.transforms.cpu.convolution_kernels import axes_of, geometry_of, set_axes
 
 Order = tuple[int, ...]  # For each axis of the array as it is held, which it was.
 

@@ -8,20 +8,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from jaxlib.mlir.dialects import stablehlo
-
-from bf16lower_kernels.convolution.geometry import Geometry, ImageAxes, Span, trimmed
+from bf16lower_kernels.convolution.geometry import Geometry
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import ONEDNN, Reason
 from bf16lower_passes.ir import contraction
-from bf16lower_passes.ir.nodes import Node, Place
+from bf16lower_passes.ir.geometry import geometry_of
+from bf16lower_passes.ir.nodes import Mark, Node, Place
 from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.policy import ConvolutionMode
 from bf16lower_passes.rewrites.kernel_calls import Kernel, Offer, VendorKernel
+from bf16lower_passes.rewrites.native import Native, native_for
 from bf16lower_passes.rewrites.onednn import DTYPES, OneDnnCall, absence, fault_of
 from bf16lower_passes.rewrites.retype import EMULATED, widen_rounded
 
 _CALL_COST = 2**21  # About 20 µs.
+_BF16_SPEED = 1.6
 _COPY_COST = 16  # Of one element.
 _MOST_UNROLLED_TAPS = 64
 _LANES = 8
@@ -34,7 +35,7 @@ class Convolution:
     program: Program
     node: Node
     has_bf16: bool
-    is_forced: bool  # XLA's own is only the last resort.
+    mode: ConvolutionMode
 
     @functools.cached_property
     def geometry(self) -> Geometry:
@@ -53,7 +54,18 @@ def xla(region: Convolution) -> Offer:
         slowdown = 1
     slowdown *= 4 if len(geometry.spans) == 3 else 1
     slowdown *= min(geometry.groups, 32)
-    return Offer(math.inf if region.is_forced else geometry.multiply_adds * slowdown)
+    return Offer(math.inf if region.mode == "onednn" else geometry.multiply_adds * slowdown)
+
+
+def native(region: Convolution) -> Offer | None:
+    """Ours, which `--bf16-native-kernels` will call."""
+    program, node = region.program, region.node
+    kernels = native_for(program, node) if region.mode == "auto" else None
+    if not isinstance(kernels, Native) or not kernels.may_multiply(node):
+        return None
+    if (cost := kernels.cost(node)) is None:
+        return None
+    return Offer(cost, lambda: program.mark(node, Mark.NATIVE), kernels.reason, kernels.trial)
 
 
 def _direct(geometry: Geometry) -> float | None:
@@ -142,7 +154,7 @@ class ConvolutionForm:
             faults = (absence(self.dtype) or fault_of(call) for call in _calls(lowered()))
             return next(filter(None, faults), None)
 
-        cost = work / (2 if self.dtype == "bf16" else 1) + _CALL_COST
+        cost = work / (_BF16_SPEED if self.dtype == "bf16" else 1) + _CALL_COST
         return Offer(cost, lambda: self._emit(region, lowered()), self._reason(), trial)
 
     def _reason(self) -> Reason:
@@ -188,7 +200,7 @@ def _calls(kernel: VendorKernel) -> list[OneDnnCall]:
 
 _WORKS = (_direct, _by_phases, _by_taps, _along_rows, _depthwise, _as_matmul)
 _FORMS = [ConvolutionForm(work, dtype) for dtype in ("bf16", "f32") for work in _WORKS]
-KERNELS: tuple[Kernel[Convolution], ...] = (xla, *_FORMS)
+KERNELS: tuple[Kernel[Convolution], ...] = (xla, native, *_FORMS)
 
 
 def gains(region: Convolution) -> bool:
@@ -197,57 +209,8 @@ def gains(region: Convolution) -> bool:
     return any(offer and offer.cost < xla(region).cost for offer in offers)
 
 
-# Read a convolution's geometry from its op, and write its axes back.
-
-
-def axes_of(node: Node) -> tuple[ImageAxes, ImageAxes, ImageAxes]:
-    """The axes of a convolution's images, of its kernel and of its result."""
-    n = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
-    kernel = n.kernel_output_feature_dimension, n.kernel_input_feature_dimension
-    return (
-        ImageAxes(
-            n.input_batch_dimension, n.input_feature_dimension, (*n.input_spatial_dimensions,)
-        ),
-        ImageAxes(*kernel, (*n.kernel_spatial_dimensions,)),
-        ImageAxes(
-            n.output_batch_dimension, n.output_feature_dimension, (*n.output_spatial_dimensions,)
-        ),
-    )
-
-
-def set_axes(
-    program: Program, node: Node, images: ImageAxes, kernel: ImageAxes, result: ImageAxes
-) -> None:
-    numbers = stablehlo.ConvDimensionNumbers.get(
-        *(images.outer, images.inner, list(images.spatial)),
-        *(kernel.inner, kernel.outer, list(kernel.spatial)),
-        *(result.outer, result.inner, list(result.spatial)),
-    )
-    program.set_attribute(node, "dimension_numbers", numbers)
-
-
-def geometry_of(node: Node) -> Geometry:
-    axes = images, kernel, result = axes_of(node)
-    shapes, rank = [value.shape for value in (*node.inputs, node.output)], len(images.spatial)
-
-    def listed(name: str, default: int) -> list[int]:
-        attribute = node.attribute(name)
-        return [default] * rank if attribute is None else list(attribute)
-
-    padding = node.attribute("padding")
-    lows = np.array(padding)[:, 0].tolist() if padding is not None and rank else [0] * rank
-    sizes = ([shape[a] for a in each.spatial] for shape, each in zip(shapes, axes, strict=True))
-    steps = (listed(name, 1) for name in ("window_strides", "rhs_dilation", "lhs_dilation"))
-    by_feature, by_batch = (node.attribute(f"{k}_group_count").value for k in ("feature", "batch"))
-    return Geometry(
-        batch=shapes[2][result.outer],
-        groups=by_feature * by_batch,
-        inputs=shapes[1][kernel.inner],
-        outputs=shapes[1][kernel.outer] // (by_feature * by_batch),
-        spans=tuple(map(trimmed, map(Span, *sizes, lows, *steps))),
-        images=images,
-        kernel=kernel,
-        result=result,
-        groups_batch=by_batch > 1,
-        reversed=tuple(n for n, is_so in enumerate(listed("window_reversal", 0)) if is_so),
+def is_best_native(region: Convolution) -> bool:
+    ours = native(region)
+    return bool(
+        ours and all(o.cost >= ours.cost for k in KERNELS if isinstance(o := k(region), Offer))
     )

@@ -17,7 +17,7 @@ from bf16lower_passes.ir.walks import downstream, origin, with_roles
 from bf16lower_passes.rewrites.fold_transpose import absorb_transpose
 from bf16lower_passes.rewrites.kernel_calls import call_shared_kernel
 from bf16lower_passes.targets import HARDWARE, has_early_cpu_backend
-from bf16lower_passes.transforms.cpu.dot_kernels import choose_kernels
+from bf16lower_passes.transforms.cpu.dot_kernels import choose_kernels, claim_for_native_kernels
 from bf16lower_passes.transforms.cpu.early_backend import EarlyBackend
 from bf16lower_passes.transforms.cpu.pooling import unroll_pooling
 from bf16lower_passes.transforms.cpu.product import Backend, is_stored_bf16
@@ -29,6 +29,7 @@ _FEWEST_TABLE_USES = 2**14
 def run(program: Program, options: LegalizeCpu) -> None:
     is_early = options.barriers == "on" or (options.barriers == "auto" and has_early_cpu_backend())
     backend = EarlyBackend() if is_early else Backend()
+    claim_for_native_kernels(program)
     transpose_the_smaller(program)
     unroll_pooling(program, backend)
     fuse_sums(program)
@@ -129,7 +130,7 @@ def transpose_the_smaller(program: Program) -> None:
 def _transposes_the_larger(node: Node) -> bool:
     if node.name != "dot_general" or any(value.dtype != "f32" for value in node.inputs):
         return False
-    if node.has(Mark.LEGAL):  # Its operands are 16-bit ones, widened.
+    if node.has(Mark.LEGAL) or node.has(Mark.NATIVE):  # Its form is settled.
         return False
     left, right = node.inputs
     is_large = left.size >= max(_SMALLEST_SWAPPED, 2 * right.size)

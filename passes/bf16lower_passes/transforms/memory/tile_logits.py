@@ -27,6 +27,7 @@ from bf16lower_passes.ir.op_table import VIEWS, Role
 from bf16lower_passes.ir.shardings import Axes, Mesh
 from bf16lower_passes.ir.walks import downstream, origin, with_roles
 from bf16lower_passes.rewrites.join_shard_maps import join_with_backward
+from bf16lower_passes.rewrites.native import Native, native_kernels
 from bf16lower_passes.rewrites.tiling.rows import (
     ALIGNED,
     Tiling,
@@ -81,7 +82,8 @@ def run(program: Program, options: TileLogits) -> None:
         if head.outputs:  # It has none once it is tiled.
             _tile(program, head, sizes)
     tiled = {node.block for node in program.with_role(Role.CONTRACTION) if node.has(Mark.TILED)}
-    for node in program.with_role(Role.SCATTER_ADD) if tiled and hardware.fuses_one_hot else ():
+    fuses = tiled and (hardware.fuses_one_hot or isinstance(native_kernels(program), Native))
+    for node in program.with_role(Role.SCATTER_ADD) if fuses else ():
         if node.block in tiled and node.block.owner is not None:
             scatter_as_one_hot(program, node)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from bf16lower_passes.analysis.gradients import backward_results
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.decisions import Action, Reason
+from bf16lower_passes.decisions import INT16, Action, Reason
 from bf16lower_passes.declarations import Autocast
 from bf16lower_passes.formats import BF16, COMPUTE_FORMATS
 from bf16lower_passes.ir import contraction
@@ -19,6 +19,7 @@ from bf16lower_passes.rewrites.kernel_calls import call_kernel
 from bf16lower_passes.sensitivity import Sensitivity
 from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.precision.cost_model import (
+    gains_from_int16,
     reason_not_to_narrow,
     reason_to_narrow_none,
 )
@@ -39,6 +40,7 @@ class _Verdict:
     reason: Reason
     needs_every_bit: bool = False
     is_centred: bool = False
+    is_int16: bool = False  # Its operands stay as they are, for a native kernel to narrow.
 
 
 def run(program: Program, options: Autocast) -> None:
@@ -49,6 +51,8 @@ def run(program: Program, options: Autocast) -> None:
             _use_every_bit(program, node, is_free=verdict.reason in (_TOO_SHORT, _FEW_OUTPUTS))
         if verdict.is_centred:
             centre_operands(program, node)
+        if verdict.is_int16:
+            program.mark(node, Mark.INT16)
     narrowed = [
         absorb_transpose(program, node)
         for node, verdict in verdicts.items()
@@ -57,7 +61,7 @@ def run(program: Program, options: Autocast) -> None:
     if not narrowed:
         return
     format = COMPUTE_FORMATS[options.compute]
-    narrow_operands(program, narrowed, format)
+    narrow_operands(program, [node for node in narrowed if not node.has(Mark.INT16)], format)
     if format is BF16:  # A float16 result could overflow, so it is never stored.
         for node in narrowed:
             program.mark(node, Mark.NARROWED)
@@ -107,7 +111,14 @@ def _judge(program: Program, node: Node, options: Autocast, sensitivity: Sensiti
     named = " and ".join(sorted(dtypes))
     if all(dtype in HALF or dtype.startswith(("f8E", "f6E", "f4E")) for dtype in dtypes):
         text = f"its operands are {named} as written"
-        return _Verdict("already-narrow", Reason("already-narrow", text))
+        is_int16 = (
+            _is_int16_wanted(options)
+            and gains_from_int16(program, node, options.convolution) is True
+        )
+        is_int16 = is_int16 and not sensitivity.reason_to_keep_operands(node, BF16)
+        return _Verdict("already-narrow", Reason("already-narrow", text), is_int16=is_int16)
+    if node.has(Mark.INT16):
+        return _Verdict("already-narrow", Reason("already-narrow", "it is to run in int16"))
     if node.has(Mark.LEGAL):
         text = "its operands are rounded, and widened again for a CPU"
         return _Verdict("already-narrow", Reason("already-narrow", text))
@@ -129,15 +140,28 @@ def _judge(program: Program, node: Node, options: Autocast, sensitivity: Sensiti
     if node in program.analysis(narrow_heads) and not sensitivity.narrow.covers(node):
         return _Verdict("kept", _FEW_OUTPUTS, needs_every_bit=True)
     is_centred = is_to_be_centred(program, node, options.keep)
+    means = ", and their means in f32" if is_centred else ""
+    gains = _is_int16_wanted(options) and gains_from_int16(program, node, options.convolution)
+    if gains is True:
+        text = f"int16 operands with a scale for each block, and f32 accumulation{means}"
+        return _Verdict("narrowed", Reason(INT16, text), is_centred=is_centred, is_int16=True)
     if options.matmul == "auto" and (
         text := reason_not_to_narrow(
             program, node, format, HARDWARE[options.target], options.convolution
         )
     ):
-        return _Verdict("kept", Reason("no-gain", text))
-    text = f"{options.compute} operands, with f32 accumulation"
-    text += ", and their means in f32" if is_centred else ""
+        return _Verdict("kept", Reason("no-gain", f"{text}, and {gains}" if gains else text))
+    text = f"{options.compute} operands, with f32 accumulation{means}"
     return _Verdict("narrowed", Reason("narrowed", text), is_centred=is_centred)
+
+
+def _is_int16_wanted(options: Autocast) -> bool:
+    """`matmul="all"` shows an accelerator's numerics, and float16 is asked for by name."""
+    return (
+        not HARDWARE[options.target].has_bf16_dots
+        and options.matmul == "auto"
+        and options.compute == "bfloat16"
+    )
 
 
 # Find the last matmuls with only a few outputs. Reading their input takes all their time, so f32 is

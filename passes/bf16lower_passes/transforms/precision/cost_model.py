@@ -11,6 +11,7 @@ from bf16lower_passes.ir.op_table import ELEMENTWISE, VIEWS, Role
 from bf16lower_passes.ir.walks import origin
 from bf16lower_passes.policy import ConvolutionMode
 from bf16lower_passes.rewrites.libraries import CONVOLUTIONS
+from bf16lower_passes.rewrites.native import Native, native_for
 from bf16lower_passes.targets import FEW_EMULATED_ROWS, FEW_ROWS, FEWEST_WEIGHTS, Hardware
 
 # On a CPU with bf16 dot instructions, in multiply-adds saved:
@@ -37,6 +38,8 @@ def reason_not_to_narrow(
         return "XLA's CPU matmuls are no faster in float16"
     if not has_dots:
         return "this CPU has no bf16 dot instructions, so bf16 would be slower"
+    if not hardware.is_accelerator and _gains_from_native_kernels(program, node, mode) is True:
+        return ""
     if contraction.is_convolution(node) and not hardware.has_narrow_convolutions:
         return _reason_not_to_narrow_convolution(program, node, mode)
     size = contraction.extent(node)
@@ -47,6 +50,24 @@ def reason_not_to_narrow(
     if not repays_casts(size, CAST_COST, CALL_COST, (left, right)):
         return _TOO_SMALL
     return ""
+
+
+def gains_from_int16(program: Program, node: Node, mode: ConvolutionMode) -> bool | str:
+    """Or else why no native kernel can run it, if there is a cause that the user should know."""
+    return _gains_from_native_kernels(program, node, mode, is_int16=True)
+
+
+def _gains_from_native_kernels(
+    program: Program, node: Node, mode: ConvolutionMode, is_int16: bool = False
+) -> bool | str:
+    kernels = (
+        None if contraction.is_convolution(node) and mode != "auto" else native_for(program, node)
+    )
+    if not isinstance(kernels, Native):
+        return kernels.text if kernels else False
+    if kernels.instructions.is_int16 != is_int16 or not kernels.gains(node):
+        return False
+    return fault.text if (fault := kernels.trial()) else True
 
 
 def reason_to_narrow_none(program: Program, nodes: Sequence[Node], hardware: Hardware) -> str:

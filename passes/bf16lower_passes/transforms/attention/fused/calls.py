@@ -46,12 +46,13 @@ class KernelCalls:
         from bf16lower_kernels import attention
 
         self._program, self._match, self._sharding = program, match, sharding
+        self._dtype = fused.dtype
         operands, self._sides = match.operands, Sides(match, grid)
         self._qkv = operands.queries[0], operands.keys[0], operands.values[0]
         _check_fit(match, grid, sharding, fused)
         self._call = call = self._describe(grid, fused)
         self.mask_bytes = _mask_bytes(call, [self._local(s) for s, _ in self._sides.types], fused)
-        self._given = [(self._local(part.value.shape, part), "bf16") for part in self._qkv]
+        self._given = [(self._local(part.value.shape, part), self._dtype) for part in self._qkv]
         self._given += [(self._local(shape), dtype) for shape, dtype in self._sides.types]
         here = program.caller.accelerator if program.caller else None
         if known_fault := attention.FAULTS.get(fused.kernel):
@@ -88,7 +89,8 @@ class KernelCalls:
         """The results of one phase."""
         program, (q, k, v) = self._program, self._qkv
         inputs = [
-            (program.convert(place, part.value, "bf16"), self._dims(part)) for part in self._qkv
+            (program.convert(place, part.value, self._dtype), self._dims(part))
+            for part in self._qkv
         ]
         if not self._made:
             self._masks = [(x, self._side_dims(x.shape)) for x in self._sides.build(program, place)]
@@ -96,7 +98,10 @@ class KernelCalls:
         found = self._made[:1]
         if any(self._match.results[part].kind for part in results):
             cotangent = self._like(place, self._match.operands.cotangent[0], q)
-            inputs += [*self._masks, (program.convert(place, cotangent, "bf16"), self._dims(q))]
+            inputs += [
+                *self._masks,
+                (program.convert(place, cotangent, self._dtype), self._dims(q)),
+            ]
             found += self._insert(place, self._backward, [*inputs, *self._made[1:]], [q, k, v])
         return [self._result(place, [value for value, _ in found], part) for part in results]
 
@@ -140,6 +145,7 @@ class KernelCalls:
             self._sides.names,
             masking.fully_masked_row,
             bool(match.bias_gradients),
+            fused.instructions,
         )
 
     def _insert(
@@ -155,7 +161,7 @@ class KernelCalls:
         if mesh is None:
             return [(value, ()) for value in kernel.insert(place, [value for value, _ in inputs])]
         used = tuple(name for names in dims for name in names)
-        results = [(like.value.shape, "bf16", self._dims(like)) for like in likes]
+        results = [(like.value.shape, self._dtype, self._dims(like)) for like in likes]
         for shape, dtype in kernel.results[len(likes) :]:
             own = (used, *[()] * (len(shape) - 1)) if kernel is self._forward else dims
             whole = tuple(size * mesh.count(names) for size, names in zip(shape, own, strict=True))

@@ -10,7 +10,7 @@ from bf16lower_passes.analysis.automatic_sharding import Sharding
 from bf16lower_passes.analysis.keep import Keep
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
-from bf16lower_passes.ir.nodes import Node, Place, Value
+from bf16lower_passes.ir.nodes import Mark, Node, Place, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, Role
 from bf16lower_passes.ir.walks import origin, other_input, results_of, walk
 from bf16lower_passes.rewrites.kernel_calls import Offer
@@ -98,11 +98,12 @@ class Fuser:
         self, region: Region, grid: Grid, sharding: Sharding, results: list[Value]
     ) -> tuple[Match, KernelCalls]:
         program = self._program
-        if not all(map(_multiplies_in_bf16, filter(is_product, region.members))):
-            raise Mismatch("its products are not all in bf16")
+        products, is_int16 = filter(is_product, region.members), self._fused.dtype == "f32"
+        if not all(n.has(Mark.INT16) if is_int16 else _multiplies_in_bf16(n) for n in products):
+            raise Mismatch(f"its products are not all in {'int16' if is_int16 else 'bf16'}")
         if any(map(self._keep.covers, region.members)):
             raise Mismatch("the policy keeps a part of it as written")
-        if not self._exact.isdisjoint(results):
+        if not is_int16 and not self._exact.isdisjoint(results):
             raise Mismatch("its result needs more bits than the kernel returns")
         cuts = {}
         for axis in (axis for axis, size in enumerate(region.scores.shape) if size > 1):

@@ -1,0 +1,55 @@
+"""How long a native kernel takes, in multiply-adds of the CPU's best f32 matmul.
+
+`benchmarks.speed.native_kernels` prints these estimates beside the measured times.
+"""
+
+import math
+from dataclasses import dataclass
+
+from bf16lower_kernels.convolution.geometry import Geometry
+from bf16lower_kernels.native.instructions import InstructionSet
+
+_CALL = 2**18
+_MOST_PADDING = 4  # Of images, as a multiple of their own size.
+
+
+@dataclass(frozen=True)
+class Costs:
+    """`speed` is that of `Cpu.speed`."""
+
+    instructions: InstructionSet
+    speed: float
+
+    def matmul(self, batch: int, m: int, k: int, n: int) -> float:
+        return batch * (self._product(m, k, n) + self._packing(k * (m + n))) + _CALL
+
+    def convolution(self, geometry: Geometry) -> float | None:
+        """None if it does not fit."""
+        rows, taps = geometry.batch * geometry.positions, geometry.taps / geometry.gaps
+        weights = geometry.taps * geometry.inputs * geometry.outputs
+        work = taps * self._product(rows, geometry.inputs, geometry.outputs)
+        return self._with_images(geometry, work + self._packing(weights))
+
+    def weight_gradient(self, geometry: Geometry) -> float | None:
+        """Of a geometry with no gaps."""
+        rows, pairs = geometry.batch * geometry.positions, -(-geometry.inputs // 2)
+        work = pairs * self._product(rows, 2 * geometry.taps, geometry.outputs)
+        cotangents = geometry.taps * geometry.inputs * geometry.outputs
+        return self._with_images(geometry, work + self._packing(cotangents))
+
+    def _with_images(self, geometry: Geometry, work: float) -> float | None:
+        pixels = math.prod(span.size for span in geometry.spans)
+        padded = math.prod(span.size + sum(span.margins) for span in geometry.spans)
+        if geometry.groups > 1 or padded > _MOST_PADDING * pixels + 64:
+            return None
+        return work + self._packing(geometry.batch * geometry.inputs * padded) + _CALL
+
+    def _product(self, m: int, k: int, n: int) -> float:
+        """Tiles are whole, and each block of a sum takes as long as a few more elements would."""
+        isa = self.instructions
+        rows, columns = -(-m // isa.strip) * isa.strip, -(-n // isa.panel) * isa.panel
+        depth = k + k % 2 + -(-k // 256) * (10 if isa.is_int16 else 3)
+        return rows * depth * columns / self.speed * (1.1 if isa.is_int16 else 1)
+
+    def _packing(self, elements: int) -> float:
+        return elements * self.instructions.lanes * (3.5 if self.instructions.is_int16 else 1.25)

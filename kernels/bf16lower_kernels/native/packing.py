@@ -1,0 +1,265 @@
+"""Turn a matrix into *words*: pairs of 16-bit numbers that are neighbours along the contraction.
+
+bf16 needs nothing more. int16 has a scale for each *block*, which is up to 256 elements of one row,
+so that the sum of a block's products fits in 32 bits. A shared scale would lose a feature that is
+small only by its unit, so the operands are *balanced* first: one's column is multiplied by a factor
+that the other's is divided by.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from bf16lower_kernels.native.compiling import routine
+from bf16lower_kernels.native.functions import ROUNDER
+from bf16lower_kernels.native.instructions import InstructionSet
+from bf16lower_kernels.native.language import (
+    F32,
+    I16,
+    I32,
+    Int,
+    Pointer,
+    Value,
+    Variable,
+    bf16_bits,
+    constant,
+    fma,
+    intrinsic,
+    larger,
+    loop,
+    pieces,
+    smaller,
+    vectors,
+    when,
+    where,
+)
+
+LONGEST_BLOCK = 256
+COLUMNS_AT_ONCE = 256
+# Outside these, a scale would underflow, or a block's sum overflow as it is scaled.
+_LEAST_MAXIMUM, _MOST_MAXIMUM = 2.0**-110, 2.0**103
+
+
+def largest_integer(depth: int) -> int:
+    """The most that both operands may run to, if so many of their products are summed."""
+    return min(math.isqrt((2**31 - 1) // max(depth, 1)), 2**15 - 1)
+
+
+class Scaling(NamedTuple):
+    """What int16 needs. The flag is set if it cannot hold the numbers."""
+
+    factors: Any  # For each place along the contraction. None for all ones.
+    scales: Any
+    limit: Int  # See `largest_integer`.
+    flag: Any
+
+
+class Pairs(NamedTuple):
+    """Rows that are read two at a time, the second `partner` elements after the first."""
+
+    data: Any
+    stride: Int  # From one pair to the next.
+    partner: Int
+    steps: Int
+    whole: Int  # So many have a partner. The others' are zeros.
+
+    @classmethod
+    def of_neighbours(cls, data: Any, stride: Int, rows: Int) -> Pairs:
+        return cls(data, 2 * stride, stride, (rows + 1) // 2, rows // 2)
+
+
+def largest_size(one: Value, other: Value) -> Value:
+    """Of a size and a number. As integers, a NaN is the largest of all."""
+    return intrinsic("umax", one.bits_as(I32), abs(other).bits_as(I32)).bits_as(F32)
+
+
+@routine
+def fill(isa: InstructionSet, target: Pointer, size: Value, bits: Value) -> None:
+    for at, count in vectors(size, isa.lanes):
+        (target.viewed_as("i32") + at).store(bits.to(I32).repeated(isa.lanes), count)
+
+
+def row_maximum(isa: InstructionSet, row: Pointer, size: Value, factors: Pointer | None) -> Value:
+    most = Variable(constant(0.0, lanes=isa.panel))
+    for at, count in vectors(size, isa.panel):
+        most.value = largest_size(most.value, _balanced(isa, row, factors, at, count))
+    return most.value.reduced(largest_size)
+
+
+def _balanced(
+    isa: InstructionSet, row: Pointer, factors: Pointer | None, at: Int, count: Value | None
+) -> Value:
+    x = (row + at).load(isa.panel, count)
+    return x if factors is None else x * (factors + at).load(isa.panel, count)
+
+
+@routine
+def raise_column_maxima(
+    isa: InstructionSet, source: Pairs, columns: Value, factors: Pointer | None, maxima: Pointer
+) -> None:
+    for _, at, count, first, second in _each_pair(isa, source, columns, factors):
+        most = (maxima + at).load(isa.panel, count)
+        (maxima + at).store(largest_size(largest_size(most, first), second), count)
+
+
+def _each_pair(
+    isa: InstructionSet, source: Pairs, columns: Value, factors: Pointer | None
+) -> Iterator[tuple[Value, Int, Value | None, Value, Value]]:
+    """A pair's number, a column and a count as `vectors` gives them, and its two vectors there."""
+    for step in loop(source.steps):
+        is_whole, row = step < source.whole, source.data + step * source.stride
+        rows, keep = (row, row + where(is_whole, source.partner, 0)), -is_whole.to(I32)
+        times = (
+            [factors[2 * step + n * is_whole.to(step.element)] for n in (0, 1)] if factors else []
+        )
+        for at, count in vectors(columns, isa.panel):
+            first, second = ((each + at).load(isa.panel, count) for each in rows)
+            (row + at + 4 * source.stride).prefetch()
+            (row + at + 4 * source.stride + source.partner).prefetch()
+            if times:
+                first, second = first * times[0], second * times[1]
+            yield step, at, count, first, (second.bits_as(I32) & keep).bits_as(F32)
+
+
+def _scale_for(maximum: Value, scaling: Scaling) -> Value:
+    is_wild = ~(maximum < _MOST_MAXIMUM)
+    with when(is_wild.reduced(Value.__or__) if maximum.lanes else is_wild):
+        scaling.flag[0] = 1
+    return larger(_LEAST_MAXIMUM, maximum) / scaling.limit.to(F32)
+
+
+def _sixteen_bits(x: Value, dtype: str, inverse: Value | None) -> Value:
+    """In the low half of an i32."""
+    if inverse is not None:
+        return fma(x, inverse, ROUNDER).bits_as(I32)
+    return x.bits_as(I32) >> 16 if dtype == "bf16" else bf16_bits(x).to(I32)
+
+
+@routine
+def pack_rows(
+    isa: InstructionSet,
+    source: Pointer,
+    stride: Value,
+    rows: Value,
+    depth: Value,
+    words: Pointer,
+    words_apart: Value,
+    scaling: Scaling | None,
+) -> None:
+    """One block of rows that run along the contraction. Each row's words are together."""
+    factors, inverses = scaling and scaling.factors, Pointer.on_stack("f32", isa.lanes)
+    for first, together in pieces(rows, isa.lanes):
+        if scaling:  # Apart from the second pass, one row's division overlaps the next's maximum.
+            for row in loop(together):
+                start = source + (first + row) * stride
+                scale = _scale_for(row_maximum(isa, start, depth, factors), scaling)
+                scaling.scales[first + row], inverses[row] = scale, 1 / scale
+        for row in loop(together):
+            start, inverse = source + (first + row) * stride, inverses[row] if scaling else None
+            halves = (words + (first + row) * words_apart).viewed_as("i16")
+            for at, count in vectors(depth, isa.panel):
+                (start + at + isa.lanes * stride).prefetch()
+                bits = _sixteen_bits(
+                    _balanced(isa, start, factors, at, count), source.dtype, inverse
+                )
+                (halves + at).store(bits.to(I16), None if count is None else count + count % 2)
+
+
+@routine
+def find_column_scales(
+    isa: InstructionSet, source: Pairs, columns: Value, scaling: Scaling
+) -> None:
+    fill(isa, scaling.scales, columns, 0)
+    raise_column_maxima(isa, source, columns, scaling.factors, scaling.scales)
+    for at, count in vectors(columns, isa.lanes):
+        place = scaling.scales + at
+        place.store(_scale_for(place.load(isa.lanes, count), scaling), count)
+
+
+@routine
+def pack_columns(
+    isa: InstructionSet,
+    source: Pairs,
+    columns: Value,
+    words: Pointer,
+    steps_apart: Value,
+    panels_apart: Value,
+    scaling: Scaling | None,
+) -> None:
+    """Columns that run along the contraction, and whose scales are known. A panel's words for one
+    pair of rows are together."""
+    inverses = Pointer.on_stack("f32", COLUMNS_AT_ONCE)
+    for first, width in pieces(columns, COLUMNS_AT_ONCE):
+        for at, count in vectors(width, isa.panel) if scaling else ():
+            assert scaling
+            (inverses + at).store(1 / (scaling.scales + first + at).load(isa.panel, count))
+        part = source._replace(data=source.data + first)
+        for step, at, count, *pair in _each_pair(isa, part, width, scaling and scaling.factors):
+            inverse = (inverses + at).load(isa.panel) if scaling else None
+            low, high = (_sixteen_bits(x, source.data.dtype, inverse) for x in pair)
+            place = words + (first + at) // isa.panel * panels_apart + step * steps_apart
+            place.store(low & 0xFFFF | high << 16, count)
+
+
+@routine
+def transpose(
+    isa: InstructionSet,
+    source: Pointer,
+    stride: Value,
+    rows: Value,
+    columns: Value,
+    target: Pointer,
+    target_stride: Value,
+) -> None:
+    """`source` is scratch space that can be read in whole squares of a vector's width."""
+    lanes, half = isa.lanes, isa.lanes // 2
+    square = Pointer.on_stack(source.dtype, lanes * lanes)
+    zips = [
+        [lane // 2 + start + lanes * (lane % 2) for lane in range(lanes)] for start in (0, half)
+    ]
+    for column, width in pieces(columns, lanes):
+        for row, count in vectors(rows, lanes):
+            lines = [(source + (row + n) * stride + column).load(lanes) for n in range(lanes)]
+            for _ in range(lanes.bit_length() - 1):
+                lines = [lines[n].shuffled(z, lines[n + half]) for n in range(half) for z in zips]
+            for n, line in enumerate(lines):
+                (square + n * lanes).store(line)
+            for n in loop(width):
+                line = (square + n * lanes).load(lanes)
+                (target + (column + n) * target_stride + row).store(line, count)
+
+
+@routine
+def balance(
+    isa: InstructionSet,
+    depth: Value,
+    maxima: tuple[tuple[Pointer, Value], ...],
+    factors: tuple[Pointer, Pointer],
+) -> None:
+    """From the largest sizes at each place along the contraction, which each come in some parts.
+
+    Given both operands', they meet halfway. Given only the first's, it is evened out, and the
+    other's rows are packed as if each were alone. No factor takes a number past its operand's most.
+    """
+    tops = [Variable(0.0) for _ in maxima]
+    for (parts, part_count), top in zip(maxima, tops, strict=True):
+        for at, count in vectors(depth, isa.lanes):
+            most = Variable((parts + at).load(isa.lanes, count))
+            for part in loop(1, part_count):
+                most.value = largest_size(
+                    most.value, (parts + part * depth + at).load(isa.lanes, count)
+                )
+            (parts + at).store(most.value, count)
+            top.value = largest_size(top.value, most.value.reduced(largest_size))
+    for at, count in vectors(depth, isa.lanes):
+        sizes = [(parts + at).load(isa.lanes, count) for parts, _ in maxima]
+        shares = [
+            larger(2.0**-100, size / top.value) for size, top in zip(sizes, tops, strict=True)
+        ]
+        roots = [intrinsic("sqrt", share) for share in shares]
+        ratio = shares[0] if len(shares) == 1 else roots[0] / roots[1]
+        is_empty = smaller(sizes[0], sizes[-1]).equals(0)
+        for target, factor in zip(factors, (1 / ratio, ratio), strict=True):
+            (target + at).store(where(is_empty, 0.0, factor), count)

@@ -1,0 +1,38 @@
+"""Try the native kernels once, before a program depends on them."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+
+from bf16lower_kernels.native.instructions import InstructionSet
+
+
+@functools.cache
+def failure(instructions: InstructionSet) -> str:
+    """Empty if a matmul can be compiled and called here, and is right."""
+    # A thread of its own is free of the mesh, the flags and the trace that the user is in.
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            is_right = thread.submit(_is_right, instructions).result()
+        except (ImportError, OSError, RuntimeError) as error:
+            cause = str(error).strip().partition("\n")[0].rstrip(".")[:200]
+            return f"it failed ({cause})"
+    return "" if is_right else "its result was wrong"
+
+
+def _is_right(instructions: InstructionSet) -> bool:
+    from llvmlite import binding
+
+    from bf16lower_kernels.native.matmul import matmul
+
+    binding.check_jit_execution()  # Some systems forbid memory that can be written and then run.
+    dtype, rng = "float32" if instructions.is_int16 else "bfloat16", np.random.default_rng(0)
+    left, right = (rng.integers(-4, 5, shape).astype(dtype) for shape in ((37, 300), (300, 45)))
+    axes = ((), (0,), (1,)), ((), (1,), (0,))
+    kernel = functools.partial(matmul, axes=axes, weights=1, dtype="f32", instructions=instructions)
+    with jax.transfer_guard("allow"), jax.disable_jit(False), jax.debug_nans(False):
+        operands = jax.device_put((left, right), jax.local_devices(backend="cpu")[0])
+        found = np.asarray(jax.jit(kernel)(*operands))
+    return bool(np.abs(found - left.astype("f8") @ right.astype("f8")).max() < 0.5)

@@ -1,0 +1,141 @@
+"""Whether an op may go to our own CPU kernels, and at what cost. Several passes plan by this."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from bf16lower_kernels.native.costs import Costs
+from bf16lower_kernels.native.instructions import INSTRUCTION_SETS, InstructionSet, this_cpu
+from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.decisions import NATIVE, Reason
+from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.geometry import geometry_of
+from bf16lower_passes.ir.nodes import Mark, Node
+from bf16lower_passes.targets import FEW_ROWS, HARDWARE, FusedAttention
+
+FEWEST_FLOPS = 2**22  # A smaller op saves nothing, and is no reason to load a compiler.
+_DTYPES = ("bf16", "f32")
+_MOST_SPANS = 3
+_SLOWER_WEIGHT_GRADIENT = 1.5  # Than other convolutions, in f32.
+_XLA_PACKING = 1  # For each element of an operand and each lane, as `Costs` has it.
+
+
+@dataclass(frozen=True)
+class Native:
+    """The kernels that a program may call."""
+
+    instructions: InstructionSet
+    costs: Costs
+    is_tried: bool  # Or else they were asked for by name, and need not run here.
+
+    def may_multiply(self, node: Node) -> bool:
+        """Whether the rules let them have the contraction's operands in 16 bits."""
+        if self.instructions.is_int16:
+            return node.has(Mark.INT16)
+        return all(value.dtype == "bf16" for value in node.inputs[:2])
+
+    def cost(self, node: Node) -> float | None:
+        """In f32 multiply-adds. None if no kernel fits."""
+        if not contraction.is_convolution(node):
+            size = contraction.extent(node)
+            return self.costs.matmul(size.batch, size.m, size.k, size.n)
+        geometry = geometry_of(node)
+        if not geometry.is_weight_gradient:
+            return self.costs.convolution(geometry)
+        geometry = geometry.swapped() if geometry.is_better_swapped else geometry
+        return self.costs.weight_gradient(geometry) if geometry.gaps == 1 else None
+
+    def gains(self, node: Node) -> bool:
+        """Against f32. With a few rows, reading the weights takes the time, and others do that best."""
+        cost, size = self.cost(node), contraction.extent(node)
+        work = size.flops / 2
+        if contraction.is_convolution(node):
+            geometry = geometry_of(node)
+            work *= (_SLOWER_WEIGHT_GRADIENT if geometry.is_weight_gradient else 1) / geometry.gaps
+        elif size.batch == 1 and min(size.m, size.n) <= FEW_ROWS < size.k:
+            return False
+        else:
+            work += _XLA_PACKING * self.instructions.lanes * size.batch * size.k * (size.m + size.n)
+        return cost is not None and cost < work
+
+    def trial(self) -> Reason | None:
+        from bf16lower_kernels.native import trial
+
+        why = trial.failure(self.instructions) if self.is_tried else ""
+        return _left(f"one was tried here, and {why}") if why else None
+
+    @property
+    def attention(self) -> FusedAttention:
+        return FusedAttention(
+            "native",
+            f"the native kernel ({self.instructions.name})",
+            "cpu",
+            length_step=1,
+            has_windows=True,
+            head_sizes=range(1, 257),
+            shortest=64,
+            has_segments=True,
+            dtype="f32" if self.instructions.is_int16 else "bf16",  # It quantizes f32 itself.
+            instructions=self.instructions,
+        )
+
+    @property
+    def reason(self) -> Reason:
+        numbers = "int16" if self.instructions.is_int16 else "bf16"
+        return Reason(NATIVE, f"a native kernel runs it, in {numbers} ({self.instructions.name})")
+
+
+def _left(why: str, remedy: str = "") -> Reason:
+    return Reason("no-native-kernel", f"no native kernel runs it, since {why}", remedy)
+
+
+SHARDED = _left(
+    "it is not known to be sharded along one axis alone",
+    "decorate the outermost function and shard by batch, or use shard_map",
+)
+
+
+def native_kernels(program: Program) -> Native | Reason | None:
+    """None if the passes were not asked to use them."""
+    asked, caller = program.native_request, program.caller
+    if asked is None or (asked.instructions == "auto" and caller is None):
+        return None
+    if asked.instructions == "auto" and caller and (caller.is_serialized or not caller.runs_here):
+        return _left("this module may run in another process")
+    if named := INSTRUCTION_SETS.get(asked.instructions):
+        return Native(named, Costs(named, 2.0), is_tried=False)
+    return _of_this_cpu(is_int16=not HARDWARE[asked.target].has_bf16_dots)
+
+
+@functools.cache
+def _of_this_cpu(is_int16: bool) -> Native | Reason:
+    try:
+        cpu = this_cpu()
+    except (ImportError, OSError) as error:
+        return _left(f"llvmlite cannot be loaded ({error})", "reinstall llvmlite")
+    if (instructions := cpu.best(is_int16)) is None:
+        return _left(f"they need an x86 CPU with AVX2, and this one ({cpu.family}) has less")
+    if cpu.has_matrix_unit and not is_int16:
+        return _left("XLA's kernels can use this CPU's matrix unit")
+    if cpu.speed(instructions) <= 1:
+        return _left(f"this CPU ({cpu.family}) multiplies int16 no faster than f32")
+    return Native(instructions, Costs(instructions, cpu.speed(instructions)), is_tried=True)
+
+
+def native_for(program: Program, node: Node) -> Native | Reason | None:
+    """The kernels, if a contraction is of a kind and size that they take. This tries nothing."""
+    values = [*node.inputs, node.output]
+    is_known = node.name in ("dot", "dot_general", "convolution") and not node.has(Mark.LEGAL)
+    if not is_known or not all(value.is_static and value.dtype in _DTYPES for value in values):
+        return None
+    if node.attribute("algorithm") is not None or contraction.extent(node).flops < FEWEST_FLOPS:
+        return None
+    if node.name == "convolution" and len(node.output.shape) - 2 > _MOST_SPANS:
+        return None
+    found = native_kernels(program)
+    unknown = AutomaticSharding.HIDDEN, AutomaticSharding.GSPMD
+    if isinstance(found, Native) and automatic_sharding(program, node.block) in unknown:
+        return SHARDED
+    return found

@@ -1,0 +1,125 @@
+"""--bf16-native-kernels: call our own kernels, in place of the ops that were chosen for them.
+
+The earlier passes only mark those ops, so every analysis sees an ordinary program to the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.declarations import NativeKernels
+from bf16lower_passes.ir import contraction
+from bf16lower_passes.ir.geometry import geometry_of
+from bf16lower_passes.ir.nodes import Mark, Node, Place, Value
+from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.walks import origin
+from bf16lower_passes.rewrites.kernel_calls import VendorKernel
+from bf16lower_passes.rewrites.native import Native, native_kernels
+from bf16lower_passes.rewrites.retype import round_afterwards
+from bf16lower_passes.transforms.cpu.dot_kernels import claim_for_native_kernels
+
+_HOLDS_WEIGHTS = {Role.LAYOUT, Role.EXTRACT, Role.CAST}
+
+
+def run(program: Program, options: NativeKernels) -> None:
+    if options is not program.native_request:  # It is named again, later.
+        return
+    claim_for_native_kernels(program)
+    products = program.with_role(Role.CONTRACTION)
+    for node in products:
+        is_left = node.has(Mark.INT16) and not node.has(Mark.NATIVE)
+        if is_left and (node.inputs[0].dtype, node.output.dtype) == ("f32", "bf16"):
+            round_afterwards(program, node)  # XLA runs it in f32 after all.
+    chosen = [node for node in products if node.has(Mark.NATIVE)]
+    if not chosen or not isinstance(native := native_kernels(program), Native):
+        return
+    weights = {node: _side_of_weights(node) for node in chosen}  # Before any call hides them.
+    for node in chosen:
+        if contraction.is_convolution(node):
+            _convolve(program, node, native)
+        else:
+            _multiply(program, node, native, weights[node])
+
+
+def _multiply(program: Program, node: Node, native: Native, weights: int | None) -> None:
+    from bf16lower_kernels.native.matmul import matmul
+
+    dot, operands, axes = contraction.dot_axes(node), [], []
+    for side, operand in enumerate(node.inputs):
+        stored, order = _as_it_lies(operand, native)
+        groups = dot.batch[side], dot.free[side], dot.contracted[side]
+        operands.append(stored)
+        axes.append(tuple(tuple(order[axis] for axis in group) for group in groups))
+    replaced = _accumulation(program, node) or node
+    operands += [
+        value for value in replaced.inputs if replaced is not node and value is not node.output
+    ]
+    static = {"axes": tuple(axes), "weights": weights, "instructions": native.instructions}
+    _replace(program, replaced, matmul, operands, **static)
+
+
+def _accumulation(program: Program, node: Node) -> Node | None:
+    """The op that adds the product to a loop's running total, which the kernel can do in place."""
+    user, *others = node.output.users or [node]
+    if others or user.name != "add" or user.block is not node.block or user.output.dtype != "f32":
+        return None
+    (total,) = (value for value in user.inputs if value is not node.output)
+    is_running = total.producer.is_carry and total.block is node.block and total.users == [user]
+    return user if is_running else None
+
+
+def _convolve(program: Program, node: Node, native: Native) -> None:
+    from bf16lower_kernels.convolution import forms
+
+    (images, kernel), geometry = node.inputs, geometry_of(node)
+    if kernel.producer.name == "reverse" and not geometry.is_weight_gradient:
+        turned = set(kernel.producer.attribute("dimensions"))
+        if turned <= set(geometry.kernel.spatial):
+            spans = {geometry.kernel.spatial.index(axis) for axis in turned}
+            kernel, geometry = kernel.producer.inputs[0], geometry.reversed_along(spans)
+    form = forms.native_weight_gradient if geometry.is_weight_gradient else forms.native
+    _replace(
+        program, node, form, [images, kernel], geometry=geometry, instructions=native.instructions
+    )
+
+
+def _replace(
+    program: Program, node: Node, kernel: Callable[..., Any], inputs: Sequence[Value], **static: Any
+) -> None:
+    signature, unread = [(value.shape, value.dtype) for value in inputs], list(node.inputs)
+    call = VendorKernel(program, kernel, signature, "cpu", dtype=node.output.dtype, **static)
+    program.replace_op(node, *call.insert(Place.before(node), inputs))
+    program.erase_unused(unread)
+
+
+def _as_it_lies(value: Value, native: Native) -> tuple[Value, list[int]]:
+    """The array to read for an operand, and where each of the operand's axes is there. The kernel
+    itself transposes and widens, and rounds an argument, which XLA would do in a pass of its own."""
+    order = list(range(len(value.shape)))
+    while True:
+        node = value.producer
+        if node.name == "transpose":
+            order = [list(node.attribute("permutation"))[axis] for axis in order]
+        elif node.name != "convert" or not _is_cast_by_kernel(node, native):
+            return value, order
+        value = node.inputs[0]
+
+
+def _is_cast_by_kernel(cast: Node, native: Native) -> bool:
+    (source,) = cast.inputs
+    if source.dtype == "bf16":
+        return cast.output.dtype in ("bf16", "f32")
+    is_rounding = (source.dtype, cast.output.dtype) == (
+        "f32",
+        "bf16",
+    ) and not native.instructions.is_int16
+    return is_rounding and source.producer.role is Role.ARGUMENT and len(cast.output.users) == 1
+
+
+def _side_of_weights(node: Node) -> int | None:
+    """The operand that is stored, if the other is computed."""
+    sources = (origin(value, _HOLDS_WEIGHTS).producer for value in node.inputs)
+    is_stored = [source.role in (Role.ARGUMENT, Role.CONSTANT) for source in sources]
+    return is_stored.index(True) if sum(is_stored) == 1 else None
