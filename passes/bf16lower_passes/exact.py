@@ -40,6 +40,7 @@ class Rewrite(StrEnum):
     NARROW_LOOKUPS = "widening only the rows that are looked up"
     CHANNELS_LAST = "moving channels last"
     CONVOLUTION_KERNELS = "running convolutions with oneDNN"
+    FUSED_LOOPS = "fusing elementwise ops and sums into native loops"
 
 
 @dataclass(frozen=True)

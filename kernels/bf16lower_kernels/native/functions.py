@@ -18,6 +18,10 @@ def _fitted(function: Callable[[np.ndarray], np.ndarray], degree: int, *ends: fl
     return list(map(float, series.convert(kind=np.polynomial.Polynomial).coef[::-1]))
 
 
+def _each(function: Callable[[float], float], x: np.ndarray) -> np.ndarray:
+    return np.array(list(map(function, x)))
+
+
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     first, *others = coefficients
     return functools.reduce(lambda total, each: fma(total, x, each), others, constant(first))
@@ -26,6 +30,9 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 # Twice (eˣ − 1) / x, since the power of two that follows is halved to keep it in range.
 _EXPM1 = _fitted(lambda x: 2 * np.expm1(x) / x, 5, -math.log(2) / 2, math.log(2) / 2)
 _TANH = _fitted(lambda square: np.tanh(square**0.5) / square**0.5, 5, 0, 0.55**2)
+_ERF = _fitted(lambda square: _each(math.erf, square**0.5) / square**0.5, 5, 0, 0.75**2)
+# erfc(x) · exp(x²) / t, as a function of t = 1 / (1 + x / 2), up to where erfc underflows.
+_ERFC = _fitted(lambda t: _each(math.erfc, 2 / t - 2) * np.exp((2 / t - 2) ** 2) / t, 9, 1 / 6, 1)
 
 
 def exp(x: Value) -> Value:
@@ -37,7 +44,23 @@ def exp(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    near_zero = x * _polynomial(x * x, _TANH)
     size = 1 - 2 / (exp(2 * abs(x)) + 1)
-    signed = (size.bits_as(I32) | x.bits_as(I32) & -(2**31)).bits_as(F32)
-    return where(abs(x) < 0.55, near_zero, signed)
+    return where(abs(x) < 0.55, x * _polynomial(x * x, _TANH), _with_sign_of(x, size))
+
+
+def erf(x: Value) -> Value:
+    return where(abs(x) < 0.75, x * _polynomial(x * x, _ERF), _with_sign_of(x, 1 - _tail(abs(x))))
+
+
+def erfc(x: Value) -> Value:
+    tail = _tail(abs(x))
+    return where(x < 0, 2 - tail, tail)
+
+
+def _tail(size: Value) -> Value:
+    t = 1 / fma(size, 0.5, 1.0)
+    return exp(-size * size) * t * _polynomial(t, _ERFC)
+
+
+def _with_sign_of(x: Value, size: Value) -> Value:
+    return (size.bits_as(I32) | x.bits_as(I32) & -(2**31)).bits_as(F32)

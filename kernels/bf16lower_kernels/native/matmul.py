@@ -50,7 +50,9 @@ def matmul(
     plan, steps = Plan("matmul", instructions, count * m * k * n), ceil_div(k, 2)
     stacks = [_stack(plan, *each) for each in zip(arrays, axes, strict=True)]
     is_wide = addend is not None or tasks.needs_f32_result(steps)
-    result = plan.result("f32" if is_wide else dtype, shape, addend)
+    result = plan.result(
+        "f32" if is_wide else dtype, shape, None if addend is None else plan.operand(addend)
+    )
     for isa in plan.attempts():
         factors = plan_balance(plan, stacks if weights is None else [stacks[weights]])
         first, second = (

@@ -67,9 +67,9 @@ class Plan:
         self._operands.append(array)
         return Buffer(_NAMES[array.dtype.name], "operand", len(self._operands) - 1)
 
-    def result(self, dtype: str, shape: Sequence[int], initially: jax.Array | None = None) -> Any:
-        if initially is not None:
-            self._aliases[self.operand(initially).number] = len(self._results)
+    def result(self, dtype: str, shape: Sequence[int], in_place_of: Buffer | None = None) -> Any:
+        if in_place_of is not None:
+            self._aliases[in_place_of.number] = len(self._results)
         self._returned.append(len(self._results))
         self._results.append(jax.ShapeDtypeStruct(tuple(shape), DTYPES[dtype]))
         return Buffer(dtype, "result", len(self._results) - 1)

@@ -86,27 +86,41 @@ def plan_product(
     adds = int(is_added and splits == 1)
     plan.loop(_multiply_piece, splits * pieces, product, plan.table(blocks), cuts, adds)
     if splits > 1:
-        arguments = product.result, splits, product.size, result, is_added
-        plan.loop(_add_splits, ceil_div(product.size, _SUMS_IN_A_TASK), *arguments)
+        plan_sums(plan, product.result, splits, product.size, result, is_added=is_added)
 
 
-def _add_splits(
+def plan_sums(
+    plan: Plan,
+    parts: Any,
+    count: int,
+    size: int,
+    result: Any,
+    items: int = 1,
+    is_added: bool = False,
+) -> None:
+    """Add up partial sums of [items, count, size], always in one order."""
+    tasks = items * ceil_div(size, _SUMS_IN_A_TASK)
+    plan.loop(_add_parts, tasks, parts, count, size, result, is_added)
+
+
+def _add_parts(
     isa: InstructionSet,
     task: Value,
     parts: Pointer,
-    splits: Value,
+    number: Value,
     size: Value,
     result: Pointer,
     is_added: bool,
 ) -> None:
-    first = task * _SUMS_IN_A_TASK
+    item, piece = unravel(task, ceil_div(size, _SUMS_IN_A_TASK))
+    first = piece * _SUMS_IN_A_TASK
     for at, count in vectors(smaller(size - first, _SUMS_IN_A_TASK), isa.panel):
-        place = result + first + at
+        place = result + item * size + first + at
         total = Variable(
             place.load(isa.panel, count) if is_added else constant(0.0, lanes=isa.panel)
         )
-        for split in loop(splits):
-            total.value += (parts + split * size + first + at).load(isa.panel, count)
+        for part in loop(item * number, (item + 1) * number):
+            total.value += (parts + part * size + first + at).load(isa.panel, count)
         place.store(total.value, count)
 
 

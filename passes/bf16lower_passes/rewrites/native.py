@@ -10,9 +10,11 @@ from bf16lower_kernels.native.instructions import INSTRUCTION_SETS, InstructionS
 from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import NATIVE, Reason
+from bf16lower_passes.exact import Rewrite
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.geometry import geometry_of
 from bf16lower_passes.ir.nodes import Mark, Node
+from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.targets import FEW_ROWS, HARDWARE, FusedAttention
 
 FEWEST_FLOPS = 2**22  # A smaller op saves nothing, and is no reason to load a compiler.
@@ -139,3 +141,16 @@ def native_for(program: Program, node: Node) -> Native | Reason | None:
     if isinstance(found, Native) and automatic_sharding(program, node.block) in unknown:
         return SHARDED
     return found
+
+
+def is_called(program: Program) -> bool:
+    """Whether any contraction has been given to a native kernel."""
+    products = program.with_role(Role.CONTRACTION, Role.KERNEL)
+    return any(node.has(Mark.NATIVE) or contraction.is_native_call(node) for node in products)
+
+
+def fuses_loops(program: Program) -> bool:
+    """Whether native loops will take its norms. An enclosing decorator must still see those ops."""
+    is_nested = program.caller is not None and program.caller.key == "outer"
+    is_allowed = not is_nested and Rewrite.FUSED_LOOPS not in program.rewrites.disabled
+    return is_allowed and program.native_request is not None and is_called(program)

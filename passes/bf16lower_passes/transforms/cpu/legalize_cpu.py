@@ -16,6 +16,7 @@ from bf16lower_passes.ir.op_table import HALF, VIEWS, Role
 from bf16lower_passes.ir.walks import downstream, origin, with_roles
 from bf16lower_passes.rewrites.fold_transpose import absorb_transpose
 from bf16lower_passes.rewrites.kernel_calls import call_shared_kernel
+from bf16lower_passes.rewrites.native import fuses_loops
 from bf16lower_passes.targets import HARDWARE, has_early_cpu_backend
 from bf16lower_passes.transforms.cpu.dot_kernels import choose_kernels, claim_for_native_kernels
 from bf16lower_passes.transforms.cpu.early_backend import EarlyBackend
@@ -32,7 +33,8 @@ def run(program: Program, options: LegalizeCpu) -> None:
     claim_for_native_kernels(program)
     transpose_the_smaller(program)
     unroll_pooling(program, backend)
-    fuse_sums(program)
+    if not fuses_loops(program) or automatic_sharding(program) is not AutomaticSharding.NONE:
+        fuse_sums(program)
     if not program.has_dtype(HALF):
         return
     choose_kernels(program, HARDWARE[options.target].has_bf16_dots, backend)

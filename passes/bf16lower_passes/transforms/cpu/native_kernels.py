@@ -16,9 +16,10 @@ from bf16lower_passes.ir.nodes import Mark, Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import origin
 from bf16lower_passes.rewrites.kernel_calls import VendorKernel
-from bf16lower_passes.rewrites.native import Native, native_kernels
+from bf16lower_passes.rewrites.native import Native, fuses_loops, is_called, native_kernels
 from bf16lower_passes.rewrites.retype import round_afterwards
 from bf16lower_passes.transforms.cpu.dot_kernels import claim_for_native_kernels
+from bf16lower_passes.transforms.cpu.loop_fusion import fuse_loops
 
 _HOLDS_WEIGHTS = {Role.LAYOUT, Role.EXTRACT, Role.CAST}
 
@@ -33,7 +34,8 @@ def run(program: Program, options: NativeKernels) -> None:
         if is_left and (node.inputs[0].dtype, node.output.dtype) == ("f32", "bf16"):
             round_afterwards(program, node)  # XLA runs it in f32 after all.
     chosen = [node for node in products if node.has(Mark.NATIVE)]
-    if not chosen or not isinstance(native := native_kernels(program), Native):
+    fuses = fuses_loops(program)
+    if not is_called(program) or not isinstance(native := native_kernels(program), Native):
         return
     weights = {node: _side_of_weights(node) for node in chosen}  # Before any call hides them.
     for node in chosen:
@@ -41,6 +43,8 @@ def run(program: Program, options: NativeKernels) -> None:
             _convolve(program, node, native)
         else:
             _multiply(program, node, native, weights[node])
+    if fuses:
+        fuse_loops(program, native)
 
 
 def _multiply(program: Program, node: Node, native: Native, weights: int | None) -> None:

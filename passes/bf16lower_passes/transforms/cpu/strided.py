@@ -1,0 +1,87 @@
+"""See a value as elements of another array, at an offset and by strides, as NumPy does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from bf16lower_passes.ir.nodes import Node, Value
+
+Axes = tuple[tuple[int, int], ...]  # The size and the stride of each.
+
+
+@dataclass(frozen=True)
+class Strided:
+    """`base` may be in bf16 where the value is widened from that."""
+
+    base: Value
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @classmethod
+    def whole(cls, value: Value) -> Strided:
+        strides = (math.prod(value.shape[axis + 1 :]) for axis in range(len(value.shape)))
+        return cls(value, value.shape, tuple(strides))
+
+    @property
+    def axes(self) -> Axes:
+        return merged(self.shape, self.strides)
+
+    @property
+    def rows(self) -> Axes:
+        return merged(self.shape[:-1], self.strides[:-1])
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all of the base's elements, once and in order."""
+        return self.axes == merged([self.base.size], [1])
+
+    def through(self, node: Node) -> Strided | None:
+        """The result of `node`, whose operand this is, if that is strided too."""
+        shape = node.output.shape
+        if node.name == "convert":
+            return self if node.output.dtype == node.inputs[0].dtype or _widens(node) else None
+        if node.name == "transpose":
+            strides = [self.strides[axis] for axis in node.attribute("permutation")]
+        elif node.name == "broadcast_in_dim":
+            given = zip(
+                node.attribute("broadcast_dimensions"), self.shape, self.strides, strict=True
+            )
+            by_axis = {axis: stride for axis, size, stride in given if size > 1}
+            strides = [by_axis.get(axis, 0) for axis in range(len(shape))]
+        elif node.name == "slice":
+            start = sum(map(int.__mul__, node.attribute("start_indices"), self.strides))
+            strides = list(map(int.__mul__, node.attribute("strides"), self.strides))
+            return Strided(self.base, shape, tuple(strides), self.offset + start)
+        elif node.name != "reshape" or (strides := _split(self.axes, shape)) is None:  # type: ignore[assignment]
+            return None
+        return replace(self, shape=shape, strides=tuple(strides))
+
+
+def _widens(cast: Node) -> bool:
+    return (cast.inputs[0].dtype, cast.output.dtype) == ("bf16", "f32")
+
+
+def merged(shape: Sequence[int], strides: Sequence[int]) -> Axes:
+    """With neighbours as one where a single stride describes both. There is at least one."""
+    axes: list[tuple[int, int]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if size > 1:
+            is_joined = axes and axes[-1][1] == size * stride
+            axes.append((size * axes.pop()[0] if is_joined else size, stride))
+    return tuple(axes) or ((1, 0),)
+
+
+def _split(axes: Axes, shape: Sequence[int]) -> list[int] | None:
+    """The strides of the same elements in `shape`, if each of its axes lies within one of `axes`."""
+    pending, strides, left, stride = list(axes), list[int](), 1, 0
+    for size in reversed(shape):
+        if left == 1 < size:
+            left, stride = pending.pop()
+        if left % size:
+            return None
+        strides.append(stride)
+        left, stride = left // size, stride * size
+    return strides[::-1]
