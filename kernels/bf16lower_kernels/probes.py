@@ -30,6 +30,10 @@ def _is_selected(key: jax.Array, number: jax.Array) -> jax.Array:
     return (key[2] <= number) & (number < key[3])
 
 
+def choose_if(one: jax.Array, other: jax.Array, key: jax.Array, word: jax.Array) -> jax.Array:
+    return jnp.where(key[word] != 0, one, other)
+
+
 def heal_outside_range(
     x: jax.Array, key: jax.Array, number: jax.Array, *sources: jax.Array
 ) -> jax.Array:

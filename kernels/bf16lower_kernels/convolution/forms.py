@@ -266,7 +266,7 @@ def native_weight_gradient(
     dtype: str,
     instructions: InstructionSet,
 ) -> jax.Array:
-    from bf16lower_kernels.native.convolution import correlate
+    from bf16lower_kernels.native.weight_gradient import correlate
 
     images, kernel, spans = arranged(images, kernel, geometry)
     rank = len(spans)

@@ -1,5 +1,6 @@
 """A convolution's shapes and window, as plain values. This module does not import JAX."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -36,15 +37,36 @@ class Span:
         """After so many results, the same taps meet a pixel and not a gap."""
         return self.gap // math.gcd(self.gap, self.stride)
 
-    def pixels_met(self, result: int) -> list[tuple[int, int]]:
-        """Each tap that meets no gap, and its pixel, which may be in a margin."""
-        places = (result * self.stride + tap * self.dilation - self.low for tap in range(self.taps))
-        return [(tap, at // self.gap) for tap, at in enumerate(places) if at % self.gap == 0]
+    def stretches(self) -> list["Stretch"]:
+        """All the results, grouped by the taps that meet a pixel, and not a gap or the padding."""
+        found, step = [], self.period * self.stride // self.gap
+        for phase in range(min(self.period, self.count)):
+            count = len(range(phase, self.count, self.period))
+            places = (phase * self.stride + n * self.dilation - self.low for n in range(self.taps))
+            pixels = {n: at // self.gap for n, at in enumerate(places) if at % self.gap == 0}
+            ends = {-((at - edge) // step) for at in pixels.values() for edge in (0, self.size)}
+            for first, last in itertools.pairwise(
+                [0, *sorted(n for n in ends if 0 < n < count), count]
+            ):
+                moved = ((tap, at + first * step) for tap, at in pixels.items())
+                met = tuple((tap, at) for tap, at in moved if 0 <= at < self.size)
+                found.append(Stretch(phase + first * self.period, last - first, step, met))
+        return found
 
     def swapped(self) -> "Span":
         """With the images and the kernel in each other's place. The result is then reversed."""
         low = (self.count - 1) * self.stride - self.low
         return Span(self.taps, self.size, self.count, low, self.stride, self.gap, self.dilation)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Results of one span, a period apart, at which the same taps meet pixels."""
+
+    first: int
+    count: int
+    step: int  # In pixels, from one result to the next.
+    met: tuple[tuple[int, int], ...]  # Each such tap, and its pixel at the first result.
 
 
 @dataclass(frozen=True)

@@ -234,7 +234,7 @@ class _Call:
         self, name: str, settings: _Settings, arrays: Any, shared: tuple[int, int] = (1, 1)
     ) -> None:
         q, k, v, segments, bias = arrays
-        (batch, self.queries, heads, self.size), (_, self.keys, groups, _) = q.shape, k.shape
+        (batch, self.queries, _, self.size), (_, self.keys, groups, _) = q.shape, k.shape
         self.units = batch // shared[0] * (groups // shared[1])
         shortest = min(self.queries, self.keys)
         self.parts = max(1, min(_FEWEST_TASKS // self.units, shortest // _SHORTEST_PART))
@@ -437,7 +437,7 @@ class Gradients(NamedTuple):
 
 def _backward(settings: _Settings, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
     *arrays, out, statistics = saved
-    q, k, v, _, bias = arrays
+    q, k, _, _, bias = arrays
     is_biased = bias is not None and bias.dtype != bool and settings.has_bias_gradient
     # All that add to one bias's gradient are in one task, so they add in one order.
     shared = (len(q) // len(bias), k.shape[2] if bias.shape[1] == 1 else 1) if is_biased else (1, 1)

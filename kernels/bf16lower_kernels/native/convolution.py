@@ -1,87 +1,35 @@
-"""A dense convolution of channels-last images, and the gradient of its weights.
+"""A dense convolution of channels-last images, as matmuls that read the pixels where they lie.
 
-Each is a matmul whose left operand is the padded images, packed once and read through tables.
+Each *region* of the result has the same taps meet pixels, so no padding or gap is ever multiplied.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
-from bf16lower_kernels.convolution.geometry import Span
-from bf16lower_kernels.native import packing, tasks
+from bf16lower_kernels.convolution.geometry import Span, Stretch
+from bf16lower_kernels.native import tasks
 from bf16lower_kernels.native.instructions import InstructionSet
 from bf16lower_kernels.native.language import (
-    Int,
-    Pointer,
-    Value,
-    Variable,
-    as_long_as,
-    both_ways,
     ceil_div,
-    loop,
-    pieces,
-    smaller,
-    unravel,
-    where,
 )
 from bf16lower_kernels.native.operands import (
     Axis,
     Matrix,
     Packed,
     Stack,
-    pack_panels,
     plan_balance,
+    plan_left,
     plan_packing,
 )
-from bf16lower_kernels.native.packing import LONGEST_BLOCK, Pairs, Scaling
+from bf16lower_kernels.native.packing import LONGEST_BLOCK
 from bf16lower_kernels.native.plan import DTYPES, Plan
-from bf16lower_kernels.native.product import Block, fill_table
-
-_ELEMENTS_IN_A_TASK = 2**15
-_STEPS = LONGEST_BLOCK // 2
-
-
-class Padding(NamedTuple):
-    """Along each of three spans."""
-
-    sizes: tuple[Int, ...]
-    before: tuple[Int, ...]
-    padded: tuple[Int, ...]
-
-    @classmethod
-    def of(cls, spans: Sequence[Span]) -> Padding:
-        before = tuple(span.margins[0] for span in spans)
-        padded = tuple(span.size + sum(span.margins) for span in spans)
-        return cls(tuple(span.size for span in spans), before, padded)
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        return self.padded[1] * self.padded[2], self.padded[2], 1
-
-    def runs(self, first: Value, last: Value) -> Iterator[tuple[Value, Value, Value, Value | None]]:
-        """Of these padded pixels: each run's image, its start and length, and where it starts in
-        that image, which is None in a margin."""
-        at = Variable(first)
-        with as_long_as(lambda: at.value < last):
-            image, *places = unravel(at.value, *self.padded)
-            z, y, x = (place - before for place, before in zip(places, self.before, strict=True))
-            depth, height, width = self.sizes
-            is_in_line = (z >= 0) & (z < depth) & (y >= 0) & (y < height) & (x < width)
-            length = where(is_in_line, where(x < 0, 0, width) - x, self.padded[2] - places[2])
-            length = smaller(length, last - at.value)
-            for is_inside in both_ways(is_in_line & (x >= 0)):
-                yield image, at.value, length, (z * height + y) * width + x if is_inside else None
-            at.value += length
-
-
-def _three(spans: Sequence[Span]) -> list[Span]:
-    return [*[Span()] * (3 - len(spans)), *spans]
+from bf16lower_kernels.native.product import Block
 
 
 def convolve(
@@ -95,239 +43,100 @@ def convolve(
     instructions: InstructionSet,
 ) -> jax.Array:
     """The kernel is [*taps, inputs, outputs], or with `inputs_last` [*taps, outputs, inputs]."""
-    batch, inputs, outputs = len(images), images.shape[-1], kernel.shape[-2 if inputs_last else -1]
-    shape = (batch, *(span.count for span in spans), outputs)
-    numbers = np.arange(math.prod(kernel.shape[:-2])).reshape(kernel.shape[:-2])
-    spans = _three(spans)
-    numbers = np.flip(numbers, tuple(reversed_spans)).reshape([span.taps for span in spans])
-    padding, work = Padding.of(spans), math.prod(shape) * inputs * numbers.size
-    plan, pixels = Plan("convolution", instructions, work), math.prod(padding.padded)
-    source = Matrix(plan.operand(images), batch * pixels, inputs, inputs, True)
+    inputs, outputs = images.shape[-1], kernel.shape[-2 if inputs_last else -1]
+    shape, taps = (
+        (len(images), *(span.count for span in spans), outputs),
+        math.prod(kernel.shape[:-2]),
+    )
+    numbers = np.flip(np.arange(taps).reshape(kernel.shape[:-2]), tuple(reversed_spans))
+    plan = Plan("convolution", instructions, math.prod(shape) * inputs * taps)
+    pixels = Matrix(plan.operand(images), math.prod(images.shape[:-1]), inputs, inputs, True)
     matrix = Matrix(plan.operand(kernel), outputs, inputs, kernel.shape[-1], inputs_last)
-    weights = Stack(matrix, (Axis(1, 0), Axis(numbers.size, inputs * outputs)))
-    is_long = tasks.needs_f32_result(numbers.size * ceil_div(inputs, 2))
+    weights = Stack(matrix, (Axis(1, 0), Axis(taps, inputs * outputs)))
+    is_long = tasks.needs_f32_result(taps * ceil_div(inputs, 2))
     result = plan.result("f32" if is_long else dtype, shape)
+    regions = sorted(
+        itertools.product(*(span.stretches() for span in spans)), key=_size, reverse=True
+    )
     for isa in plan.attempts():
-        of_weights, of_images = plan_balance(plan, [weights], as_one=True)
-        right = Packed.scratch_for(plan, "weights", matrix, True, count=numbers.size)
-        plan_packing(plan, weights, of_weights, 0, right)
-        left = Packed.in_place(isa, source) if padding.padded == padding.sizes else None
-        if left is None:
-            left, at_once = (
-                Packed.scratch_for(plan, "images", source, False),
-                _pixels_in_a_task(inputs),
-            )
-            arguments = source, padding, at_once, of_images, left, plan.flag
-            plan.loop(_pack_images, ceil_div(source.rows, at_once), *arguments)
-        steps, by_channel = (
-            tasks.steps_of(plan, left, inputs),
-            tasks.blocks_of(isa, left, right, inputs),
+        of_weights, of_pixels = plan_balance(plan, [weights], as_one=True)
+        right = Packed.scratch_for(plan, "weights", matrix, True, count=taps).side_by_side(
+            isa, matrix, taps
         )
-        # Between the images' gaps, the results of one phase all meet the same taps.
-        for firsts in itertools.product(*(range(min(s.period, s.count)) for s in spans)):
-            blocks = [
-                block._replace(
-                    left=block.left + pixel * left.apart,
-                    left_scales=block.left_scales + pixel,
-                    right=block.right + int(numbers[tap]) * right.size,
-                    right_scales=block.right_scales + int(numbers[tap]) * right.scales_size,
-                )
-                for tap, pixel in _taps_met(spans, firsts, padding)
-                for block in by_channel
-            ]
-            rows, start = _rows_of_phase(spans, firsts, padding, batch, left.apart, outputs)
-            count = math.prod(axis.size for axis in rows.result)
-            product = tasks.Product(left, right, steps, rows, count, outputs, result + start)
-            tasks.plan_product(plan, product, blocks)
+        with plan.together():
+            plan_packing(plan, weights, of_weights, 0, right)
+            left = plan_left(plan, Stack(pixels, (Axis(1, 0), Axis(1, 0))), of_pixels)
+        steps = plan.table(range(LONGEST_BLOCK // 2))
+        with plan.together():
+            for region in regions:
+                blocks = _blocks(isa, region, left, right, numbers, images.shape)
+                rows, start = _rows(region, spans, left.apart, images.shape, shape)
+                count = len(images) * _size(region)
+                product = tasks.Product(left, right, steps, rows, count, outputs, result + start)
+                tasks.plan_product(plan, product, blocks if isa.is_int16 else _joined(isa, blocks))
     return plan.call()[0].astype(DTYPES[dtype])
 
 
-def _pixels_in_a_task(channels: int) -> int:
-    return int(ceil_div(_ELEMENTS_IN_A_TASK, channels))
+def _size(region: Sequence[Stretch]) -> int:
+    return math.prod(stretch.count for stretch in region)
 
 
-def _taps_met(
-    spans: list[Span], firsts: Sequence[int], padding: Padding
-) -> Iterator[tuple[tuple[int, ...], int]]:
-    """Those that the result at `firsts` meets a pixel with, and where that is in the padded image."""
-    met = (span.pixels_met(first) for span, first in zip(spans, firsts, strict=True))
-    for pairs in itertools.product(*met):
-        taps, pixels = zip(*pairs, strict=True)
-        yield taps, int(np.dot(np.add(pixels, padding.before), padding.strides))
+def _strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def _rows_of_phase(
-    spans: list[Span], firsts: Sequence[int], padding: Padding, batch: int, apart: int, outputs: int
-) -> tuple[tasks.Rows, int]:
-    """With where the first lies in the result."""
-    counts = [span.count for span in spans]
-    pixels, results, start = (
-        [Axis(batch, math.prod(padding.padded))],
-        [Axis(batch, math.prod(counts) * outputs)],
-        0,
-    )
-    for number, (span, first) in enumerate(zip(spans, firsts, strict=True)):
-        size, stride = (
-            ceil_div(span.count - first, span.period),
-            math.prod(counts[number + 1 :]) * outputs,
-        )
-        pixels.append(Axis(size, span.period * span.stride // span.gap * padding.strides[number]))
-        results.append(Axis(size, span.period * stride))
-        start += first * stride
-    words = tuple(Axis(size, stride * apart) for size, stride in pixels)
-    return tasks.Rows(words, tuple(pixels), tuple(results)), start
-
-
-def _pack_images(
+def _blocks(
     isa: InstructionSet,
-    task: Value,
-    source: Matrix,
-    padding: Padding,
-    at_once: Value,
-    factors: Pointer | None,
-    packed: Packed,
-    flag: Pointer,
-) -> None:
-    last, channels = smaller((task + 1) * at_once, source.rows), source.depth
-    for image, at, length, pixel in padding.runs(task * at_once, last):
-        if pixel is None:
-            packing.fill(isa, packed.words + at * packed.apart, length * packed.apart, 0)
-        for start, depth in pieces(channels, packed.block):
-            target = packed.moved(isa, row=at, block=start // packed.block)
-            if pixel is not None:
-                data = source.data + (image * math.prod(padding.sizes) + pixel) * channels + start
-                scaling = target.scaling(factors and factors + start, flag)
-                packing.pack_rows(
-                    isa, data, channels, length, depth, target.words, packed.apart, scaling
-                )
-            elif target.scales:
-                packing.fill(isa, target.scales, length, 0)
+    region: Sequence[Stretch],
+    left: Packed,
+    right: Packed,
+    numbers: np.ndarray,
+    shape: Sequence[int],
+) -> list[Block]:
+    """Those of each tap that meets a pixel. `numbers` says where each tap is in the kernel."""
+    blocks, strides = [], _strides(shape[1:-1])
+    by_channel = tasks.blocks_of(isa, left, right, shape[-1])
+    for met in itertools.product(*(stretch.met for stretch in region)):
+        taps, places = zip(*met, strict=True)
+        tap, pixel = int(numbers[taps]), sum(map(int.__mul__, places, strides))
+        offsets = pixel * left.apart, pixel, tap * right.size, tap * right.scales_size, 0, 0
+        blocks += (Block(*map(int.__add__, block, offsets)) for block in by_channel)
+    return blocks
 
 
-# The gradient of the weights sums over images and pixels. A word holds one pixel of two images, so
-# that it stays whole when the window moves.
-
-
-class Batch(NamedTuple):
-    """[images, pixels, channels]."""
-
-    data: Any
-    images: Int
-    pixels: Int
-    channels: Int
-
-    def pairs(self, pair: Value, first: Int, count: Int) -> Pairs:
-        size = self.pixels * self.channels
-        whole = where(2 * pair + 1 < self.images, count, 0)
-        return Pairs(
-            self.data + 2 * pair * size + first * self.channels, self.channels, size, count, whole
+def _joined(isa: InstructionSet, blocks: list[Block]) -> list[Block]:
+    """With no scales, taps that are neighbours in both operands are one block."""
+    joined = blocks[:1]
+    for block in blocks[1:]:
+        last = joined[-1]
+        is_next = (block.left, block.right) == (
+            last.left + last.steps,
+            last.right + last.steps * isa.panel,
         )
-
-
-def correlate(
-    images: jax.Array,
-    cotangents: jax.Array,
-    spans: Sequence[Span],
-    *,
-    dtype: str,
-    instructions: InstructionSet,
-) -> jax.Array:
-    """[*count, channels, outputs], from [batch, *size, channels] and [batch, *taps, outputs]."""
-    batch, channels, outputs = len(images), images.shape[-1], cotangents.shape[-1]
-    shape, spans = (*(span.count for span in spans), channels, outputs), _three(spans)
-    padding, positions = Padding.of(spans), math.prod(span.taps for span in spans)
-    pairs, pixels, rows = ceil_div(batch, 2), math.prod(padding.padded), math.prod(shape[:-1])
-    plan = Plan("weight_gradient", instructions, math.prod(shape) * batch * positions)
-    source = Batch(plan.operand(images), batch, math.prod(padding.sizes), channels)
-    other = Batch(plan.operand(cotangents), batch, positions, outputs)
-    result = plan.result("f32" if tasks.needs_f32_result(pairs * positions) else dtype, shape)
-    # A whole number of panels lie apart, so that a strip's words are close together.
-    panel = instructions.panel
-    width, apart = (channels, panel) if channels % panel else (panel, pairs * pixels * panel + 16)
-    lanes = (
-        (Axis(1, 0), Axis(channels, 1))
-        if channels % panel
-        else (Axis(channels // panel, apart), Axis(panel, 1))
-    )
-    by_span = list(zip(spans, padding.strides, strict=True))
-    windows = [Axis(span.count, span.stride * stride * width) for span, stride in by_span]
-    where_rows = tasks.Rows(
-        (*windows, *lanes), (Axis(rows, 0), Axis(channels, 1)), (Axis(1, 0), Axis(rows, outputs))
-    )
-    corner = sum((span.margins[0] - span.low) * stride * width for span, stride in by_span)
-    steps, at_once = plan.scratch("steps", "i64", positions), _pixels_in_a_task(2 * channels)
-    taps = tuple(Axis(span.taps, span.dilation * stride * width) for span, stride in by_span)
-    plan.loop(_fill_steps, 1, steps, positions, taps)
-    for isa in plan.attempts():
-        matrix = Matrix(other.data, outputs, 2 * positions, outputs, False)
-        right = Packed.scratch_for(plan, "cotangents", matrix, True, count=pairs)
-        words = plan.scratch("images", "i32", channels // width * (pairs * pixels * width + 16))
-        scales = plan.scratch("image scales", "f32", pairs * channels) if isa.is_int16 else None
-        left = Packed(words, scales, apart, LONGEST_BLOCK, 0, right.limit, True)
-        if isa.is_int16:
-            plan.loop(_scale_images, pairs, source, left, plan.flag)
-        arguments = source, padding, at_once, left, width, plan.flag
-        plan.loop(_pack_image_pairs, ceil_div(pairs * pixels, at_once), *arguments)
-        plan.loop(_pack_cotangents, pairs * ceil_div(positions, _STEPS), other, right, plan.flag)
-        blocks = [
-            Block(
-                corner + pair * pixels * width,
-                pair * channels,
-                pair * right.size + start * panel,
-                pair * right.scales_size + start // _STEPS * right.scales_apart,
-                start,
-                min(positions - start, _STEPS),
-            )
-            for pair in range(pairs)
-            for start in range(0, positions, _STEPS)
-        ]
-        product = tasks.Product(left, right, steps, where_rows, rows, outputs, result)
-        tasks.plan_product(plan, product, blocks, may_split=True)
-    return plan.call()[0].astype(DTYPES[dtype])
-
-
-def _fill_steps(
-    isa: InstructionSet, _: Value, table: Pointer, count: Value, axes: tuple[Axis, ...]
-) -> None:
-    fill_table(isa, table, 0, count, axes)
-
-
-def _scale_images(
-    isa: InstructionSet, pair: Value, source: Batch, packed: Packed, flag: Pointer
-) -> None:
-    """Windows overlap, so a channel has one scale in all of a pair's blocks."""
-    scaling = Scaling(None, packed.scales + pair * source.channels, packed.limit, flag)
-    packing.find_column_scales(isa, source.pairs(pair, 0, source.pixels), source.channels, scaling)
-
-
-def _pack_image_pairs(
-    isa: InstructionSet,
-    task: Value,
-    source: Batch,
-    padding: Padding,
-    at_once: Value,
-    packed: Packed,
-    width: Value,
-    flag: Pointer,
-) -> None:
-    last = smaller((task + 1) * at_once, ceil_div(source.images, 2) * math.prod(padding.padded))
-    for pair, at, length, pixel in padding.runs(task * at_once, last):
-        words, channels = packed.words + at * width, source.channels
-        if pixel is None:
-            for panel in loop(channels // width):
-                packing.fill(isa, words + panel * packed.apart, length * width, 0)
+        if is_next and last.steps + block.steps <= LONGEST_BLOCK // 2:
+            joined[-1] = last._replace(steps=last.steps + block.steps)
         else:
-            scaling = packed.scales and Scaling(
-                None, packed.scales + pair * channels, packed.limit, flag
-            )
-            run = source.pairs(pair, pixel, length)
-            packing.pack_columns(isa, run, channels, words, width, packed.apart, scaling)
+            joined.append(block)
+    return joined
 
 
-def _pack_cotangents(
-    isa: InstructionSet, task: Value, source: Batch, packed: Packed, flag: Pointer
-) -> None:
-    pair, block = unravel(task, ceil_div(source.pixels, _STEPS))
-    run = source.pairs(pair, block * _STEPS, smaller(source.pixels - block * _STEPS, _STEPS))
-    target = packed.moved(isa, pair, block=block)
-    pack_panels(isa, run, source.channels, target, target.scaling(None, flag))
+def _rows(
+    region: Sequence[Stretch],
+    spans: Sequence[Span],
+    apart: int,
+    images: Sequence[int],
+    result: Sequence[int],
+) -> tuple[tasks.Rows, int]:
+    """With where the first lies in the result. `apart` is the words from one pixel to the next."""
+    sizes = [images[0], *(stretch.count for stretch in region)]
+    in_pixels = list(map(int.__mul__, [1, *(each.step for each in region)], _strides(images[:-1])))
+    in_result = list(map(int.__mul__, [1, *(span.period for span in spans)], _strides(result)))
+    start = sum(map(int.__mul__, (each.first for each in region), _strides(result)[1:]))
+    # A table is filled fastest along a long axis. The result's own order is kept for the cache.
+    kept = [axis for axis, size in enumerate(sizes) if size > 1]
+    tables = ([stride * apart for stride in in_pixels], in_pixels, in_result)
+    axes = (
+        (*[Axis(1, 0)] * (4 - len(kept)), *(Axis(sizes[a], each[a]) for a in kept))
+        for each in tables
+    )
+    return tasks.Rows(*axes), start

@@ -3,6 +3,7 @@
 `benchmarks.speed.native_kernels` prints these estimates beside the measured times.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from bf16lower_kernels.convolution.geometry import Geometry
 from bf16lower_kernels.native.instructions import InstructionSet
 
 _CALL = 2**18
+_MOST_REGIONS = 512  # Of a result, each with its own taps.
 _MOST_PADDING = 4  # Of images, as a multiple of their own size.
 
 
@@ -25,24 +27,32 @@ class Costs:
 
     def convolution(self, geometry: Geometry) -> float | None:
         """None if it does not fit."""
-        rows, taps = geometry.batch * geometry.positions, geometry.taps / geometry.gaps
-        weights = geometry.taps * geometry.inputs * geometry.outputs
-        work = taps * self._product(rows, geometry.inputs, geometry.outputs)
-        return self._with_images(geometry, work + self._packing(weights))
+        by_span = [span.stretches() for span in geometry.spans if span.taps <= _MOST_REGIONS]
+        is_simple = (
+            len(by_span) == len(geometry.spans) and math.prod(map(len, by_span)) <= _MOST_REGIONS
+        )
+        if geometry.groups > 1 or not is_simple:
+            return None
+        work = 0.0
+        for region in itertools.product(*by_span):
+            rows = geometry.batch * math.prod(stretch.count for stretch in region)
+            taps = math.prod(len(stretch.met) for stretch in region)
+            work += taps * self._product(rows, geometry.inputs, geometry.outputs)
+        pixels = geometry.batch * math.prod(span.size for span in geometry.spans)
+        is_packed = self.instructions.is_int16 or geometry.inputs % 2
+        packed = geometry.inputs * (geometry.taps * geometry.outputs + pixels * is_packed)
+        return work + self._packing(packed) + _CALL
 
     def weight_gradient(self, geometry: Geometry) -> float | None:
         """Of a geometry with no gaps."""
         rows, pairs = geometry.batch * geometry.positions, -(-geometry.inputs // 2)
         work = pairs * self._product(rows, 2 * geometry.taps, geometry.outputs)
         cotangents = geometry.taps * geometry.inputs * geometry.outputs
-        return self._with_images(geometry, work + self._packing(cotangents))
-
-    def _with_images(self, geometry: Geometry, work: float) -> float | None:
         pixels = math.prod(span.size for span in geometry.spans)
         padded = math.prod(span.size + sum(span.margins) for span in geometry.spans)
         if geometry.groups > 1 or padded > _MOST_PADDING * pixels + 64:
             return None
-        return work + self._packing(geometry.batch * geometry.inputs * padded) + _CALL
+        return work + self._packing(cotangents + geometry.batch * geometry.inputs * padded) + _CALL
 
     def _product(self, m: int, k: int, n: int) -> float:
         """Tiles are whole, and each block of a sum takes as long as a few more elements would."""

@@ -1,8 +1,9 @@
 """The one handler of XLA's FFI. It runs a kernel's parallel loops, in turn, on XLA's threads.
 
 A call's one attribute is its *schedule*, an array of integers: the most threads to use and the
-number of all tasks; then for each loop its tasks, its `Condition`, and its number of arguments,
-each of which is three more: a base, an offset, and a further offset for each thread.
+number of all tasks; then for each loop its tasks, its `Condition`, its number of arguments, and how
+many tasks must end before it starts. Each argument is three more: a base, an offset, and a further
+offset for each thread.
 
 A helper may start late or run inline, so none is ever waited for. All threads draw tasks from one
 counter, and wait only for tasks that another has drawn. The counter is on the heap, with a count
@@ -158,14 +159,14 @@ def _run_tasks(job: Pointer) -> None:
     with as_long_as(lambda: task.value < job[_TASKS]):
         with as_long_as(lambda: task.value >= first_task.value + schedule[at.value]):
             first_task.value += schedule[at.value]
-            at.value += 3 + 3 * schedule[at.value + 2]
+            at.value += 4 + 3 * schedule[at.value + 2]
             number.value += 1
-        _wait(job, first_task.value)
         entry = schedule + at.value
+        _wait(job, entry[3])
         with when((entry[1] < 0) | entry[1].equals((job + _FLAG).load_atomically())):
             words[0] = task.value - first_task.value
             for slot in loop(1, entry[2] + 1):
-                base, offset, apart = (entry[3 * slot + part] for part in range(3))
+                base, offset, apart = (entry[1 + 3 * slot + part] for part in range(3))
                 words[slot] = job[_BASES + base] + offset + thread * apart
             call(job.follow(_ROUTINES).follow(number.value), VOID, words)
         (job + _DONE).add_atomically(1)

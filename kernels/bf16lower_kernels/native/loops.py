@@ -7,15 +7,17 @@ norm or a softmax, or its gradient, stores nothing but its results.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import jax
 
 from bf16lower_kernels.native import functions, packing
-from bf16lower_kernels.native.formula import Operand, Result, Term
+from bf16lower_kernels.native.formula import Operand, Result, Term, varies_along_rows
 from bf16lower_kernels.native.instructions import InstructionSet
 from bf16lower_kernels.native.language import (
     F32,
@@ -39,7 +41,7 @@ from bf16lower_kernels.native.language import (
     where,
 )
 from bf16lower_kernels.native.operands import Axis, offset_of
-from bf16lower_kernels.native.plan import Plan
+from bf16lower_kernels.native.plan import Buffer, Plan
 from bf16lower_kernels.native.tasks import plan_sums
 
 _ELEMENTS_IN_A_TASK = 2**15
@@ -92,6 +94,28 @@ class _Formula:
     results: tuple[int, ...]
     lanes: int
     has_rest: bool  # A row is not a whole number of vectors.
+    is_narrow: (
+        bool  # Each vector of columns is then taken down the rows, with its sums in registers.
+    )
+
+
+class _Source(NamedTuple):
+    """An operand. The commonest two ways for its rows to lie need no arithmetic of their own."""
+
+    data: Any
+    rows: tuple[Axis, ...] | Literal["dense", "repeated"]
+
+    @classmethod
+    def of(cls, buffer: Buffer, operand: Operand, columns: int) -> _Source:
+        strides = [stride for _, stride in operand.rows]
+        if strides in ([0], [columns]):
+            return cls(buffer + operand.offset, "dense" if strides[0] else "repeated")
+        return cls(buffer + operand.offset, tuple(Axis(*axis) for axis in operand.rows))
+
+    def row(self, number: Value, start: Value) -> Any:
+        if isinstance(self.rows, str):
+            return self.data + start if self.rows == "dense" else self.data
+        return self.data + offset_of(number, self.rows)
 
 
 def fused_loop(
@@ -106,8 +130,7 @@ def fused_loop(
     plan = Plan("loop", instructions, rows * columns * _WORK_OF_AN_ELEMENT)
     buffers = list(map(plan.operand, arrays))
     sources = [
-        (buffer + each.offset, tuple(Axis(*axis) for axis in each.rows))
-        for buffer, each in zip(buffers, operands, strict=True)
+        _Source.of(buffer, each, columns) for buffer, each in zip(buffers, operands, strict=True)
     ]
     targets = [
         plan.result(
@@ -132,7 +155,10 @@ def fused_loop(
     ]
     is_wide = columns % instructions.panel == 0 or columns > 4 * instructions.panel
     lanes = instructions.panel if is_wide else instructions.lanes
-    formula = _Formula(terms, tuple(each.term for each in results), lanes, columns % lanes > 0)
+    is_narrow = columns <= 4 * lanes and not any(term.name in _ROW_REDUCTIONS for term in terms)
+    formula = _Formula(
+        terms, tuple(each.term for each in results), lanes, columns % lanes > 0, is_narrow
+    )
     plan.loop(_some_rows, tasks, formula, sources, written, columns, stretch, at_once)
     for number, count in summed.items():
         plan_sums(plan, written[number], tasks // count, columns, targets[number], count)
@@ -143,7 +169,7 @@ def _some_rows(
     isa: InstructionSet,
     task: Value,
     formula: _Formula,
-    sources: list[tuple[Pointer, tuple[Axis, ...]]],
+    sources: list[_Source],
     targets: list[Pointer],
     columns: Value,
     stretch: Value,
@@ -151,102 +177,123 @@ def _some_rows(
 ) -> None:
     outer, inner = unravel(task, ceil_div(stretch, at_once))
     first, last = (outer * stretch + smaller(n * at_once, stretch) for n in (inner, inner + 1))
-    is_summed = [formula.terms[number].name == "column_sum" for number in formula.results]
-    for target in (target for target, is_so in zip(targets, is_summed, strict=True) if is_so):
-        packing.fill(isa, target + task * columns, columns, 0)
-    for number in loop(first, last):
-        row = _Row(formula, [data + offset_of(number, axes) for data, axes in sources], columns)
-        row.reduce()
-        lines = []
-        for term, target, is_sum in zip(formula.results, targets, is_summed, strict=True):
-            if row.varies[term]:
-                lines.append((term, target + (task if is_sum else number) * columns))
-            else:
-                target[number] = row.scalars[term]
-        row.store(lines)
+    emitter, results = (
+        _Emitter(formula, sources, columns),
+        list(zip(formula.results, targets, strict=True)),
+    )
+    sums = [(n, to + task * columns) for n, to in results if formula.terms[n].name == "column_sum"]
+    others = [(n, to) for n, to in results if formula.terms[n].name != "column_sum"]
+    if formula.is_narrow:
+        emitter.down_columns(first, last, sums, others)
+        return
+    for _, line in sums:
+        packing.fill(isa, line, columns, 0)
+    for row in loop(first, last):
+        emitter.along_row(row, sums, others)
 
 
-class _Row:
-    """Emits the passes over one row.
+_Results = list[tuple[int, Pointer]]
+_Vector = tuple[Int, Value | None]  # As `vectors` gives it.
 
-    Attributes:
-        scalars: the terms that are one number for the row, as far as they are known yet.
-    """
 
-    def __init__(self, formula: _Formula, sources: list[Pointer], columns: Value) -> None:
-        self._formula, self._terms, self._sources = formula, formula.terms, sources
-        self._columns = columns
-        self.varies: list[bool] = []
+class _Emitter:
+    """A result may be in an operand's place, so a vector's results are all computed, then stored."""
+
+    def __init__(self, formula: _Formula, sources: list[_Source], columns: Value) -> None:
+        self._formula, self._terms, self._columns = formula, formula.terms, columns
+        self._sources, self._rows = sources, [source.data for source in sources]
+        self._varies = varies_along_rows(self._terms)
         self._passes: list[int] = []  # After how many each term can be known.
-        self.scalars: dict[int, Value] = {}
+        self._is_repeated: list[bool] = []  # It is the same in every row.
         for term in self._terms:
             is_reduction = term.name in _ROW_REDUCTIONS
-            varies = term.name in ("array", "column", "column_sum") or any(
-                self.varies[n] for n in term.inputs
-            )
-            self.varies.append(varies and not is_reduction)
             self._passes.append(
                 max((self._passes[n] for n in term.inputs), default=0) + is_reduction
             )
+            is_read = term.name in ("array", "row") and sources[term.detail].rows != "repeated"
+            self._is_repeated.append(not is_read and all(self._is_repeated[n] for n in term.inputs))
 
-    def reduce(self) -> None:
+    def down_columns(self, first: Value, last: Value, sums: _Results, others: _Results) -> None:
+        for at, count in self._vectors():
+            repeated: dict[int, Value] = {}
+            self._rows = [source.data for source in self._sources]
+            for number in itertools.compress(itertools.count(), self._is_repeated):
+                self._value(number, repeated, (at, count))
+            totals = [Variable(constant(0.0, lanes=self._formula.lanes)) for _ in sums]
+            for row in loop(first, last):
+                start, known = self._move_to(row), dict(repeated)
+                for (number, _), total in zip(sums, totals, strict=True):
+                    total.value += self._vector(number, known, (at, count))
+                values = [self._vector(number, known, (at, count)) for number, _ in others]
+                for (_, target), value in zip(others, values, strict=True):
+                    (target + start + at).store(value, count)
+            for (_, line), total in zip(sums, totals, strict=True):
+                (line + at).store(total.value, count)
+
+    def along_row(self, row: Value, sums: _Results, others: _Results) -> None:
+        start, scalars = self._move_to(row), dict[int, Value]()
         for done in range(max(self._passes) + 1):
             due = [
-                n for n, passes in enumerate(self._passes) if passes == done and not self.varies[n]
+                n for n, passes in enumerate(self._passes) if passes == done and not self._varies[n]
             ]
             if reductions := [n for n in due if self._terms[n].name in _ROW_REDUCTIONS]:
-                self._take(reductions)
+                self._reduce(reductions, scalars)
             for number in due:
-                self._value(number, self.scalars, 0, None)
+                self._value(number, scalars, (0, None))
+        lines = [(number, target + start) for number, target in others if self._varies[number]]
+        for number, target in (each for each in others if not self._varies[each[0]]):
+            target[row] = scalars[number]
+        for at, count in self._vectors() if lines or sums else ():
+            known = dict(scalars)
+            for number, line in sums:
+                terms = self._vector(number, known, (at, count))
+                (line + at).store((line + at).load(terms.lanes, count) + terms, count)
+            values = [self._vector(number, known, (at, count)) for number, _ in lines]
+            for (_, line), value in zip(lines, values, strict=True):
+                (line + at).store(value, count)
 
-    def _take(self, reductions: list[int]) -> None:
+    def _move_to(self, row: Value) -> Value:
+        start = row * self._columns
+        self._rows = [source.row(row, start) for source in self._sources]
+        return start
+
+    def _reduce(self, reductions: list[int], scalars: dict[int, Value]) -> None:
         lanes, hows = (
             self._formula.lanes,
             [_ROW_REDUCTIONS[self._terms[n].name] for n in reductions],
         )
         totals = [Variable(constant(neutral, lanes=lanes)) for _, neutral in hows]
         for at, count in self._vectors():
-            known = dict(self.scalars)
+            known = dict(scalars)
             for number, (combine, neutral), total in zip(reductions, hows, totals, strict=True):
-                x = self._vector(self._terms[number].inputs[0], known, at, count)
+                x = self._vector(self._terms[number].inputs[0], known, (at, count))
                 x = x if count is None else where(first_lanes(lanes, count), x, neutral)
                 total.value = combine(x, total.value)
         for number, (combine, _), total in zip(reductions, hows, totals, strict=True):
-            self.scalars[number] = total.value.reduced(combine)
+            scalars[number] = total.value.reduced(combine)
 
-    def store(self, lines: Sequence[tuple[int, Pointer]]) -> None:
-        """A result may be in an operand's place, so all are computed before any is stored."""
-        for at, count in self._vectors() if lines else ():
-            known = dict(self.scalars)
-            values = [self._vector(term, known, at, count) for term, _ in lines]
-            for (term, line), value in zip(lines, values, strict=True):
-                if self._terms[term].name == "column_sum":
-                    value += (line + at).load(value.lanes, count)
-                (line + at).store(value, count)
-
-    def _vectors(self) -> Iterator[tuple[Int, Value | None]]:
+    def _vectors(self) -> Iterator[_Vector]:
         lanes = self._formula.lanes
         if self._formula.has_rest:
             return vectors(self._columns, lanes)
         return ((at, None) for at in loop(0, self._columns, lanes))
 
-    def _vector(self, number: int, known: dict[int, Value], at: Int, count: Value | None) -> Value:
-        return self._value(number, known, at, count).repeated(self._formula.lanes)
+    def _vector(self, number: int, known: dict[int, Value], place: _Vector) -> Value:
+        return self._value(number, known, place).repeated(self._formula.lanes)
 
-    def _value(self, number: int, known: dict[int, Value], at: Int, count: Value | None) -> Value:
+    def _value(self, number: int, known: dict[int, Value], place: _Vector) -> Value:
         if number not in known:
-            term = self._terms[number]
-            inputs = [self._value(each, known, at, count) for each in term.inputs]
-            known[number] = self._computed(term, inputs, at, count)
+            inputs = [self._value(each, known, place) for each in self._terms[number].inputs]
+            known[number] = self._computed(self._terms[number], inputs, *place)
         return known[number]
 
     def _computed(self, term: Term, inputs: list[Value], at: Int, count: Value | None) -> Value:
         lanes = self._formula.lanes
         match term.name:
             case "array":
-                return (self._sources[term.detail] + at).load(lanes, count)
+                return (self._rows[term.detail] + at).load(lanes, count)
             case "row":
-                return self._sources[term.detail].load()
+                return self._rows[term.detail].load()
             case "column":
                 return lane_numbers(lanes) + at.to(I32)  # type: ignore[no-any-return]
             case "literal":

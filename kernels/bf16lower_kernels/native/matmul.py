@@ -17,9 +17,10 @@ from bf16lower_kernels.native.operands import (
     Packed,
     Stack,
     plan_balance,
+    plan_left,
     plan_packing,
 )
-from bf16lower_kernels.native.plan import DTYPES, Plan
+from bf16lower_kernels.native.plan import DTYPES, Buffer, Plan
 
 Axes = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]  # Batch, free and contracted.
 
@@ -27,18 +28,19 @@ Axes = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]  # Batch, free a
 def matmul(
     left: jax.Array,
     right: jax.Array,
-    addend: jax.Array | None = None,
-    *,
+    *further: jax.Array,
     axes: tuple[Axes, Axes],
     weights: int | None,
     dtype: str,
     instructions: InstructionSet,
+    is_added: bool = False,
 ) -> jax.Array:
-    """As `dot_general`, with the result added to an f32 `addend` if there is one.
+    """As `dot_general`. If one operand holds `weights`, no row of the other affects another's result.
 
-    If one operand holds `weights`, then no row of the other affects another's result.
+    `further` has an f32 array to add to if the result `is_added`, and then perhaps what
+    `pack_weights` has made of the right operand.
     """
-    arrays = left, right
+    arrays, addend, ready = (left, right), further[:is_added], further[is_added:]
     (batch, rows, depth), (_, columns, _) = (
         [[array.shape[axis] for axis in group] for group in groups]
         for array, groups in zip(arrays, axes, strict=True)
@@ -46,39 +48,50 @@ def matmul(
     shape = (*batch, *rows, *columns)
     count, m, k, n = map(math.prod, (batch, rows, depth, columns))
     if not count * m * k * n:
-        return jnp.zeros(shape, DTYPES[dtype]) if addend is None else addend
-    plan, steps = Plan("matmul", instructions, count * m * k * n), ceil_div(k, 2)
+        return addend[0] if addend else jnp.zeros(shape, DTYPES[dtype])
+    plan = Plan("matmul", instructions, count * m * k * n)
     stacks = [_stack(plan, *each) for each in zip(arrays, axes, strict=True)]
-    is_wide = addend is not None or tasks.needs_f32_result(steps)
-    result = plan.result(
-        "f32" if is_wide else dtype, shape, None if addend is None else plan.operand(addend)
-    )
+    is_wide = is_added or tasks.needs_f32_result(ceil_div(k, 2))
+    result = plan.result("f32" if is_wide else dtype, shape, *map(plan.operand, addend))
     for isa in plan.attempts():
-        factors = plan_balance(plan, stacks if weights is None else [stacks[weights]])
-        first, second = (
-            _packed(plan, stack, side, factors[side != (weights or 0)])
-            for side, stack in enumerate(stacks)
-        )
+        if ready and isa is instructions:
+            second, factors = _as_packed(isa, stacks[1], *map(plan.operand, ready))
+            first = plan_left(plan, stacks[0], factors)
+        else:
+            both = plan_balance(plan, stacks if weights is None else [stacks[weights]])
+            with plan.together():
+                first = plan_left(plan, stacks[0], both[weights == 1])
+                second = _plan_right(plan, stacks[1], both[weights != 1])
         one = Axis(1, 0)
         where = tasks.Rows(tasks.rows_of(isa, first, m), (one, Axis(m, 1)), (one, Axis(m, n)))
         product = tasks.Product(
             first, second, tasks.steps_of(plan, first, k), where, m, n, result, count
         )
         blocks = tasks.blocks_of(isa, first, second, k)
-        tasks.plan_product(plan, product, blocks, may_split=True, is_added=addend is not None)
+        tasks.plan_product(plan, product, blocks, may_split=True, is_added=is_added)
     return plan.call()[0].astype(DTYPES[dtype])
 
 
-def _packed(plan: Plan, stack: Stack, side: int, factors: object) -> Packed:
-    matrix, (outer, inner) = stack.matrix, stack.items
-    if (
-        side == 0
-        and outer.size == 1
-        and (ready := Packed.in_place(plan.instructions, matrix, inner.stride))
-    ):
-        return ready
-    packed = Packed.scratch_for(plan, f"operand {side}", matrix, side == 1, count=stack.length)
-    plan_packing(plan, stack, factors, matrix.depth, packed)
+def pack_weights(right: jax.Array, *, axes: Axes, instructions: InstructionSet) -> list[jax.Array]:
+    """For the matmuls in a loop. A NaN in the weights spoils the factors, and so shows there."""
+    plan = Plan("packing", instructions, right.size * instructions.panel)
+    stack = _stack(plan, right, axes)
+    own, others = plan_balance(plan, [stack])
+    packed = _plan_right(plan, stack, own)
+    plan.keep(*filter(None, (packed.words, packed.scales, others)))
+    return plan.call()
+
+
+def _as_packed(
+    isa: InstructionSet, stack: Stack, words: Buffer, *scaling: Buffer
+) -> tuple[Packed, Buffer | None]:
+    scales, factors = (each.viewed_as("f32") for each in scaling) if scaling else (None, None)
+    return Packed.layout(isa, stack.matrix, True)._replace(words=words, scales=scales), factors
+
+
+def _plan_right(plan: Plan, stack: Stack, factors: Buffer | None) -> Packed:
+    packed = Packed.scratch_for(plan, "right", stack.matrix, True, count=stack.length)
+    plan_packing(plan, stack, factors, stack.matrix.depth, packed)
     return packed
 
 

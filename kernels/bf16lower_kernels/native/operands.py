@@ -72,6 +72,20 @@ class Packed(NamedTuple):
     scales_size: Int = 0  # and its scales.
 
     @classmethod
+    def layout(
+        cls, isa: InstructionSet, matrix: Matrix, is_right: bool, block: int = LONGEST_BLOCK
+    ) -> Packed:
+        """With no memory yet. Only the left operand may be out of panels, which spares a transpose."""
+        steps, panels = ceil_div(matrix.depth, 2), ceil_div(matrix.rows, isa.panel)
+        in_panels, rows = is_right or not matrix.is_along, panels * isa.panel
+        apart = steps * isa.panel if in_panels else steps
+        # Lines that are a large power of two apart would all share a few sets of the cache.
+        apart += 16 * (apart % 256 == 0)
+        sizes = apart * (panels if in_panels else matrix.rows), ceil_div(matrix.depth, block) * rows
+        limit = packing.largest_integer(min(block, matrix.depth))
+        return cls(None, None, apart, block, rows, limit, in_panels, *sizes)
+
+    @classmethod
     def scratch_for(
         cls,
         plan: Plan,
@@ -82,31 +96,18 @@ class Packed(NamedTuple):
         count: int = 1,
         for_each_thread: bool = False,
     ) -> Packed:
-        """Only the left operand may be out of panels, which spares a transpose."""
-        isa, steps = plan.instructions, ceil_div(matrix.depth, 2)
-        in_panels, panels = is_right or not matrix.is_along, ceil_div(matrix.rows, isa.panel)
-        # Lines that are a large power of two apart would all share a few sets of the cache.
-        apart = steps * isa.panel if in_panels else steps
-        apart += 16 * (apart % 256 == 0)
-        size = apart * (panels if in_panels else matrix.rows)
-        words = plan.scratch(name, "i32", count * size, for_each_thread)
-        scales_size = ceil_div(matrix.depth, block) * panels * isa.panel
-        scales = None
-        if isa.is_int16:
-            scales = plan.scratch(f"{name} scales", "f32", count * scales_size, for_each_thread)
-        limit = packing.largest_integer(min(block, matrix.depth))
-        return cls(
-            words, scales, apart, block, panels * isa.panel, limit, in_panels, size, scales_size
+        blank = cls.layout(plan.instructions, matrix, is_right, block)
+        packed = blank._replace(
+            words=plan.scratch(name, "i32", count * blank.size, for_each_thread)
         )
+        if not plan.instructions.is_int16:
+            return packed
+        scales = plan.scratch(f"{name} scales", "f32", count * blank.scales_size, for_each_thread)
+        return packed._replace(scales=scales)
 
-    @classmethod
-    def in_place(cls, isa: InstructionSet, matrix: Matrix, size: int = 0) -> Packed | None:
-        """A left operand whose rows are words as they lie. `size` is that of one in a stack."""
-        is_even = not (matrix.depth | matrix.stride | size) % 2
-        if matrix.data.dtype != "bf16" or isa.is_int16 or not (matrix.is_along and is_even):
-            return None
-        words = matrix.data.viewed_as("i32")
-        return cls(words, None, matrix.stride // 2, LONGEST_BLOCK, 0, 0, False, size // 2)
+    def side_by_side(self, isa: InstructionSet, matrix: Matrix, count: int) -> Packed:
+        """The same space for a stack, with each panel's words of all the matrices together."""
+        return self._replace(apart=self.apart * count, size=ceil_div(matrix.depth, 2) * isa.panel)
 
     def scaling(self, factors: Pointer | None, flag: Pointer) -> Scaling | None:
         return Scaling(factors, self.scales, self.limit, flag) if self.scales else None
@@ -225,6 +226,18 @@ def plan_packing(
         rows = ceil_div(_ELEMENTS_IN_A_TASK, min(depth, matrix.depth) * panel) * panel
     arguments = stack, rows, depth, factors, factors_apart, packed, plan.flag
     plan.loop(_pack_part, _task_count(stack, rows, depth), *arguments)
+
+
+def plan_left(plan: Plan, stack: Stack, factors: Any) -> Packed:
+    """Pack a left operand, unless its rows are words as they lie."""
+    matrix, (outer, inner) = stack
+    is_ready = matrix.data.dtype == "bf16" and matrix.is_along and not plan.instructions.is_int16
+    if is_ready and outer.size == 1 and not (matrix.depth | matrix.stride | inner.stride) % 2:
+        words, apart = matrix.data.viewed_as("i32"), matrix.stride // 2
+        return Packed(words, None, apart, LONGEST_BLOCK, 0, 0, False, inner.stride // 2)
+    packed = Packed.scratch_for(plan, "left", matrix, False, count=stack.length)
+    plan_packing(plan, stack, factors, matrix.depth, packed)
+    return packed
 
 
 def _pack_part(

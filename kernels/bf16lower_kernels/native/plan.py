@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -60,7 +61,8 @@ class Plan:
         self._aliases: dict[int, int] = {}
         self._scratch: dict[str, Buffer] = {}
         self._tables: dict[tuple[int, ...], Buffer] = {}
-        self._loops: list[tuple[Routine, int, Condition, list[Any]]] = []
+        self._loops: list[tuple[Routine, int, Condition, int, list[Any]]] = []
+        self._tasks, self._awaited = 0, math.inf
         self._condition = Condition.ALWAYS
 
     def operand(self, array: jax.Array) -> Any:
@@ -83,6 +85,10 @@ class Plan:
             self._results.append(jax.ShapeDtypeStruct((words,), "int32"))
         return self._scratch[name]
 
+    def keep(self, *scratch: Buffer) -> None:
+        """Return these too, as words."""
+        self._returned += (buffer.number for buffer in scratch)
+
     def table(self, numbers: Any) -> Any:
         """A few integers that are known now."""
         listed = tuple(np.ravel(numbers).tolist())
@@ -93,7 +99,16 @@ class Plan:
         """Run `body(instructions, task, *arguments)` for each task, once all earlier loops end."""
         routine, (_, *passed) = Routine.of(body, self.instructions, (0, *arguments))
         assert len(passed) < MOST_ARGUMENTS
-        self._loops.append((routine, tasks, self._condition, passed))
+        awaited = int(min(self._tasks, self._awaited))
+        self._loops.append((routine, tasks, self._condition, awaited, passed))
+        self._tasks += tasks
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """The loops inside do not wait for each other."""
+        self._awaited = self._tasks
+        yield
+        self._awaited = math.inf
 
     def attempts(self) -> Iterator[InstructionSet]:
         """Plan the loops inside again for numbers that int16 cannot hold, which set the flag."""
@@ -113,13 +128,13 @@ class Plan:
         return [results[number] for number in self._returned]
 
     def _schedule(self) -> np.ndarray:
-        tables_at = 8 * (2 + sum(3 + 3 * len(passed) for *_, passed in self._loops))
+        tables_at = 8 * (2 + sum(4 + 3 * len(passed) for *_, passed in self._loops))
         first_result = Base.BUFFERS + len(self._operands)
         bases = {"flag": Base.FLAG, "table": Base.SCHEDULE}
         bases |= {"operand": Base.BUFFERS, "result": first_result}  # type: ignore[dict-item]
-        words = [self.threads, sum(tasks for _, tasks, *_ in self._loops)]
-        for _, tasks, condition, passed in self._loops:
-            words += tasks, condition, len(passed)
+        words = [self.threads, self._tasks]
+        for _, tasks, condition, awaited, passed in self._loops:
+            words += tasks, condition, len(passed), awaited
             for each in passed:
                 if isinstance(each, Buffer):
                     offset = each.offset + tables_at * (each.kind == "table")

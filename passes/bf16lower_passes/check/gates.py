@@ -10,10 +10,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.decisions import SENT_NARROW, STORED_RESULT, STORED_STACK, Decision, Reason
+from bf16lower_passes.decisions import (
+    INT16,
+    SENT_NARROW,
+    STORED_RESULT,
+    STORED_STACK,
+    Decision,
+    Reason,
+)
 from bf16lower_passes.declarations import Autocast, Collectives, Pass, Pipeline
 from bf16lower_passes.formats import BF16, COMPUTE_FORMATS, FORMATS, Format
-from bf16lower_passes.ir.nodes import Block, Node, Place, Value
+from bf16lower_passes.ir.nodes import Block, Mark, Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.policy import Compute
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
@@ -43,6 +50,9 @@ class GateRoundings(Pass):
             identifier, _, kind = gate.rpartition(":")
             format = COMPUTE_FORMATS[self.compute] if kind == "operands" else BF16
             for node in named[identifier]:
+                if kind == "int16":
+                    switches.quantize(node, number)
+                    continue
                 for index in _rounded_inputs(node, kind):
                     gated = switches.round(Place.before(node), node.inputs[index], number, format)
                     program.set_input(node, index, gated)
@@ -53,6 +63,7 @@ class GateRoundings(Pass):
 def gate_for(decision: Decision) -> str | None:
     """The gate that stands for a decision, if the decision rounds a value that `keep` can name."""
     kinds = {"narrowed": "operands", STORED_RESULT: "result", STORED_STACK: "update"}
+    kinds[INT16] = "int16"
     kinds[SENT_NARROW] = "wire" if _is_sum(decision) else "moved"
     is_ours = decision.id and "." not in decision.id  # Or else a nested decorator's.
     return f"{decision.id}:{kinds[decision.code]}" if is_ours and decision.code in kinds else None
@@ -115,6 +126,25 @@ class Switches:
     ) -> None:
         self.words(value.block)  # First: this may rebuild the op that makes `value`.
         self._program.interpose(value, lambda at: self.round(at, value, number, format, saturates))
+
+    def quantize(self, node: Node, number: int) -> None:
+        """Only the kernel itself has int16's errors, so the product is taken both ways."""
+        from bf16lower_kernels.probes import choose_if
+
+        program, words = self._program, self.words(node.block)
+
+        def either(place: Place) -> Value:
+            twin = program.clone(place, node, node.inputs, [node.output.handle.type])
+            program.mark(twin, Mark.INT16)
+            inputs = [
+                twin.output,
+                node.output,
+                words,
+                program.constant(place, np.uint32(2 + number)),
+            ]
+            return call_kernel(program, place, choose_if, inputs)[0]
+
+        program.interpose(node.output, either)
 
     def heal(self, value: Value, number: int, sources: list[Value]) -> None:
         """Take out the NaNs that are made in `value`, unless `number` is in the selected range."""

@@ -72,7 +72,7 @@ class Native:
     def attention(self) -> FusedAttention:
         return FusedAttention(
             "native",
-            f"the native kernel ({self.instructions.name})",
+            "the native kernel",
             "cpu",
             length_step=1,
             has_windows=True,
@@ -83,10 +83,10 @@ class Native:
             instructions=self.instructions,
         )
 
-    @property
-    def reason(self) -> Reason:
-        numbers = "int16" if self.instructions.is_int16 else "bf16"
-        return Reason(NATIVE, f"a native kernel runs it, in {numbers} ({self.instructions.name})")
+
+def native_reason(instructions: InstructionSet) -> Reason:
+    numbers = "int16" if instructions.is_int16 else "bf16"
+    return Reason(NATIVE, f"a native kernel runs it, in {numbers} ({instructions.name})")
 
 
 def _left(why: str, remedy: str = "") -> Reason:

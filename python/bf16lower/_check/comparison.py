@@ -20,7 +20,7 @@ from bf16lower_passes.budgets import Budget
 from bf16lower_passes.check.gaps import Expected, Verdict
 from bf16lower_passes.check.judge import Judge
 from bf16lower_passes.check.reference import Reference
-from bf16lower_passes.decisions import MULTIPLIED_IN_F32
+from bf16lower_passes.decisions import MULTIPLIED_IN_F32, NATIVE
 from bf16lower_passes.pipeline import run_passes
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.targets import HARDWARE, detect_target
@@ -210,10 +210,12 @@ def _is_emulated(call: DirectCall) -> bool:
     device = _compat.devices_of(call.computation)[0]  # The report's target may be another.
     hardware = HARDWARE[detect_target(device.platform, device)]
     has_dots = hardware.has_f16_dots if call.uses_float16 else hardware.has_bf16_dots
+    decisions = call.record.report.decisions
+    has_dots |= any(each.code == NATIVE for each in decisions)
     return any(
         each.code == MULTIPLIED_IN_F32
         or (each.action in ("narrowed", "already-narrow") and not has_dots)
-        for each in call.record.report.decisions
+        for each in decisions
     )
 
 

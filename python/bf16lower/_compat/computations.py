@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -85,7 +86,8 @@ def compile_twin(
 
 
 def _twin(computation: Any, module: ir.Module) -> Any:
-    twin = copy.copy(computation)
+    twin = object.__new__(computation.__class__)  # It may be a weak proxy.
+    vars(twin).update(vars(computation))
     vars(twin).pop("compile", None)
     twin._hlo, twin._executable = module, None
     return twin
@@ -161,6 +163,28 @@ class _SavedExecutable(Proxy):
     @property
     def _unloaded_executable(self) -> Any:
         return self.for_saving()
+
+
+def save_in_place_of(
+    executable: Any, computation: Any, module: Callable[[], ir.Module | None]
+) -> None:
+    """Have `serialize_executable` save the computation with that module, if there is one."""
+    own, blank = executable._unloaded_executable, _twin(computation, module_of(computation))
+
+    def saved() -> Any:
+        other = module()
+        return own if other is None else _twin(blank, other).compile()._unloaded_executable
+
+    if not isinstance(own, _PickledAs):
+        executable._unloaded_executable = _PickledAs(saved)
+
+
+class _PickledAs:
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.make = make
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, ((self.make(),), 0)
 
 
 def unloaded_executable(compiled: Any) -> tuple[Any, int]:

@@ -17,7 +17,7 @@ from bf16lower._numerics.casts import to_bf16
 from bf16lower._numerics.moments import FEWEST_ELEMENTS
 from bf16lower_kernels.eight_bits import BLOCK
 from bf16lower_passes.analysis.state.arguments import argument_roles
-from bf16lower_passes.decisions import RECOMPUTED, NextStep
+from bf16lower_passes.decisions import INT16, RECOMPUTED, NextStep
 from bf16lower_passes.policy import Policy
 from bf16lower_passes.report import Report
 from bf16lower_passes.report.summary import Totals, grouped
@@ -82,7 +82,7 @@ class _Adviser:
         if policy.memory_budget == "auto":
             changes["Recompute activations in place of storing them"] = {"memory_budget": "min"}
         kept = [d for d in self._report.decisions if d.id and d.flops and "narrow=" in d.remedy]
-        if kept and HARDWARE[self._report.target].has_bf16_dots:  # type: ignore[index]
+        if kept and _gains_from_narrowing(self._report):
             groups = sorted(grouped(kept), key=lambda group: -group.flops)
             ids = [name for group in groups for name in group.ids][:_MOST_IDS]
             text = "Narrow matmuls that a rule keeps in f32, and let the check judge the result"
@@ -200,9 +200,14 @@ def _warnings(report: Report) -> set[str]:
     return {each.code for each in report.decisions if each.action == "warning"}
 
 
+def _gains_from_narrowing(report: Report) -> bool:
+    has_units: bool = HARDWARE[report.target].has_bf16_dots  # type: ignore[index]
+    return has_units or any(decision.code == INT16 for decision in report.decisions)
+
+
 def _time(report: Report) -> float:
     """In FLOPs of f32."""
     totals = Totals.of(report.decisions)
-    has_units = HARDWARE[report.target].has_bf16_dots  # type: ignore[index]
+    has_units = _gains_from_narrowing(report)
     each = 1 - has_units * totals.narrowed_share * (1 - _NARROW_TIME) + _OTHER_TIME
     return each * (totals.flops + sum(d.flops for d in report.decisions if d.code == RECOMPUTED))

@@ -6,6 +6,7 @@ on that, and the result is merged into the enclosing module.
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,8 +22,15 @@ from bf16lower._lowering.marks import MarkedName, Settings, without_rounding
 from bf16lower._lowering.overrides import lower_with_overrides
 from bf16lower._lowering.records import Record
 from bf16lower._lowering.rewriting import Rewritten, budget_of, rewrite
+from bf16lower._lowering.saving import (
+    FOR_SAVING,
+    replace_function,
+    with_portable_callees,
+    without_modules,
+)
 from bf16lower._lowering.target import Surroundings
-from bf16lower_passes.ir.inlining import signature_attribute
+from bf16lower_passes.ir.inlining import copy_module, signature_attribute
+from bf16lower_passes.rewrites.libraries import libraries_called
 
 _outermost = contextvars.ContextVar[tuple[Settings | None, list[Rewritten]] | None](
     "", default=None
@@ -69,6 +77,8 @@ def _lower_for(
         return emit(_compat.context_for(_module_like(outer.module), ctx, parameters))
 
     if known is None:
+        _, so_far = _outermost.get() or (None, [])
+        earlier = len(so_far)
         parameters = outer.lowering_parameters
         context, results = lower_with_overrides(emit_apart, params["jaxpr"], parameters)
         entry, mark = _entry(context.module, shardings, params), params["name"]
@@ -90,19 +100,39 @@ def _lower_for(
             hides_shardings=hides_shardings,
         )
         rewritten = fitted(rewrite_for, budget_of(settings), lambda: where.limit(settings))
+        module = rewritten.module or entry.finish(copy_module(entry.module))
+        name = _last_call().attributes["callee"].value
+        symbol = mlir.merge_mlir_modules(outer.module, name, module, outer.symbol_table)
         if settings.inspect is None:
+            inside = nested[earlier:]
+            if libraries_called(d for each in (*inside, rewritten) for d in each.report.decisions):
+                again = functools.partial(rewrite_for, rewritten.budget, **FOR_SAVING)
+                nested[earlier:] = (
+                    dataclasses.replace(each, make_portable=None) for each in inside
+                )
+                patch = functools.partial(replace_function, symbol, _portable(entry, inside, again))
+                rewritten = dataclasses.replace(rewritten, make_portable=patch)
             nested.append(rewritten)
             if not settings.is_nested:  # Or the enclosing function's report has it.
                 Record(mark, lowering_report=rewritten.report).publish(is_whole=False)
-        module = rewritten.module or entry.finish(entry.module)
-        name = _last_call().attributes["callee"].value
-        symbol = mlir.merge_mlir_modules(outer.module, name, module, outer.symbol_table)
         _compat.functions_made_for(ctx)[site] = context, symbol
     else:
         context, symbol = known
         _, results = emit(context)  # JAX has its callee in that context's cache.
     _last_call().attributes["callee"] = ir.FlatSymbolRefAttr.get(symbol)
     return results
+
+
+def _portable(
+    entry: MainFunction, inside: list[Rewritten], rewrite_again: Callable[[], Rewritten]
+) -> Callable[[], ir.Module]:
+    inside, given = without_modules(inside), entry.module
+
+    def module() -> ir.Module:
+        entry.module = with_portable_callees(given, inside)
+        return rewrite_again().module or entry.finish(entry.module)
+
+    return module
 
 
 def _module_like(outer: ir.Module) -> ir.Module:

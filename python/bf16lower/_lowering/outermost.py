@@ -1,6 +1,5 @@
 """Lower a marked jit that is the whole program: JAX lowers it, and the passes run on its module."""
 
-import dataclasses
 import functools
 import operator
 import weakref
@@ -18,6 +17,12 @@ from bf16lower._lowering.nested import enclosing
 from bf16lower._lowering.overrides import lower_with_overrides
 from bf16lower._lowering.records import HOOK_WAS_BYPASSED, Record, is_quiet
 from bf16lower._lowering.rewriting import Rewritten, budget_of, rewrite
+from bf16lower._lowering.saving import (
+    FOR_SAVING,
+    can_be_saved,
+    with_portable_callees,
+    without_modules,
+)
 from bf16lower._lowering.target import (
     Surroundings,
     compiler_options,
@@ -80,7 +85,9 @@ def _lower(jax_function: Callable[..., Any], params: dict[str, Any]) -> Any:
         with enclosing(settings) as nested:
             computation = jax_function(**params)
         if nested:
-            _inside[computation] = [dataclasses.replace(each, module=None) for each in nested]
+            _inside[computation] = parts = without_modules(nested)
+            if any(each.make_portable for each in parts):
+                _compat.wrap_compiling(computation, functools.partial(_compile_to_be_saved, parts))
         return computation
     mark.is_reached |= not is_quiet.get()
     if len(params["lowering_platforms"] or ()) > 1:  # Each platform needs its own rewriting.
@@ -112,9 +119,9 @@ def _rewrite(
     known: dict[str, Any] = {"better_names": _better_names(record.mark, jaxpr)}
     known["constants"] = _compat.hoisted_constants(jaxpr)
 
-    def rewrite_for(budget: Budget, **further: Any) -> Rewritten:
+    def rewrite_for(budget: Budget, module: ir.Module = original, **further: Any) -> Rewritten:
         with original.context, ir.Location.unknown():
-            return rewrite(MainFunction(original), settings, where, budget, **known, **further)
+            return rewrite(MainFunction(module), settings, where, budget, **known, **further)
 
     def install(rewritten: Rewritten) -> None:
         is_tuned = rewritten.module and rewritten.changes.rounds and where.runs_here
@@ -135,13 +142,16 @@ def _rewrite(
     install(rewritten)
     if rewritten.module is not None:
         _compat.wrap_compiling(computation, functools.partial(_compile_either, record, given))
-    if libraries := libraries_called(d for r in (*nested, rewritten) for d in r.report.decisions):
-        portable = functools.partial(rewrite_for, rewritten.budget, is_saved=True)
-        record.for_saving = lambda: (
-            None
-            if all(each.can_be_saved() for each in libraries)
-            else portable().module or original
-        )
+    *inside, own = parts = without_modules([*nested, rewritten])
+
+    def for_saving() -> ir.Module | None:
+        if can_be_saved(parts):
+            return None
+        module = with_portable_callees(original, inside)
+        return rewrite_for(own.budget, module, **FOR_SAVING).module or module
+
+    if libraries_called(decision for part in parts for decision in part.report.decisions):
+        record.for_saving = for_saving
     _describe(record, nested, rewritten)
 
 
@@ -167,6 +177,19 @@ def _compile_either(
             raise error from None
         record.fall_back(error)
         return executable
+
+
+def _compile_to_be_saved(
+    nested: list[Rewritten], computation: Any, jax_compile: Callable[[], Any]
+) -> Any:
+    """For the user's own jit, whose stages are JAX's."""
+    executable, module = jax_compile(), _compat.module_of(computation)
+
+    def portable() -> ir.Module | None:
+        return None if can_be_saved(nested) else with_portable_callees(module, nested)
+
+    _compat.save_in_place_of(executable, computation, portable)
+    return executable
 
 
 def _better_names(mark: MarkedName, jaxpr: Any) -> tuple[tuple[str, str], ...]:

@@ -1,7 +1,7 @@
 """Run the passes on one function's module. If they fail, it runs as `jax.jit` would run it."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,8 @@ class Rewritten:
     report: Report
     changes: Changes = dataclasses.field(default_factory=Changes)
     budget: Budget = "auto"  # The one that the passes aimed for.
+    # For a nested function that calls a library: puts a form that can be saved into its caller.
+    make_portable: Callable[[ir.Module], None] | None = None
 
     @property
     def needs_barriers(self) -> bool:

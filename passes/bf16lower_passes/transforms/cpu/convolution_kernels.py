@@ -17,13 +17,15 @@ from bf16lower_passes.ir.nodes import Mark, Node, Place
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.policy import ConvolutionMode
 from bf16lower_passes.rewrites.kernel_calls import Kernel, Offer, VendorKernel
-from bf16lower_passes.rewrites.native import Native, native_for
+from bf16lower_passes.rewrites.native import Native, native_for, native_reason
 from bf16lower_passes.rewrites.onednn import DTYPES, OneDnnCall, absence, fault_of
 from bf16lower_passes.rewrites.retype import EMULATED, widen_rounded
 
 _CALL_COST = 2**21  # About 20 µs.
-_BF16_SPEED = 1.6
 _COPY_COST = 16  # Of one element.
+# What the others' costs leave out is taken off ours: they fall short of their best speed, transpose
+# the operands of a weight's gradient, and set a kernel up at each call.
+_NATIVE_SHARE, _SET_UP = (0.8, 0.5), 2**24
 _MOST_UNROLLED_TAPS = 64
 _LANES = 8
 
@@ -65,7 +67,13 @@ def native(region: Convolution) -> Offer | None:
         return None
     if (cost := kernels.cost(node)) is None:
         return None
-    return Offer(cost, lambda: program.mark(node, Mark.NATIVE), kernels.reason, kernels.trial)
+    cost = _NATIVE_SHARE[region.geometry.is_weight_gradient] * cost - _SET_UP
+    return Offer(
+        cost,
+        lambda: program.mark(node, Mark.NATIVE),
+        native_reason(kernels.instructions),
+        kernels.trial,
+    )
 
 
 def _direct(geometry: Geometry) -> float | None:
@@ -154,7 +162,7 @@ class ConvolutionForm:
             faults = (absence(self.dtype) or fault_of(call) for call in _calls(lowered()))
             return next(filter(None, faults), None)
 
-        cost = work / (_BF16_SPEED if self.dtype == "bf16" else 1) + _CALL_COST
+        cost = work / (2 if self.dtype == "bf16" else 1) + _CALL_COST
         return Offer(cost, lambda: self._emit(region, lowered()), self._reason(), trial)
 
     def _reason(self) -> Reason:

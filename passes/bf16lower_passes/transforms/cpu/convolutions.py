@@ -10,8 +10,8 @@ from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Mark, Node
 from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.rewrites import onednn
 from bf16lower_passes.rewrites.kernel_calls import take_best_offer
-from bf16lower_passes.rewrites.libraries import CONVOLUTIONS
 from bf16lower_passes.rewrites.onednn import UNKNOWN_SHARDING
 from bf16lower_passes.targets import HARDWARE
 from bf16lower_passes.transforms.cpu.channels_last import move_channels_last
@@ -40,12 +40,12 @@ def run(program: Program, options: Convolutions) -> None:
         if is_best_native(region(node)):  # Then oneDNN need not be tried at all.
             chosen.append(node)
             continue
-        obstacle = CONVOLUTIONS.obstacle(program, node, options.convolution)
+        obstacle = onednn.obstacle(program, node, options.convolution)
         if not obstacle and isinstance(options, SlowConvolutions):
             geometry = region(node).geometry
             obstacle = None if geometry.groups > 1 or len(geometry.spans) == 3 else _NO_GAIN
         if not obstacle:
-            obstacle = CONVOLUTIONS.lack(program, "f32") if gains(region(node)) else _NO_GAIN
+            obstacle = onednn.lack(program, "f32") if gains(region(node)) else _NO_GAIN
         if obstacle:
             program.record("kept", node, obstacle)
         else:

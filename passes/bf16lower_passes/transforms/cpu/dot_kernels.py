@@ -22,7 +22,7 @@ from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.walks import upstream
 from bf16lower_passes.rewrites.fold_transpose import absorb_transpose
 from bf16lower_passes.rewrites.kernel_calls import Offer, call_kernel, take_best_offer
-from bf16lower_passes.rewrites.native import SHARDED, Native, native_for
+from bf16lower_passes.rewrites.native import SHARDED, Native, native_for, native_reason
 from bf16lower_passes.rewrites.retype import EMULATED, round_afterwards, widen_rounded
 from bf16lower_passes.targets import FEW_EMULATED_ROWS, FEW_ROWS, FEWEST_WEIGHTS
 from bf16lower_passes.transforms.cpu.each_device import on_each_device
@@ -304,5 +304,5 @@ def claim_for_native_kernels(program: Program) -> None:
             else:
                 chosen[node] = kernels
     for node in on_each_device(program, list(chosen), SHARDED):
-        program.record("rewritten", node, next(iter(chosen.values())).reason)
+        program.record("rewritten", node, native_reason(next(iter(chosen.values())).instructions))
         program.mark(node, Mark.NATIVE)

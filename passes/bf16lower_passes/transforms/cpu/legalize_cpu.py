@@ -66,7 +66,7 @@ def _compute_table_once(program: Program, table: Value, backend: Backend) -> Non
     if (
         table.is_float
         and table.is_static
-        and any(view.size >= max(_FEWEST_TABLE_USES, 8 * table.size) for view in views)
+        and any(view.size >= max(_FEWEST_TABLE_USES, 2 * table.size) for view in views)
     ):
         reason = Reason("table-once", "this table is computed once, ahead of its uses")
         program.record("rewritten", table.producer, reason)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bf16lower_kernels.native.formula import BOOLEAN_OPS, Operand, Result, Term
+from bf16lower_kernels.native.formula import BOOLEAN_OPS, Operand, Result, Term, varies_along_rows
 from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, automatic_sharding
 from bf16lower_passes.analysis.host_memory import host_values
 from bf16lower_passes.analysis.memory import steps
@@ -19,7 +19,7 @@ from bf16lower_passes.decisions import NATIVE, Reason
 from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
-from bf16lower_passes.ir.op_table import Role
+from bf16lower_passes.ir.op_table import ELEMENTWISE, REDUCTIONS, Role
 from bf16lower_passes.ir.reductions import is_plain_sum
 from bf16lower_passes.ir.semantics import comparison_direction, splat_value
 from bf16lower_passes.ir.walks import walk
@@ -28,6 +28,9 @@ from bf16lower_passes.rewrites.native import Native
 from bf16lower_passes.transforms.cpu.loop_groups import Group, Grouping, Kind, space_of
 from bf16lower_passes.transforms.cpu.strided import Strided
 
+_PURE = (
+    ELEMENTWISE | REDUCTIONS | {Role.LAYOUT, Role.EXTRACT, Role.COMPARE, Role.IOTA, Role.CONSTANT}
+)
 _DEAR = frozenset({"exponential", "tanh", "logistic", "chlo.erf", "chlo.erfc"})
 
 
@@ -101,8 +104,8 @@ class _Loop:
         gone: set[Node] = set()  # The ops that nothing will read.
 
         def is_gone(node: Node) -> bool:
-            is_view = node.outputs and self._grouping.view_of(node.output).base is not node.output
-            return node in gone or bool(is_view and all(map(is_gone, node.output.users)))
+            is_view = self._grouping.is_view(node)
+            return node in gone or (is_view and all(map(is_gone, node.output.users)))
 
         for value in reversed(group.computed):
             is_read = not all(map(is_gone, value.users))
@@ -163,8 +166,9 @@ class _Loop:
     def gains(self) -> bool:
         """Whether it saves passes over memory, and makes XLA store nothing that it would not."""
         names, size = {term.name for term in self._terms}, math.prod(self._group.space)
-        varies = self._varying_results()
-        if not self._results or not all(varies):
+        varies, members = varies_along_rows(self._terms), self._grouping.members
+        full = (value for value in self._results if members[value].kind is Kind.FULL)
+        if not self._results or not all(varies[self._numbers[value]] for value in full):
             return False
         if not names.isdisjoint({"row_sum", "row_maximum", "column_sum"}):
             return True
@@ -177,15 +181,6 @@ class _Loop:
             return False
         is_rounded = any(result.dtype == "bf16" for result in self._results)
         return len(self._results) > 1 or is_rounded or not names.isdisjoint(_DEAR)
-
-    def _varying_results(self) -> list[bool]:
-        """Whether each result is as wide as its shape says. One may only repeat a row's number."""
-        varies: list[bool] = []
-        for term in self._terms:
-            is_wide = term.name in ("array", "column") or any(varies[n] for n in term.inputs)
-            varies.append(is_wide and not term.name.startswith("row_"))
-        members = self._grouping.members
-        return [varies[self._numbers[v]] or members[v].kind is not Kind.FULL for v in self._results]
 
     def emit(self, native: Native) -> None:
         from bf16lower_kernels.native.loops import fused_loop
@@ -227,18 +222,8 @@ def _erase_unread(program: Program, values: list[Value]) -> None:
     pending = [value.producer for value in values]
     while pending:
         node = pending.pop()
-        is_ours = (
-            node.name == "reduce"
-            or node.role is not Role.OTHER
-            and steps.kind_of(node) != steps.COSTLY
-            or node.name in BOOLEAN_OPS
-        )
-        if (
-            node.outputs
-            and is_ours
-            and node.role is not Role.LINK
-            and not any(v.users for v in node.outputs)
-        ):
+        is_ours = node.role in _PURE or node.name in BOOLEAN_OPS
+        if node.outputs and is_ours and not node.output.users:
             pending += (value.producer for value in node.inputs)
             program.erase(node)
 

@@ -195,18 +195,17 @@ class Grouping:
 
     def _is_read_whole(self, value: Value) -> bool:
         """By an op that XLA does not fuse it into."""
-        views = walk([value], lambda v: (u.output for u in v.users if u.name == "reshape"))
-        users = (user for view in views for user in view.users)
         return any(
-            user.block is not value.block
-            or user.role is Role.LINK
-            and user.name != "func.call"
-            or steps.kind_of(user) not in _FUSED_BY_XLA
-            and user.output not in self.members
-            if user.outputs
-            else True
-            for user in users
+            self.view_of(view).is_whole
+            and view.dtype == value.dtype
+            and self._needs_array(user, value)
+            for view, user in self._readers(value)
         )
+
+    def _needs_array(self, user: Node, value: Value) -> bool:
+        if user.block is not value.block or user.role is Role.LINK or not user.outputs:
+            return True
+        return steps.kind_of(user) not in _FUSED_BY_XLA and user.output not in self.members
 
     def _inline_inputs(self, value: Value, level: int) -> list[Value]:
         member = self.members[value]
@@ -223,54 +222,36 @@ class Grouping:
         return {each for each in computed if self.members[each].level == level} | (read - computed)
 
     def _store_what_is_dear(self) -> None:
-        """Store each value that its own level computes and a later reader would compute again."""
-        first: dict[Value, float] = defaultdict(lambda: math.inf)  # The first loop that needs it.
-        last: dict[Value, float] = defaultdict(lambda: -1)
+        """Store each value that its own level computes, if a later reader would find it dear."""
+        first: dict[Value, float] = defaultdict(lambda: math.inf)  # The level that first needs it.
         for value, member in reversed(self.members.items()):
-            if value in self._stored:
-                first[value] = last[value] = member.level
-            elif self._is_read_by_xla(value, first):
-                last[value] = math.inf
+            first[value] = member.level if value in self._stored else first[value]
             for base in (v.base for v in member.inputs if self._fits(v, member.space)):
-                first[base], last[base] = (
-                    min(first[base], first[value]),
-                    max(last[base], last[value]),
-                )
+                first[base] = min(first[base], first[value])
         arrays: dict[Value, set[Value]] = {}
         ops: dict[Value, int] = {}
         for value, member in self.members.items():
-            inline = [base for base in self._inline_inputs(value, -1)]
+            inline = self._inline_inputs(value, -1)
             read = {view.base for view in member.inputs if _is_large(view)}.difference(inline)
             arrays[value] = read.union(*(arrays[base] for base in inline))
             ops[value] = 1 + max((ops[base] for base in inline), default=0)
             is_dear = sum(min(each.bytes, 4 * value.size) for each in arrays[value]) > value.bytes
             is_long = ops[value] > _MOST_OPS or len(arrays[value]) > _MOST_ARRAYS
-            is_shared = first[value] == member.level and self._is_read_later(value, first, last)
-            if (is_dear and is_shared) or (is_long and first[value] < math.inf):
+            later = (
+                not u.outputs or first[u.output] > member.level for _, u in self._readers(value)
+            )
+            if (is_dear and first[value] == member.level and any(later)) or (
+                is_long and first[value] < math.inf
+            ):
                 self._stored.add(value)
 
-    def _readers(self, value: Value) -> list[Node]:
-        views = walk(
-            [value], lambda v: (u.output for u in v.users if u.outputs and u.output in self._views)
-        )
-        return [
-            u for view in views for u in view.users if not (u.outputs and u.output in self._views)
-        ]
+    def _readers(self, value: Value) -> list[tuple[Value, Node]]:
+        """Each op that reads it, with the view that it does so through."""
+        views = walk([value], lambda v: (user.output for user in v.users if self.is_view(user)))
+        return [(view, user) for view in views for user in view.users if not self.is_view(user)]
 
-    def _is_read_by_xla(self, value: Value, first: dict[Value, float]) -> bool:
-        return any(
-            not user.outputs or user.output not in self.members for user in self._readers(value)
-        )
-
-    def _is_read_later(
-        self, value: Value, first: dict[Value, float], last: dict[Value, float]
-    ) -> bool:
-        """By an op that its own level has no use for. One that it has may be stored instead."""
-        level = self.members[value].level
-        return any(
-            not user.outputs or user.output not in self.members or first[user.output] > level
-            for user in self._readers(value)
-        )
+    def is_view(self, node: Node) -> bool:
+        return bool(node.outputs) and node.output in self._views
 
 
 def _lines_up(view: Strided, member: Member, space: Space) -> bool:

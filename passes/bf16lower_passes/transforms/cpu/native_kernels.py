@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from bf16lower_passes.analysis.memory.budget import FITTED
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.declarations import NativeKernels
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.geometry import geometry_of
 from bf16lower_passes.ir.nodes import Mark, Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.ir.walks import origin
+from bf16lower_passes.ir.walks import origin, other_input
 from bf16lower_passes.rewrites.kernel_calls import VendorKernel
 from bf16lower_passes.rewrites.native import Native, fuses_loops, is_called, native_kernels
 from bf16lower_passes.rewrites.retype import round_afterwards
@@ -22,6 +23,7 @@ from bf16lower_passes.transforms.cpu.dot_kernels import claim_for_native_kernels
 from bf16lower_passes.transforms.cpu.loop_fusion import fuse_loops
 
 _HOLDS_WEIGHTS = {Role.LAYOUT, Role.EXTRACT, Role.CAST}
+_Packed = dict[tuple[Node, Value, Any], list[Value]]  # By loop, weights and their axes.
 
 
 def run(program: Program, options: NativeKernels) -> None:
@@ -38,16 +40,23 @@ def run(program: Program, options: NativeKernels) -> None:
     if not is_called(program) or not isinstance(native := native_kernels(program), Native):
         return
     weights = {node: _side_of_weights(node) for node in chosen}  # Before any call hides them.
+    # Under a tight budget, a loop's weights are not held a second time.
+    packed: _Packed | None = None if FITTED in program.module.operation.attributes else {}
     for node in chosen:
         if contraction.is_convolution(node):
             _convolve(program, node, native)
         else:
-            _multiply(program, node, native, weights[node])
+            _multiply(program, node, native, weights[node], packed)
+    for node in filter(contraction.is_native_call, program.with_role(Role.KERNEL)[::-1]):
+        if not any(value.users for value in node.outputs):  # A gradient lent its structure.
+            program.erase(node)
     if fuses:
         fuse_loops(program, native)
 
 
-def _multiply(program: Program, node: Node, native: Native, weights: int | None) -> None:
+def _multiply(
+    program: Program, node: Node, native: Native, weights: int | None, packed: _Packed | None
+) -> None:
     from bf16lower_kernels.native.matmul import matmul
 
     dot, operands, axes = contraction.dot_axes(node), [], []
@@ -56,20 +65,44 @@ def _multiply(program: Program, node: Node, native: Native, weights: int | None)
         groups = dot.batch[side], dot.free[side], dot.contracted[side]
         operands.append(stored)
         axes.append(tuple(tuple(order[axis] for axis in group) for group in groups))
-    replaced = _accumulation(program, node) or node
-    operands += [
-        value for value in replaced.inputs if replaced is not node and value is not node.output
-    ]
-    static = {"axes": tuple(axes), "weights": weights, "instructions": native.instructions}
-    _replace(program, replaced, matmul, operands, **static)
+    if addition := _accumulation(node):
+        operands.append(other_input(addition, node.output))
+    if weights == 1 and packed is not None:
+        operands += _packed_before_loops(program, operands[1], node, axes[1], native, packed)
+    static = {"axes": tuple(axes), "weights": weights, "is_added": addition is not None}
+    _replace(
+        program, addition or node, matmul, operands, instructions=native.instructions, **static
+    )
 
 
-def _accumulation(program: Program, node: Node) -> Node | None:
+def _packed_before_loops(
+    program: Program, weights: Value, user: Node, axes: Any, native: Native, packed: _Packed
+) -> list[Value]:
+    """Weights that are the same in each turn of a loop, packed once. Or else nothing."""
+    from bf16lower_kernels.native.matmul import pack_weights
+
+    loop, block = None, user.block
+    while block.owner is not None and block.owner.name == "while":
+        if weights.block is block:
+            if not (weights.producer.name == "while" and weights.producer.is_invariant):
+                break
+            weights = weights.producer.inputs[0]
+        loop, block = block.owner, block.owner.block
+    if loop is None:
+        return []
+    if (key := (loop, weights, axes)) not in packed:
+        signature, static = [(weights.shape, weights.dtype)], {"instructions": native.instructions}
+        kernel = VendorKernel(program, pack_weights, signature, "cpu", axes=axes, **static)
+        packed[key] = kernel.insert(Place.before(loop), [weights])
+    return packed[key]
+
+
+def _accumulation(node: Node) -> Node | None:
     """The op that adds the product to a loop's running total, which the kernel can do in place."""
     user, *others = node.output.users or [node]
     if others or user.name != "add" or user.block is not node.block or user.output.dtype != "f32":
         return None
-    (total,) = (value for value in user.inputs if value is not node.output)
+    total = other_input(user, node.output)
     is_running = total.producer.is_carry and total.block is node.block and total.users == [user]
     return user if is_running else None
 
@@ -124,6 +157,12 @@ def _is_cast_by_kernel(cast: Node, native: Native) -> bool:
 
 def _side_of_weights(node: Node) -> int | None:
     """The operand that is stored, if the other is computed."""
-    sources = (origin(value, _HOLDS_WEIGHTS).producer for value in node.inputs)
-    is_stored = [source.role in (Role.ARGUMENT, Role.CONSTANT) for source in sources]
+    is_stored = [_is_stored(value) for value in node.inputs]
     return is_stored.index(True) if sum(is_stored) == 1 else None
+
+
+def _is_stored(value: Value) -> bool:
+    source = origin(value, _HOLDS_WEIGHTS).producer
+    if source.name == "func.call" and source.inputs:  # A kernel of ours that rounds it.
+        return _is_stored(source.inputs[0])
+    return source.role in (Role.ARGUMENT, Role.CONSTANT)

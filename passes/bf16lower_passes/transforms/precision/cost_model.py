@@ -10,7 +10,7 @@ from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, VIEWS, Role
 from bf16lower_passes.ir.walks import origin
 from bf16lower_passes.policy import ConvolutionMode
-from bf16lower_passes.rewrites.libraries import CONVOLUTIONS
+from bf16lower_passes.rewrites import onednn
 from bf16lower_passes.rewrites.native import Native, native_for
 from bf16lower_passes.targets import FEW_EMULATED_ROWS, FEW_ROWS, FEWEST_WEIGHTS, Hardware
 
@@ -98,14 +98,14 @@ def _is_made_from_seeds(program: Program) -> bool:
 
 def _reason_not_to_narrow_convolution(program: Program, node: Node, mode: ConvolutionMode) -> str:
     not_faster = "XLA's CPU convolutions are no faster in bf16"
-    if CONVOLUTIONS.obstacle(program, node, mode):
+    if onednn.obstacle(program, node, mode):
         return not_faster
     # An activation is cast as it is computed, and then moved in half the bytes.
     weights = (v for v in node.inputs if origin(v).producer.role is Role.ARGUMENT)
     casts = CAST_COST * FUSED_SHARE * sum(value.size for value in weights)
     if contraction.extent(node).flops / 2 <= casts + 2 * CALL_COST:
         return _TOO_SMALL
-    return not_faster if CONVOLUTIONS.lack(program, "bf16") else ""
+    return not_faster if onednn.lack(program, "bf16") else ""
 
 
 def _reads_bf16_weights(node: Node, has_bf16_dots: bool) -> bool:

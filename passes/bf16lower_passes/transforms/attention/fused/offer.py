@@ -14,6 +14,7 @@ from bf16lower_passes.ir.nodes import Mark, Node, Place, Value
 from bf16lower_passes.ir.op_table import ELEMENTWISE, Role
 from bf16lower_passes.ir.walks import origin, other_input, results_of, walk
 from bf16lower_passes.rewrites.kernel_calls import Offer
+from bf16lower_passes.rewrites.native import native_reason
 from bf16lower_passes.rewrites.tiling import splitting
 from bf16lower_passes.rewrites.tiling.loop import Grid
 from bf16lower_passes.rewrites.tiling.recipe import Part, member_part, plan
@@ -75,6 +76,10 @@ class Fuser:
             return Reason(_UNFUSED, "one of its gradients is computed from another")
 
         def emit() -> None:
+            if self._fused.instructions:
+                program.record(
+                    "rewritten", region.scores.producer, native_reason(self._fused.instructions)
+                )
             for phase in phases(program, region):
                 place = Place.before(phase.results[-1].producer)
                 made = calls.build(place, [parts[value] for value in phase.results])
