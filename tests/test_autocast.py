@@ -158,12 +158,17 @@ def test_a_scan_stacks_its_saved_activations_in_bf16():
 def test_auto_follows_the_target_and_says_why():
     large, thin = normal(512, 512), normal(1, 512)
 
+    def report(target, x):
+        return precision_lower(jnp.matmul, Policy(native_kernels=False), target=target).report(
+            x, large
+        )
+
     def share(target, x):
-        return precision_lower(jnp.matmul, target=target).report(x, large).narrowed_share
+        return report(target, x).narrowed_share
 
     assert [share(t, large) for t in ("cpu", "cpu-bf16", "gpu", "tpu")] == [0, 1, 1, 1]
     assert share("cpu-bf16", thin) == 0
-    (kept,) = decisions(precision_lower(jnp.matmul, target="cpu").report(large, large), "kept")
+    (kept,) = decisions(report("cpu", large), "kept")
     assert "no bf16 dot instructions" in kept.reason and not kept.remedy
 
 

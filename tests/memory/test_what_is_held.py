@@ -91,7 +91,7 @@ def test_a_ranking_is_never_taken_twice():
         return jnp.square(x).mean()
 
     text = precision_lower(jax.grad(loss), MIN).lower(*residual()).as_text()
-    assert text.count("stablehlo.dot_general") > 3 * 16
+    assert text.count("stablehlo.dot_general") + text.count("$matmul$") > 3 * 16
     assert text.count("stablehlo.sort") == 8
 
 

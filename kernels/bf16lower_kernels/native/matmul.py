@@ -18,7 +18,7 @@ from bf16lower_kernels.native.operands import (
     Stack,
     plan_balance,
     plan_left,
-    plan_packing,
+    plan_right,
 )
 from bf16lower_kernels.native.plan import DTYPES, Buffer, Plan
 
@@ -49,23 +49,28 @@ def matmul(
     count, m, k, n = map(math.prod, (batch, rows, depth, columns))
     if not count * m * k * n:
         return addend[0] if addend else jnp.zeros(shape, DTYPES[dtype])
+    weights = None if is_added and weights == 0 else weights
     plan = Plan("matmul", instructions, count * m * k * n)
     stacks = [_stack(plan, *each) for each in zip(arrays, axes, strict=True)]
     is_wide = is_added or tasks.needs_f32_result(ceil_div(k, 2))
     result = plan.result("f32" if is_wide else dtype, shape, *map(plan.operand, addend))
     for isa in plan.attempts():
+        second, source = Packed.layout(isa, stacks[1].matrix, True), None
         if ready and isa is instructions:
-            second, factors = _as_packed(isa, stacks[1], *map(plan.operand, ready))
-            first = plan_left(plan, stacks[0], factors)
+            second, factors = _as_packed(second, *map(plan.operand, ready))
         else:
             both = plan_balance(plan, stacks if weights is None else [stacks[weights]])
-            with plan.together():
-                first = plan_left(plan, stacks[0], both[weights == 1])
-                second = _plan_right(plan, stacks[1], both[weights != 1])
+            # A sum in place cannot start again. Its NaNs have shown in the other's factors by then.
+            flag = plan.scratch("ignored", "i64", 1) if is_added else plan.flag
+            factors, source = (
+                both[weights == 1],
+                tasks.Unpacked(stacks[1], both[weights != 1], flag),
+            )
+        first = plan_left(plan, stacks[0], factors)
         one = Axis(1, 0)
         where = tasks.Rows(tasks.rows_of(isa, first, m), (one, Axis(m, 1)), (one, Axis(m, n)))
         product = tasks.Product(
-            first, second, tasks.steps_of(plan, first, k), where, m, n, result, count
+            first, second, tasks.steps_of(plan, first, k), where, m, n, result, count, source
         )
         blocks = tasks.blocks_of(isa, first, second, k)
         tasks.plan_product(plan, product, blocks, may_split=True, is_added=is_added)
@@ -77,22 +82,14 @@ def pack_weights(right: jax.Array, *, axes: Axes, instructions: InstructionSet) 
     plan = Plan("packing", instructions, right.size * instructions.panel)
     stack = _stack(plan, right, axes)
     own, others = plan_balance(plan, [stack])
-    packed = _plan_right(plan, stack, own)
+    packed = plan_right(plan, stack, own)
     plan.keep(*filter(None, (packed.words, packed.scales, others)))
     return plan.call()
 
 
-def _as_packed(
-    isa: InstructionSet, stack: Stack, words: Buffer, *scaling: Buffer
-) -> tuple[Packed, Buffer | None]:
+def _as_packed(layout: Packed, words: Buffer, *scaling: Buffer) -> tuple[Packed, Buffer | None]:
     scales, factors = (each.viewed_as("f32") for each in scaling) if scaling else (None, None)
-    return Packed.layout(isa, stack.matrix, True)._replace(words=words, scales=scales), factors
-
-
-def _plan_right(plan: Plan, stack: Stack, factors: Buffer | None) -> Packed:
-    packed = Packed.scratch_for(plan, "right", stack.matrix, True, count=stack.length)
-    plan_packing(plan, stack, factors, stack.matrix.depth, packed)
-    return packed
+    return layout._replace(words=words, scales=scales), factors
 
 
 def _stack(plan: Plan, array: jax.Array, axes: Axes) -> Stack:

@@ -240,6 +240,12 @@ def plan_left(plan: Plan, stack: Stack, factors: Any) -> Packed:
     return packed
 
 
+def plan_right(plan: Plan, stack: Stack, factors: Any) -> Packed:
+    packed = Packed.scratch_for(plan, "right", stack.matrix, True, count=stack.length)
+    plan_packing(plan, stack, factors, stack.matrix.depth, packed)
+    return packed
+
+
 def _pack_part(
     isa: InstructionSet,
     task: Value,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,13 +14,15 @@ from bf16lower_kernels.native.language import (
     Variable,
     ceil_div,
     constant,
+    larger,
     loop,
     pieces,
     smaller,
     unravel,
     vectors,
 )
-from bf16lower_kernels.native.operands import Axis, Packed
+from bf16lower_kernels.native.operands import Axis, Packed, Stack, offset_of, pack, plan_right
+from bf16lower_kernels.native.packing import LONGEST_BLOCK
 from bf16lower_kernels.native.plan import Plan
 from bf16lower_kernels.native.product import Block, Left, Right, Target, fill_table, multiply
 
@@ -27,7 +30,7 @@ _FEWEST_ROWS, _MOST_ROWS = 64, 256  # Of a task.
 _CACHED_WORDS = 2**16  # Of the right operand, which a task reads again for each strip.
 _MOST_STEPS = 1024  # That are summed in registers, before a sum goes to memory.
 _WORK_IN_A_TASK = 2**23
-_FEWEST_TASKS = 32
+_FEWEST_TASKS, _STRIPS_FOR_A_THREAD = 32, 4
 _SUMS_IN_A_TASK = 2**12
 
 
@@ -37,6 +40,14 @@ class Rows(NamedTuple):
     words: tuple[Axis, ...]
     scales: tuple[Axis, ...]
     result: tuple[Axis, ...]
+
+
+class Unpacked(NamedTuple):
+    """A right operand that is packed as the product is planned."""
+
+    stack: Stack
+    factors: Any
+    flag: Any
 
 
 class Product(NamedTuple):
@@ -50,6 +61,7 @@ class Product(NamedTuple):
     columns: Int
     result: Any
     items: Int = 1
+    source: Unpacked | None = None  # If there is one, `right` is only its layout.
 
     @property
     def size(self) -> Int:
@@ -79,12 +91,23 @@ def plan_product(
     width = _evenly(product.columns, _CACHED_WORDS // (at_once * longest), isa.panel)
     height = _WORK_IN_A_TASK // (2 * width * in_split * longest)
     height = _evenly(product.rows, min(max(height, _FEWEST_ROWS), _MOST_ROWS), isa.panel)
-    pieces = product.items * ceil_div(product.rows, height) * ceil_div(product.columns, width)
+    strips = splits * product.items * ceil_div(product.columns, width)
+    if product.source and strips >= _STRIPS_FOR_A_THREAD * plan.threads:
+        # Each task packs its own columns, which then never leave its cache.
+        matrix, height = product.source.stack.matrix, product.rows
+        part = matrix._replace(rows=width, depth=min(at_once * LONGEST_BLOCK, matrix.depth))
+        own = Packed.scratch_for(plan, "columns", part, True, for_each_thread=True)
+        blocks = [b._replace(right_scales=n * own.scales_apart) for n, b in enumerate(blocks)]
+        product = product._replace(right=own)
+    elif product.source:
+        right = plan_right(plan, product.source.stack, product.source.factors)
+        product = product._replace(right=right, source=None)
+    pieces = strips * ceil_div(product.rows, height)
     if splits > 1:
         product = product._replace(result=plan.scratch("splits", "f32", splits * product.size))
     cuts = height, width, len(blocks), in_split, at_once
     adds = int(is_added and splits == 1)
-    plan.loop(_multiply_piece, splits * pieces, product, plan.table(blocks), cuts, adds)
+    plan.loop(_multiply_piece, pieces, product, plan.table(blocks), cuts, adds)
     if splits > 1:
         plan_sums(plan, product.result, splits, product.size, result, is_added=is_added)
 
@@ -140,26 +163,51 @@ def _multiply_piece(
     height, width, block_count, in_split, at_once = cuts
     counts = ceil_div(product.columns, width), ceil_div(product.rows, height)
     split, item, across, down = unravel(task, product.items, *counts)
-    row, column = down * height, across * width
-    rows, columns = smaller(product.rows - row, height), smaller(product.columns - column, width)
-
-    def table(axes: tuple[Axis, ...]) -> Pointer:
-        offsets = Pointer.on_stack("i64", _MOST_ROWS)
-        fill_table(isa, offsets, row, rows, axes)
-        return offsets
-
-    first, second = product.left.moved(isa, item), product.right.moved(isa, item, column)
-    scale_rows = first.scales and table(product.where.scales)
-    left = Left(first.words, first.scales, scale_rows, table(product.where.words), product.steps)
-    right, places = Right(second.words, second.scales, second.apart), table(product.where.result)
+    column, columns = across * width, smaller(product.columns - across * width, width)
     result = product.result + split * product.size + item * product.rows * product.columns + column
-    first_block = smaller(split * in_split, block_count)
+    first_block, packed = smaller(split * in_split, block_count), product.left.moved(isa, item)
     own = smaller(block_count - first_block, in_split)
     # With no blocks, one empty sum still writes its zeros.
-    for start, _ in pieces(own + own.equals(0).to(own.element), at_once):
-        target = Target(result, places, is_added | start)
-        part = blocks + (first_block + start) * len(Block._fields)
-        multiply(isa, left, right, part, smaller(own - start, at_once), rows, columns, target)
+    for start in loop(0, larger(own, 1), at_once):
+        block, count = first_block + start, smaller(own - start, at_once)
+        right = _right_operand(isa, product, item, column, columns, block, count)
+        for row, rows in pieces(smaller(product.rows - down * height, height), _MOST_ROWS):
+            table = functools.partial(_table, isa, down * height + row, rows)
+            scale_rows = packed.scales and table(product.where.scales)
+            left = Left(
+                packed.words, packed.scales, scale_rows, table(product.where.words), product.steps
+            )
+            target = Target(result, table(product.where.result), is_added | start)
+            multiply(
+                isa, left, right, blocks + block * len(Block._fields), count, rows, columns, target
+            )
+
+
+def _table(isa: InstructionSet, first: Value, count: Value, axes: tuple[Axis, ...]) -> Pointer:
+    offsets = Pointer.on_stack("i64", _MOST_ROWS)
+    fill_table(isa, offsets, first, count, axes)
+    return offsets
+
+
+def _right_operand(
+    isa: InstructionSet,
+    product: Product,
+    item: Value,
+    column: Value,
+    columns: Value,
+    block: Value,
+    count: Value,
+) -> Right:
+    """From that column on, and for so many blocks from that one."""
+    if product.source is None:
+        right = product.right.moved(isa, item, column)
+        return Right(right.words, right.scales, right.apart)
+    ((matrix, items), factors, flag), start = product.source, block * LONGEST_BLOCK
+    depth = smaller(matrix.depth - start, count * LONGEST_BLOCK)
+    part = matrix.moved(offset_of(item, items)).part(column, columns, start, depth)
+    pack(isa, part, factors and factors + item * matrix.depth + start, product.right, flag)
+    right = product.right.moved(isa, block=-block)
+    return Right(right.words, right.scales, right.apart)
 
 
 # The tables of a packed matrix.

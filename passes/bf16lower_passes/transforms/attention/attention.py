@@ -119,7 +119,7 @@ def _fused_kernel(program: Program, options: Attention) -> FusedAttention | None
     hardware = HARDWARE[options.target]
     if options.attention == "tiled":
         return None
-    if hardware.is_accelerator:
+    if hardware.is_accelerator or hardware.fused_attention:
         runs_here = program.caller is not None and program.caller.runs_here
         return hardware.fused_attention if options.attention == "fused" or runs_here else None
     for node in filter(makes_scores, program.with_role(Role.CONTRACTION)):

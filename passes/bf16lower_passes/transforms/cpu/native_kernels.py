@@ -23,6 +23,7 @@ from bf16lower_passes.transforms.cpu.dot_kernels import claim_for_native_kernels
 from bf16lower_passes.transforms.cpu.loop_fusion import fuse_loops
 
 _HOLDS_WEIGHTS = {Role.LAYOUT, Role.EXTRACT, Role.CAST}
+_FEW_WEIGHTS = 2**22
 _Packed = dict[tuple[Node, Value, Any], list[Value]]  # By loop, weights and their axes.
 
 
@@ -67,7 +68,11 @@ def _multiply(
         axes.append(tuple(tuple(order[axis] for axis in group) for group in groups))
     if addition := _accumulation(node):
         operands.append(other_input(addition, node.output))
-    if weights == 1 and packed is not None:
+    # A second copy of large weights is worth its memory only if they are dear to pack.
+    most = max(
+        _FEW_WEIGHTS, max(node.inputs[0].size, node.output.size) * native.instructions.is_int16
+    )
+    if weights == 1 and packed is not None and operands[1].size <= most:
         operands += _packed_before_loops(program, operands[1], node, axes[1], native, packed)
     static = {"axes": tuple(axes), "weights": weights, "is_added": addition is not None}
     _replace(
