@@ -26,8 +26,12 @@ def test_a_policy_of_format_version_3_opens():
     assert Policy.load(DATA / "policy-v3.json") == Policy(keep=("stem",), convolution="onednn")
 
 
+def test_a_policy_of_format_version_4_opens():
+    assert Policy.load(DATA / "policy-v4.json") == Policy(keep=("stem",), native_kernels=False)
+
+
 def test_a_policy_is_saved_in_the_oldest_format_that_holds_it(tmp_path):
-    for name in ("policy-v1.json", "policy-v2.json", "policy-v3.json"):
+    for name in ("policy-v1.json", "policy-v2.json", "policy-v3.json", "policy-v4.json"):
         Policy.load(DATA / name).save(tmp_path / name)
         saved, released = (json.loads((folder / name).read_text()) for folder in (tmp_path, DATA))
         assert {"check": Policy().check} | saved == {"check": Policy().check} | released

@@ -5,10 +5,12 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 from bf16lower import Policy, precision_lower
 from bf16lower_kernels import attention as kernels
-from bf16lower_kernels.attention import cudnn
+from bf16lower_kernels.attention import cudnn, plain
+from bf16lower_kernels.native.instructions import this_cpu
 from bf16lower_passes.targets import HARDWARE, AttentionTiles, FusedAttention
 from support import error, normal
 
@@ -23,6 +25,15 @@ def give_the_cpu(monkeypatch, kernel, **limits):
     monkeypatch.setitem(kernels.KERNELS, name, kernel)
     for target in ("cpu", "cpu-bf16"):
         monkeypatch.setitem(HARDWARE, target, dataclasses.replace(HARDWARE[target], **changes))
+
+
+def give_the_cpu_our_own(monkeypatch):
+    """In bf16 on any CPU with AVX2, and at any size."""
+    isa = this_cpu().best(is_int16=False) or this_cpu().best(is_int16=True)
+    if isa is None:
+        pytest.skip("the native kernels need AVX2")
+    isa = isa.in_floats() if isa.is_int16 else isa
+    give_the_cpu(monkeypatch, plain.attend, has_segments=True, instructions=isa)
 
 
 def like_cudnn(*args, **options):
@@ -45,7 +56,8 @@ def arguments(batch=2, length=48, heads=4, size=8):
 
 
 def lines(lowered, *args):
-    return [d for d in lowered.report(*args).decisions if d.stage == "bf16-attention"]
+    found = lowered.report(*args).decisions
+    return [d for d in found if d.stage == "bf16-attention" and d.code != "native-kernel"]
 
 
 def assert_close(got, want):

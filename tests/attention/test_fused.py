@@ -10,7 +10,15 @@ import numpy as np
 import pytest
 from jax import P
 from jax.experimental.pallas import tpu as pallas_tpu
-from stand_ins import ALL, arguments, assert_close, assert_fused_and_close, give_the_cpu, lines
+from stand_ins import (
+    ALL,
+    arguments,
+    assert_close,
+    assert_fused_and_close,
+    give_the_cpu,
+    give_the_cpu_our_own,
+    lines,
+)
 
 import attention_variants as variants
 from attention_variants import causal, distance, masked, mix, scanned, scores_of, with_gradient
@@ -73,6 +81,14 @@ FUSED = {
 @pytest.mark.parametrize("name", FUSED)
 def test_what_a_kernel_computes_is_given_to_it(name, plain_kernel):
     assert_fused_and_close(with_gradient(FUSED[name]), *arguments())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FUSED)
+def test_the_native_kernel_computes_it(name, monkeypatch):
+    give_the_cpu_our_own(monkeypatch)
+    lowered = assert_fused_and_close(with_gradient(FUSED[name]), *arguments())
+    assert "bf16lower$attention_gradient" in lowered.lower(*arguments()).as_text()
 
 
 def test_bf16_as_written_and_a_forward_pass_alone(plain_kernel):

@@ -12,6 +12,7 @@ from stand_ins import (
     assert_close,
     assert_fused_and_close,
     give_the_cpu,
+    give_the_cpu_our_own,
     like_cudnn,
     lines,
 )
@@ -196,6 +197,13 @@ def test_results_and_gradients_follow_f32(number, name, forms, monkeypatch):
     give_the_cpu(monkeypatch, like_cudnn)
     assert_follows_f32(name, (33, 48, 70)[number % 3], range(1, 9), batch=4)
     assert forms == {SPELLINGS[name][1]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "name"), list(enumerate(SPELLINGS)))
+def test_the_same_with_the_native_kernel(number, name, monkeypatch):
+    give_the_cpu_our_own(monkeypatch)
+    assert_follows_f32(name, (33, 70, 130)[number % 3], range(1, 5), batch=4)
 
 
 @pytest.mark.slow

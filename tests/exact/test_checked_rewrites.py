@@ -55,7 +55,9 @@ def test_the_first_call_is_right_and_names_the_rewrite(name):
 
 
 def test_rounding_does_not_take_the_blame_for_it():
-    lowered = precision_lower(fresh(last_query_dropped), ALL)
+    lowered = precision_lower(
+        fresh(last_query_dropped), dataclasses.replace(ALL, attention="tiled")
+    )
     with SLICE.present(), pytest.warns(PrecisionWarning, match=BUG):
         got = lowered(*QKV)
     assert error(got, last_query_dropped(*QKV)) < 0.02

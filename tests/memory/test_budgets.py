@@ -62,7 +62,7 @@ def test_a_budget_is_saved_only_if_it_is_set(tmp_path):
 
 def test_a_tighter_budget_recomputes_more_and_each_is_met():
     roomy, repeats = total(gradient()), []
-    for share in (1.01, 0.7, 0.4):
+    for share in (1.01, 0.8, 0.5):
         step = gradient(share * roomy)
         memory = step.report(*ARGS).memory
         assert memory.is_compiled

@@ -360,7 +360,7 @@ def _forward_part(
     scoring.pack_whole(isa, k.of(sequence, group), scoring.left, flag)
     mixing.pack_whole(isa, v.of(sequence, group).turned, mixing.left, flag)
     find_maxima(isa, v.of(sequence, group), sizes)  # A weight of zero does not hide a NaN.
-    is_finite = packing.row_maximum(isa, sizes, v.size, None) < math.inf
+    is_finite = packing.measure_row(isa, sizes, v.size)[0] < math.inf
     tops, totals = (Pointer.on_stack("f32", TILE) for _ in range(2))
     in_group = q.heads // k.heads
     for head in loop(group * in_group, (group + 1) * in_group):

@@ -66,7 +66,6 @@ class Packed(NamedTuple):
     apart: Int  # The words from one row, or panel, to the next.
     block: Int  # In elements.
     scales_apart: Int
-    limit: Int
     in_panels: bool
     size: Int = 0  # The words of one matrix in the stack,
     scales_size: Int = 0  # and its scales.
@@ -82,8 +81,7 @@ class Packed(NamedTuple):
         # Lines that are a large power of two apart would all share a few sets of the cache.
         apart += 16 * (apart % 256 == 0)
         sizes = apart * (panels if in_panels else matrix.rows), ceil_div(matrix.depth, block) * rows
-        limit = packing.largest_integer(min(block, matrix.depth))
-        return cls(None, None, apart, block, rows, limit, in_panels, *sizes)
+        return cls(None, None, apart, block, rows, in_panels, *sizes)
 
     @classmethod
     def scratch_for(
@@ -110,7 +108,7 @@ class Packed(NamedTuple):
         return self._replace(apart=self.apart * count, size=ceil_div(matrix.depth, 2) * isa.panel)
 
     def scaling(self, factors: Pointer | None, flag: Pointer) -> Scaling | None:
-        return Scaling(factors, self.scales, self.limit, flag) if self.scales else None
+        return Scaling(factors, self.scales, flag) if self.scales else None
 
     def moved(self, isa: InstructionSet, item: Int = 0, row: Int = 0, block: Int = 0) -> Packed:
         """`row` starts a panel."""
@@ -167,13 +165,10 @@ def find_maxima(isa: InstructionSet, matrix: Matrix, maxima: Pointer) -> None:
     """The largest size at each place along the contraction."""
     if matrix.is_along:
         pairs = Pairs.of_neighbours(matrix.data, matrix.stride, matrix.rows)
-        packing.fill(isa, maxima, matrix.depth, 0)
-        packing.raise_column_maxima(isa, pairs, matrix.depth, None, maxima)
+        packing.measure_columns(isa, pairs, matrix.depth, None, maxima, None)
     else:
         for at in loop(matrix.depth):
-            maxima[at] = packing.row_maximum(
-                isa, matrix.data + at * matrix.stride, matrix.rows, None
-            )
+            maxima[at], _ = packing.measure_row(isa, matrix.data + at * matrix.stride, matrix.rows)
 
 
 # The same for a whole stack, on all threads.
@@ -234,7 +229,7 @@ def plan_left(plan: Plan, stack: Stack, factors: Any) -> Packed:
     is_ready = matrix.data.dtype == "bf16" and matrix.is_along and not plan.instructions.is_int16
     if is_ready and outer.size == 1 and not (matrix.depth | matrix.stride | inner.stride) % 2:
         words, apart = matrix.data.viewed_as("i32"), matrix.stride // 2
-        return Packed(words, None, apart, LONGEST_BLOCK, 0, 0, False, inner.stride // 2)
+        return Packed(words, None, apart, LONGEST_BLOCK, 0, False, inner.stride // 2)
     packed = Packed.scratch_for(plan, "left", matrix, False, count=stack.length)
     plan_packing(plan, stack, factors, matrix.depth, packed)
     return packed

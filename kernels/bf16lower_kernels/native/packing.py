@@ -24,6 +24,7 @@ from bf16lower_kernels.native.language import (
     Value,
     Variable,
     bf16_bits,
+    both_ways,
     constant,
     fma,
     intrinsic,
@@ -38,13 +39,10 @@ from bf16lower_kernels.native.language import (
 
 LONGEST_BLOCK = 256
 COLUMNS_AT_ONCE = 256
+# If neither block's length is more than this, their product fits in 32 bits, rounding included.
+_MOST_LENGTH, _MOST_ELEMENT = math.isqrt(2**31) - 16, 2**15 - 8
 # Outside these, a scale would underflow, or a block's sum overflow as it is scaled.
-_LEAST_MAXIMUM, _MOST_MAXIMUM = 2.0**-110, 2.0**103
-
-
-def largest_integer(depth: int) -> int:
-    """The most that both operands may run to, if so many of their products are summed."""
-    return min(math.isqrt((2**31 - 1) // max(depth, 1)), 2**15 - 1)
+_LEAST_MAXIMUM, _MOST_MAXIMUM = 2.0**-108, 2.0**103
 
 
 class Scaling(NamedTuple):
@@ -52,7 +50,6 @@ class Scaling(NamedTuple):
 
     factors: Any  # For each place along the contraction. None for all ones.
     scales: Any
-    limit: Int  # See `largest_integer`.
     flag: Any
 
 
@@ -81,11 +78,15 @@ def fill(isa: InstructionSet, target: Pointer, size: Value, bits: Value) -> None
         (target.viewed_as("i32") + at).store(bits.to(I32).repeated(isa.lanes), count)
 
 
-def row_maximum(isa: InstructionSet, row: Pointer, size: Value, factors: Pointer | None) -> Value:
-    most = Variable(constant(0.0, lanes=isa.panel))
+def measure_row(
+    isa: InstructionSet, row: Pointer, size: Value, factors: Pointer | None = None
+) -> tuple[Value, Value]:
+    """The largest size, and the sum of the sizes."""
+    most, total = (Variable(constant(0.0, lanes=isa.panel)) for _ in range(2))
     for at, count in vectors(size, isa.panel):
-        most.value = largest_size(most.value, _balanced(isa, row, factors, at, count))
-    return most.value.reduced(largest_size)
+        x = _balanced(isa, row, factors, at, count)
+        most.value, total.value = largest_size(most.value, x), total.value + abs(x)
+    return most.value.reduced(largest_size), total.value.reduced(Value.__add__)
 
 
 def _balanced(
@@ -96,12 +97,24 @@ def _balanced(
 
 
 @routine
-def raise_column_maxima(
-    isa: InstructionSet, source: Pairs, columns: Value, factors: Pointer | None, maxima: Pointer
+def measure_columns(
+    isa: InstructionSet,
+    source: Pairs,
+    columns: Value,
+    factors: Pointer | None,
+    maxima: Pointer,
+    totals: Pointer | None,
 ) -> None:
+    """As `measure_row` does."""
+    for found in filter(None, (maxima, totals)):
+        fill(isa, found, columns, 0)
     for _, at, count, first, second in _each_pair(isa, source, columns, factors):
         most = (maxima + at).load(isa.panel, count)
         (maxima + at).store(largest_size(largest_size(most, first), second), count)
+        if totals:
+            (totals + at).store(
+                (totals + at).load(isa.panel, count) + (abs(first) + abs(second)), count
+            )
 
 
 def _each_pair(
@@ -123,11 +136,13 @@ def _each_pair(
             yield step, at, count, first, (second.bits_as(I32) & keep).bits_as(F32)
 
 
-def _scale_for(maximum: Value, scaling: Scaling) -> Value:
-    is_wild = ~(maximum < _MOST_MAXIMUM)
-    with when(is_wild.reduced(Value.__or__) if maximum.lanes else is_wild):
-        scaling.flag[0] = 1
-    return larger(_LEAST_MAXIMUM, maximum) / scaling.limit.to(F32)
+def _scale_for(maximum: Value, total: Value, flag: Pointer) -> Value:
+    """A block's squared length is at most its largest size times their sum, which cannot underflow."""
+    with when((~(maximum < _MOST_MAXIMUM)).reduced(Value.__or__)):
+        flag[0] = 1
+    maximum = larger(_LEAST_MAXIMUM, maximum)
+    length = intrinsic("sqrt", smaller(total / maximum, LONGEST_BLOCK))
+    return maximum * larger(length * (1 / _MOST_LENGTH), 1 / _MOST_ELEMENT)
 
 
 def _sixteen_bits(x: Value, dtype: str, inverse: Value | None) -> Value:
@@ -149,13 +164,19 @@ def pack_rows(
     scaling: Scaling | None,
 ) -> None:
     """One block of rows that run along the contraction. Each row's words are together."""
-    factors, inverses = scaling and scaling.factors, Pointer.on_stack("f32", isa.lanes)
+    factors = scaling and scaling.factors
+    maxima, totals, inverses = (Pointer.on_stack("f32", isa.lanes) for _ in range(3))
     for first, together in pieces(rows, isa.lanes):
-        if scaling:  # Apart from the second pass, one row's division overlaps the next's maximum.
+        if scaling:
+            for found in (maxima, totals):
+                found.store(constant(0.0, lanes=isa.lanes))
             for row in loop(together):
                 start = source + (first + row) * stride
-                scale = _scale_for(row_maximum(isa, start, depth, factors), scaling)
-                scaling.scales[first + row], inverses[row] = scale, 1 / scale
+                maxima[row], totals[row] = measure_row(isa, start, depth, factors)
+            scales = _scale_for(maxima.load(isa.lanes), totals.load(isa.lanes), scaling.flag)
+            inverses.store(1 / scales)
+            for is_whole in both_ways(together.equals(isa.lanes)):
+                (scaling.scales + first).store(scales, None if is_whole else together)
         for row in loop(together):
             start, inverse = source + (first + row) * stride, inverses[row] if scaling else None
             halves = (words + (first + row) * words_apart).viewed_as("i16")
@@ -171,11 +192,13 @@ def pack_rows(
 def find_column_scales(
     isa: InstructionSet, source: Pairs, columns: Value, scaling: Scaling
 ) -> None:
-    fill(isa, scaling.scales, columns, 0)
-    raise_column_maxima(isa, source, columns, scaling.factors, scaling.scales)
-    for at, count in vectors(columns, isa.lanes):
-        place = scaling.scales + at
-        place.store(_scale_for(place.load(isa.lanes, count), scaling), count)
+    maxima, totals = (Pointer.on_stack("f32", COLUMNS_AT_ONCE) for _ in range(2))
+    for first, width in pieces(columns, COLUMNS_AT_ONCE):
+        part = source._replace(data=source.data + first)
+        measure_columns(isa, part, width, scaling.factors, maxima, totals)
+        for at, count in vectors(width, isa.lanes):
+            found = ((each + at).load(isa.lanes, count) for each in (maxima, totals))
+            (scaling.scales + first + at).store(_scale_for(*found, scaling.flag), count)
 
 
 @routine

@@ -136,7 +136,7 @@ def correlate(
         right = Packed.scratch_for(plan, "cotangents", matrix, True, count=pairs)
         words = plan.scratch("images", "i32", channels // width * (pairs * pixels * width + 16))
         scales = plan.scratch("image scales", "f32", pairs * channels) if isa.is_int16 else None
-        left = Packed(words, scales, apart, LONGEST_BLOCK, 0, right.limit, True)
+        left = Packed(words, scales, apart, LONGEST_BLOCK, 0, True)
         if isa.is_int16:
             plan.loop(_scale_images, pairs, source, left, plan.flag)
         arguments = source, padding, at_once, left, width, plan.flag
@@ -169,7 +169,7 @@ def _scale_images(
     isa: InstructionSet, pair: Value, source: Batch, packed: Packed, flag: Pointer
 ) -> None:
     """Windows overlap, so a channel has one scale in all of a pair's blocks."""
-    scaling = Scaling(None, packed.scales + pair * source.channels, packed.limit, flag)
+    scaling = Scaling(None, packed.scales + pair * source.channels, flag)
     packing.find_column_scales(isa, source.pairs(pair, 0, source.pixels), source.channels, scaling)
 
 
@@ -190,9 +190,7 @@ def _pack_image_pairs(
             for panel in loop(channels // width):
                 packing.fill(isa, words + panel * packed.apart, length * width, 0)
         else:
-            scaling = packed.scales and Scaling(
-                None, packed.scales + pair * channels, packed.limit, flag
-            )
+            scaling = packed.scales and Scaling(None, packed.scales + pair * channels, flag)
             run = source.pairs(pair, pixel, length)
             packing.pack_columns(isa, run, channels, words, width, packed.apart, scaling)
 

@@ -18,6 +18,7 @@ from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.targets import FEW_ROWS, HARDWARE, FusedAttention
 
 FEWEST_FLOPS = 2**22  # A smaller op saves nothing, and is no reason to load a compiler.
+SHORTEST_ATTENTION = 64  # In queries, and in keys.
 _DTYPES = ("bf16", "f32")
 _MOST_SPANS = 3
 _SLOWER_WEIGHT_GRADIENT = 1.5  # Than other convolutions, in f32.
@@ -77,7 +78,7 @@ class Native:
             length_step=1,
             has_windows=True,
             head_sizes=range(1, 257),
-            shortest=64,
+            shortest=SHORTEST_ATTENTION,
             has_segments=True,
             dtype="f32" if self.instructions.is_int16 else "bf16",  # It quantizes f32 itself.
             instructions=self.instructions,

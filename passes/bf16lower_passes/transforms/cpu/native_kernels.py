@@ -10,6 +10,7 @@ from typing import Any
 
 from bf16lower_passes.analysis.memory.budget import FITTED
 from bf16lower_passes.analysis.program import Program
+from bf16lower_passes.decisions import Reason
 from bf16lower_passes.declarations import NativeKernels
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.geometry import geometry_of
@@ -23,6 +24,7 @@ from bf16lower_passes.transforms.cpu.dot_kernels import claim_for_native_kernels
 from bf16lower_passes.transforms.cpu.loop_fusion import fuse_loops
 
 _HOLDS_WEIGHTS = {Role.LAYOUT, Role.EXTRACT, Role.CAST}
+_LEFT = Reason("no-native-kernel", "it runs in f32 after all, since no int16 kernel gains on it")
 _FEW_WEIGHTS = 2**22
 _Packed = dict[tuple[Node, Value, Any], list[Value]]  # By loop, weights and their axes.
 
@@ -32,10 +34,10 @@ def run(program: Program, options: NativeKernels) -> None:
         return
     claim_for_native_kernels(program)
     products = program.with_role(Role.CONTRACTION)
-    for node in products:
-        is_left = node.has(Mark.INT16) and not node.has(Mark.NATIVE)
-        if is_left and (node.inputs[0].dtype, node.output.dtype) == ("f32", "bf16"):
-            round_afterwards(program, node)  # XLA runs it in f32 after all.
+    for node in (node for node in products if node.has(Mark.INT16) and not node.has(Mark.NATIVE)):
+        if node.inputs[0].dtype == "f32":
+            program.record("kept", node, _LEFT)
+            round_afterwards(program, node, node.output.dtype)
     chosen = [node for node in products if node.has(Mark.NATIVE)]
     fuses = fuses_loops(program)
     if not is_called(program) or not isinstance(native := native_kernels(program), Native):

@@ -11,7 +11,8 @@ from bf16lower_passes.ir.op_table import ELEMENTWISE, VIEWS, Role
 from bf16lower_passes.ir.walks import origin
 from bf16lower_passes.policy import ConvolutionMode
 from bf16lower_passes.rewrites import onednn
-from bf16lower_passes.rewrites.native import Native, native_for
+from bf16lower_passes.rewrites.native import SHORTEST_ATTENTION, Native, native_for
+from bf16lower_passes.rewrites.tiling.region import Region, makes_scores
 from bf16lower_passes.targets import FEW_EMULATED_ROWS, FEW_ROWS, FEWEST_WEIGHTS, Hardware
 
 # On a CPU with bf16 dot instructions, in multiply-adds saved:
@@ -65,9 +66,22 @@ def _gains_from_native_kernels(
     )
     if not isinstance(kernels, Native):
         return kernels.text if kernels else False
-    if kernels.instructions.is_int16 != is_int16 or not kernels.gains(node):
+    if kernels.instructions.is_int16 != is_int16:
+        return False
+    if not kernels.gains(node) and node not in program.analysis(_attention_products):
         return False
     return fault.text if (fault := kernels.trial()) else True
+
+
+def _attention_products(program: Program) -> set[Node]:
+    """They gain together, as a fused kernel, even if none would alone."""
+    found: set[Node] = set()
+    for node in filter(makes_scores, program.with_role(Role.CONTRACTION)):
+        size = contraction.extent(node)
+        if node not in found and min(size.m, size.n) >= SHORTEST_ATTENTION:
+            region = Region.around(node.output)
+            found |= region.members | region.roots if region.is_attention() else set()
+    return found
 
 
 def reason_to_narrow_none(program: Program, nodes: Sequence[Node], hardware: Hardware) -> str:
