@@ -10,6 +10,7 @@ import sys
 if __name__ == "__main__":
     os.environ["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2"
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+    import bf16lower  # noqa: F401
     from bf16lower_kernels.native.instructions import Cpu
     from bf16lower_passes.rewrites import native
     from bf16lower_passes.transforms.cpu import convolution_kernels

@@ -270,13 +270,14 @@ def test_a_second_process_finds_them_in_the_persistent_cache_and_a_forked_one_ca
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
         def work():
-            hits = []
-            jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
+            events = []
+            jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
             x = np.random.default_rng(0).standard_normal((512, 512), "f")
-            lowered = precision_lower(lambda x: jax.nn.softmax(x @ x), Policy(check="off"), target="cpu")
+            fun, policy = lambda x: jax.nn.softmax(x @ x), Policy(check="off")
+            lowered = precision_lower(fun, policy, target="cpu")
             assert "bf16lower$loop" in lowered.lower(x).as_text()
-            hits.clear()
-            print(np.asarray(lowered(x))[0].max(), any(hits), flush=True)
+            events.clear()
+            print(np.asarray(lowered(x))[0].max(), "cache_hits" in str(events), flush=True)
 
         for _ in range(2):
             worker = multiprocessing.get_context("fork").Process(target=work)
@@ -291,7 +292,8 @@ def test_llvm_is_loaded_only_for_a_kernel():
     script = """
         import sys, jax, jax.numpy as jnp
         from bf16lower import Policy, precision_lower
-        precision_lower(jax.grad(lambda w: jnp.tanh(w @ w).sum()), Policy(matmul="all"))(jnp.ones((32, 32)))
+        fun = jax.grad(lambda w: jnp.tanh(w @ w).sum())
+        precision_lower(fun, Policy(matmul="all"))(jnp.ones((32, 32)))
         print("llvmlite" in sys.modules)
     """
     assert run_elsewhere(script).strip() == "False"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -252,10 +253,11 @@ def native(
     images, kernel, spans = arranged(images, kernel, replace(geometry, reversed=()))
     features = (0, len(spans) + 1) if inputs_last else (len(spans) + 1, 0)
     kernel = lax.transpose(merged(kernel, -2), (*spatial(spans), *features))
-    options = {"inputs_last": inputs_last, "reversed_spans": geometry.reversed, "dtype": dtype}
-    return as_result(
-        convolve(merged(images, -2), kernel, spans, **options, instructions=instructions), geometry
-    )  # type: ignore[arg-type]
+    options: dict[str, Any] = {"inputs_last": inputs_last, "reversed_spans": geometry.reversed}
+    result = convolve(
+        merged(images, -2), kernel, spans, **options, dtype=dtype, instructions=instructions
+    )
+    return as_result(result, geometry)
 
 
 def native_weight_gradient(

@@ -11,7 +11,7 @@ import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from jax import tree_util
 from llvmlite import binding, ir
@@ -27,7 +27,6 @@ from bf16lower_kernels.native.language import (
     constant,
 )
 
-Body = TypeVar("Body", bound=Callable[..., None])
 _lock = threading.RLock()
 
 
@@ -94,7 +93,7 @@ def _address(routine: Routine) -> int:
     return load(routine.module(), routine.instructions)
 
 
-def routine(body: Body) -> Body:
+def routine(body: Callable[..., None]) -> Callable[..., None]:
     """Calling `body` in a kernel then emits a call, and not its own code again."""
 
     @functools.wraps(body)
@@ -105,7 +104,7 @@ def routine(body: Body) -> Body:
             words[slot] = each.address if isinstance(each, Pointer) else constant(each)
         call(Pointer.at(called.address), VOID, words)
 
-    return cast(Body, emit_call)
+    return emit_call
 
 
 @contextlib.contextmanager

@@ -94,7 +94,7 @@ def _blocks(
     shape: Sequence[int],
 ) -> list[Block]:
     """Those of each tap that meets a pixel. `numbers` says where each tap is in the kernel."""
-    blocks, strides = [], _strides(shape[1:-1])
+    blocks, strides = list[Block](), _strides(shape[1:-1])
     by_channel = tasks.blocks_of(isa, left, right, shape[-1])
     for met in itertools.product(*(stretch.met for stretch in region)):
         taps, places = zip(*met, strict=True)

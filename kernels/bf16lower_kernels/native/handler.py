@@ -71,8 +71,9 @@ def handler_for(routines: Sequence[int]) -> int:
     """The address of a handler whose loops call these addresses."""
     with function(_BASELINE) as (module, frame):
         words = Pointer.on_stack("i64", 1 + len(routines))
-        for slot, word in enumerate([frame.address, *routines]):
-            words[slot] = word
+        words[0] = frame.address
+        for slot, address in enumerate(routines, 1):
+            words[slot] = address
         call(Pointer.at(_handler()), VOID, words)
     return load(module, _BASELINE)
 

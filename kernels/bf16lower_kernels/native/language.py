@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -103,6 +104,9 @@ class Value:
                 self.ir, (further if further is not None else self).ir, mask
             )
         )
+
+    def any(self) -> Value:
+        return self.reduced(operator.or_)
 
     def reduced(self, combine: Callable[[Value, Value], Value]) -> Value:
         """All lanes as one scalar."""

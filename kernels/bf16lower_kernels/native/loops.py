@@ -197,7 +197,7 @@ _Vector = tuple[Int, Value | None]  # As `vectors` gives it.
 
 
 class _Emitter:
-    """A result may be in an operand's place, so a vector's results are all computed, then stored."""
+    """A result may be in an operand's place, so a vector's are all computed, then stored."""
 
     def __init__(self, formula: _Formula, sources: list[_Source], columns: Value) -> None:
         self._formula, self._terms, self._columns = formula, formula.terms, columns

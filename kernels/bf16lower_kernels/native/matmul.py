@@ -35,7 +35,7 @@ def matmul(
     instructions: InstructionSet,
     is_added: bool = False,
 ) -> jax.Array:
-    """As `dot_general`. If one operand holds `weights`, no row of the other affects another's result.
+    """As `dot_general`. If one operand holds `weights`, no row of the other affects another.
 
     `further` has an f32 array to add to if the result `is_added`, and then perhaps what
     `pack_weights` has made of the right operand.

@@ -74,7 +74,7 @@ class Packed(NamedTuple):
     def layout(
         cls, isa: InstructionSet, matrix: Matrix, is_right: bool, block: int = LONGEST_BLOCK
     ) -> Packed:
-        """With no memory yet. Only the left operand may be out of panels, which spares a transpose."""
+        """With no memory yet. A left operand may be out of panels, which spares a transpose."""
         steps, panels = ceil_div(matrix.depth, 2), ceil_div(matrix.rows, isa.panel)
         in_panels, rows = is_right or not matrix.is_along, panels * isa.panel
         apart = steps * isa.panel if in_panels else steps

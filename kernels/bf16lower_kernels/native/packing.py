@@ -137,8 +137,8 @@ def _each_pair(
 
 
 def _scale_for(maximum: Value, total: Value, flag: Pointer) -> Value:
-    """A block's squared length is at most its largest size times their sum, which cannot underflow."""
-    with when((~(maximum < _MOST_MAXIMUM)).reduced(Value.__or__)):
+    """A block's squared length is at most its largest size times the sum of its sizes."""
+    with when((~(maximum < _MOST_MAXIMUM)).any()):
         flag[0] = 1
     maximum = larger(_LEAST_MAXIMUM, maximum)
     length = intrinsic("sqrt", smaller(total / maximum, LONGEST_BLOCK))
@@ -197,8 +197,8 @@ def find_column_scales(
         part = source._replace(data=source.data + first)
         measure_columns(isa, part, width, scaling.factors, maxima, totals)
         for at, count in vectors(width, isa.lanes):
-            found = ((each + at).load(isa.lanes, count) for each in (maxima, totals))
-            (scaling.scales + first + at).store(_scale_for(*found, scaling.flag), count)
+            most, total = ((each + at).load(isa.lanes, count) for each in (maxima, totals))
+            (scaling.scales + first + at).store(_scale_for(most, total, scaling.flag), count)
 
 
 @routine
@@ -247,8 +247,8 @@ def transpose(
             lines = [(source + (row + n) * stride + column).load(lanes) for n in range(lanes)]
             for _ in range(lanes.bit_length() - 1):
                 lines = [lines[n].shuffled(z, lines[n + half]) for n in range(half) for z in zips]
-            for n, line in enumerate(lines):
-                (square + n * lanes).store(line)
+            for number, line in enumerate(lines):
+                (square + number * lanes).store(line)
             for n in loop(width):
                 line = (square + n * lanes).load(lanes)
                 (target + (column + n) * target_stride + row).store(line, count)

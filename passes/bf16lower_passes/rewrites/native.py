@@ -51,7 +51,7 @@ class Native:
         return self.costs.weight_gradient(geometry) if geometry.gaps == 1 else None
 
     def gains(self, node: Node) -> bool:
-        """Against f32. With a few rows, reading the weights takes the time, and others do that best."""
+        """Against f32. With a few rows, reading the weights takes all the time."""
         cost, size = self.cost(node), contraction.extent(node)
         work = size.flops / 2
         if contraction.is_convolution(node):

@@ -19,7 +19,7 @@ from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import METADATA, Block, Node, Value
 from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.reductions import is_plain_sum, starts_at
-from bf16lower_passes.ir.semantics import comparison_direction, splat_value
+from bf16lower_passes.ir.semantics import splat_value
 from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.transforms.cpu.strided import Strided, merged
 
@@ -177,7 +177,7 @@ class Grouping:
         return Kind.COLUMN_SUM if is_inner and is_plain_sum(node) else None
 
     def _is_plain_maximum(self, node: Node) -> bool:
-        """XLA may compute the terms again to find which was the largest, and round them otherwise."""
+        """XLA may compute the terms again to find the largest, and round them otherwise."""
         base = self.view_of(node.inputs[0]).base
         views = walk(
             [base], lambda v: (u.output for u in v.users if u.role in (Role.LAYOUT, Role.CAST))
@@ -277,8 +277,7 @@ def _is_elementwise(node: Node) -> bool:
     if not node.inputs or not formula.DTYPES.issuperset(dtypes):
         return False
     if node.name == "compare":
-        is_total = "TOTALORDER" in str(node.attribute("compare_type"))
-        return dtypes[0] != "i1" and not is_total and bool(comparison_direction(node))
+        return dtypes[0] != "i1" and "TOTALORDER" not in str(node.attribute("compare_type"))
     if node.name in formula.BOOLEAN_OPS:
         return dtypes[0] == "i1"
     is_float = node.inputs[0].is_float and node.name in formula.FLOAT_OPS

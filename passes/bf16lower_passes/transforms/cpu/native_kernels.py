@@ -140,7 +140,7 @@ def _replace(
 
 def _as_it_lies(value: Value, native: Native) -> tuple[Value, list[int]]:
     """The array to read for an operand, and where each of the operand's axes is there. The kernel
-    itself transposes and widens, and rounds an argument, which XLA would do in a pass of its own."""
+    itself transposes and widens, and rounds an argument, which would take XLA a pass of its own."""
     order = list(range(len(value.shape)))
     while True:
         node = value.producer

@@ -75,7 +75,7 @@ def merged(shape: Sequence[int], strides: Sequence[int]) -> Axes:
 
 
 def _split(axes: Axes, shape: Sequence[int]) -> list[int] | None:
-    """The strides of the same elements in `shape`, if each of its axes lies within one of `axes`."""
+    """The strides of the same elements in `shape`, if each axis lies within one of `axes`."""
     pending, strides, left, stride = list(axes), list[int](), 1, 0
     for size in reversed(shape):
         if left == 1 < size:
