@@ -19,7 +19,7 @@ demo: .venv-demo/installed
 # the code that differs between versions. WHOLE=1 runs everything on both.
 BY_VERSION = tests/driver tests/devices/test_platforms.py tests/check/test_check_is_harmless.py \
 	tests/convolutions/test_trust.py tests/test_decoding.py tests/memory/test_budgets.py \
-	tests/exact/test_known_faults.py \
+	tests/exact/test_known_faults.py tests/native/test_programs.py \
 	tests/tool/test_opt_formats.py tests/tool/test_opt_exports.py
 test:
 	@$(PYTHON) -c ''
@@ -51,8 +51,13 @@ fuzz: .venv-$(END)/installed
 
 # Every contestant's allocator keeps freed memory, as under the launcher.
 KEEP_FREED = MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_ARENA_MAX=1
-bench: .venv-bench/installed .venv-torch/installed
-	$(KEEP_FREED) .venv-bench/bin/python -m benchmarks.speed.suite --torch .venv-torch/bin/python $(WORKLOADS)
+# With AVX2=1 they all see a CPU that has nothing later.
+HELD = $(if $(AVX2),LD_PRELOAD=$(CURDIR)/build/hold_to_avx2.so XLA_FLAGS=--xla_cpu_max_isa=AVX2)
+bench: .venv-bench/installed .venv-torch/installed $(if $(AVX2),build/hold_to_avx2.so)
+	$(KEEP_FREED) $(HELD) .venv-bench/bin/python -m benchmarks.speed.suite --torch .venv-torch/bin/python $(WORKLOADS)
+
+build/hold_to_avx2.so: benchmarks/harness/hold_to_avx2.c
+	mkdir -p build && $(CC) -O1 -shared -fPIC $< -o $@
 
 models: .venv-models/installed
 	.venv-models/bin/python -m benchmarks.public.run $(MODELS)

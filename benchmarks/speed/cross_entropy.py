@@ -11,9 +11,10 @@ from optax import softmax_cross_entropy_with_integer_labels as optax_loss
 
 from benchmarks.harness import tables
 from benchmarks.harness.timing import race, side_by_side
-from bf16lower import linear_cross_entropy, sparse_softmax_cross_entropy
+from bf16lower import linear_cross_entropy, precision_lower, sparse_softmax_cross_entropy
 
 Loss = Callable[..., Any]
+DECORATED = ", decorated"
 
 
 def saved_bytes(loss: Loss, floats: Sequence[jax.Array], labels: jax.Array) -> int:
@@ -32,7 +33,8 @@ def compare(
     contestants, temporary, saved = {}, {}, {}
     for name, loss in losses.items():
         step = jax.value_and_grad(lambda xs, y, loss=loss: loss(*xs, y).mean())
-        compiled: Any = jax.jit(step).lower(floats, labels).compile()
+        jit: Any = precision_lower if name.endswith(DECORATED) else jax.jit
+        compiled = jit(step).lower(floats, labels).compile()
         contestants[name] = functools.partial(compiled, floats, labels)
         temporary[name] = f"{compiled.memory_analysis().temp_size_in_bytes / 2**20:.0f} MiB"
         saved[name] = f"{saved_bytes(loss, floats, labels) / 2**20:.0f} MiB"
@@ -59,6 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "optax on hidden @ weights": lambda h, w, y: optax_loss(h @ w, y),
         "linear_cross_entropy": linear_cross_entropy,
     }
+    linear |= {name + DECORATED: loss for name, loss in linear.items()}
     for dtype in ("float32", "bfloat16"):
         floats = hidden.astype(dtype), weights.astype(dtype)
         compare(f"From {dtype} hidden states and weights", linear, floats, labels, options.rounds)

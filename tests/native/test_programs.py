@@ -189,6 +189,7 @@ def test_what_keeps_its_bits_or_is_small_is_left_to_xla():
         (lambda w, x: x @ w, Policy(matmul="all")),
         (lambda w, x: x @ w, Policy(matmul="off")),
         (lambda w, x: x[:8] @ w, Policy()),
+        (lambda w, x: jnp.argmax(x @ w / 2, 1), Policy()),
     ]:
         assert not kernels_in(precision_lower(fun, policy, target="cpu").lower(weights[0], x))
 
@@ -226,6 +227,20 @@ def test_a_result_that_int16_spoils_is_repaired():
     np.testing.assert_allclose(got[1], fun(*args)[1], 1e-2)
     assert len(said) == 1
     assert 0 < error(got[0], fun(*args)[0]) < 1e-3
+
+
+@pytest.mark.checked
+def test_a_search_that_follows_a_widening_has_the_kernels_gates():
+    def fun(w, x):
+        rounded = x.astype(w.dtype).astype("float32")
+        return ((rounded[1:] - rounded[:-1]) * 1e3).astype(w.dtype) @ w
+
+    args = normal(256, 256, dtype=jnp.bfloat16), 1 + normal(2049, 256, seed=1) / 1e3
+    options = {"compiler_options": {"xla_allow_excess_precision": False}, "target": "cpu"}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PrecisionWarning)
+        got = precision_lower(fun, **options)(*args)
+    assert error(got, fun(args[0].astype("float32"), args[1])) < 0.02
 
 
 def run_elsewhere(script, *arguments):

@@ -78,6 +78,7 @@ def _shown(module):
     lines = []
     body = textwrap.dedent("\n".join(module.splitlines()[1:-1]))
     body = re.sub(r"\{backend_config = .*\} :", "{...} :", body)
+    body = re.sub(r"(@bf16lower\$\w+\$)\w+", r"\1...", body)
     body, kernel, _ = body.partition("\nfunc.func private @bf16lower_")
     for is_integer, group in itertools.groupby(body.splitlines(), _is_integer_op):
         lines += [f"  {NOISE}"] if is_integer and kernel else group

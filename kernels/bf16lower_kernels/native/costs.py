@@ -1,6 +1,6 @@
 """How long a native kernel takes, in multiply-adds of the CPU's best f32 matmul.
 
-`benchmarks.speed.native_kernels` prints these estimates beside the measured times.
+`benchmarks.speed.native_kernels` times the matmuls that this chooses, and those that it leaves.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from bf16lower_kernels.convolution.geometry import Geometry
 from bf16lower_kernels.native.instructions import InstructionSet
 
 _CALL = 2**18
+_FEW_ROWS = 64  # With so few, reading the weights takes all the time.
 _MOST_REGIONS = 512  # Of a result, each with its own taps.
 _MOST_PADDING = 4  # Of images, as a multiple of their own size.
 
@@ -24,6 +25,12 @@ class Costs:
 
     def matmul(self, batch: int, m: int, k: int, n: int) -> float:
         return batch * (self._product(m, k, n) + self._packing(k * (m + n))) + _CALL
+
+    def matmul_gains(self, batch: int, m: int, k: int, n: int) -> bool:
+        """Against XLA's in f32, which packs its operands too."""
+        in_f32 = batch * k * (m * n + self.instructions.lanes * (m + n))
+        is_thin = batch == 1 and min(m, n) <= _FEW_ROWS < k
+        return not is_thin and self.matmul(batch, m, k, n) < in_f32
 
     def convolution(self, geometry: Geometry) -> float | None:
         """None if it does not fit."""

@@ -15,14 +15,13 @@ from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.geometry import geometry_of
 from bf16lower_passes.ir.nodes import Mark, Node
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.targets import FEW_ROWS, HARDWARE, FusedAttention
+from bf16lower_passes.targets import HARDWARE, FusedAttention
 
 FEWEST_FLOPS = 2**22  # A smaller op saves nothing, and is no reason to load a compiler.
 SHORTEST_ATTENTION = 64  # In queries, and in keys.
 _DTYPES = ("bf16", "f32")
 _MOST_SPANS = 3
 _SLOWER_WEIGHT_GRADIENT = 1.5  # Than other convolutions, in f32.
-_XLA_PACKING = 1  # For each element of an operand and each lane, as `Costs` has it.
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Native:
 
     instructions: InstructionSet
     costs: Costs
-    is_tried: bool  # Or else they were asked for by name, and need not run here.
+    is_tried: bool  # Or else they were asked for by name, and cannot run here.
 
     def may_multiply(self, node: Node) -> bool:
         """Whether the rules let them have the contraction's operands in 16 bits."""
@@ -51,17 +50,13 @@ class Native:
         return self.costs.weight_gradient(geometry) if geometry.gaps == 1 else None
 
     def gains(self, node: Node) -> bool:
-        """Against f32. With a few rows, reading the weights takes all the time."""
-        cost, size = self.cost(node), contraction.extent(node)
-        work = size.flops / 2
-        if contraction.is_convolution(node):
-            geometry = geometry_of(node)
-            work *= (_SLOWER_WEIGHT_GRADIENT if geometry.is_weight_gradient else 1) / geometry.gaps
-        elif size.batch == 1 and min(size.m, size.n) <= FEW_ROWS < size.k:
-            return False
-        else:
-            work += _XLA_PACKING * self.instructions.lanes * size.batch * size.k * (size.m + size.n)
-        return cost is not None and cost < work
+        """Against f32."""
+        size = contraction.extent(node)
+        if not contraction.is_convolution(node):
+            return self.costs.matmul_gains(size.batch, size.m, size.k, size.n)
+        geometry, cost = geometry_of(node), self.cost(node)
+        slowdown = _SLOWER_WEIGHT_GRADIENT if geometry.is_weight_gradient else 1
+        return cost is not None and cost < slowdown * geometry.multiply_adds / geometry.gaps
 
     def trial(self) -> Reason | None:
         from bf16lower_kernels.native import trial
@@ -107,19 +102,22 @@ def native_kernels(program: Program) -> Native | Reason | None:
         return None
     if asked.instructions == "auto" and caller and (caller.is_serialized or not caller.runs_here):
         return _left("this module may run in another process")
-    if named := INSTRUCTION_SETS.get(asked.instructions):
-        return Native(named, Costs(named, 2.0), is_tried=False)
-    return _of_this_cpu(is_int16=not HARDWARE[asked.target].has_bf16_dots)
+    named = INSTRUCTION_SETS.get(asked.instructions)
+    return _of_this_cpu(not HARDWARE[asked.target].has_bf16_dots, named)
 
 
 @functools.cache
-def _of_this_cpu(is_int16: bool) -> Native | Reason:
+def _of_this_cpu(is_int16: bool, named: InstructionSet | None) -> Native | Reason:
     try:
         cpu = this_cpu()
     except (ImportError, OSError) as error:
         return _left(f"llvmlite cannot be loaded ({error})", "reinstall llvmlite")
+    if not cpu.best(is_int16=True):
+        return _left(f"they need an x86 CPU with AVX2, which this one ({cpu.family}) is not")
+    if named:
+        return Native(named, Costs(named, 2.0), is_tried=cpu.runs(named))
     if (instructions := cpu.best(is_int16)) is None:
-        return _left(f"they need an x86 CPU with AVX2, and this one ({cpu.family}) has less")
+        return _left(f"this CPU ({cpu.family}) has no bf16 instructions")
     if cpu.has_matrix_unit and not is_int16:
         return _left("XLA's kernels can use this CPU's matrix unit")
     if cpu.speed(instructions) <= 1:

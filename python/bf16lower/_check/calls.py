@@ -184,7 +184,8 @@ class ReplayableCall(abc.ABC):
         One that `is_brief` runs too few times to be worth optimizing."""
         passes = [*self.silencing(), *further, self.sampler()]
         module, sampling = run_passes(_compat.module_of(computation), passes).module, self.sampling
-        probe = Probe(computation, module, self.record.reference.options if is_brief else None)
+        reference = self.record.reference if is_brief else None  # A variant has none of its own.
+        probe = Probe(computation, module, reference and reference.options)
         return lambda inputs: sampling.read(probe(inputs))[0]
 
     def silencing(self) -> list[Pass]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from bf16lower_passes.analysis.gradients import backward_results
+from bf16lower_passes.analysis.gradients import backward_results, takes_gradient
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import INT16, Action, Reason
 from bf16lower_passes.declarations import Autocast
@@ -12,7 +12,14 @@ from bf16lower_passes.formats import BF16, COMPUTE_FORMATS
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.nodes import Mark, Node, Place
 from bf16lower_passes.ir.op_table import HALF, MOVEMENT, Role
-from bf16lower_passes.ir.walks import all_before, origin
+from bf16lower_passes.ir.walks import (
+    all_before,
+    is_light,
+    is_ranking,
+    operands_of,
+    origin,
+    upstream,
+)
 from bf16lower_passes.policy import MEAN_SUFFIX
 from bf16lower_passes.rewrites.fold_transpose import absorb_transpose
 from bf16lower_passes.rewrites.kernel_calls import call_kernel
@@ -30,6 +37,11 @@ _TOO_SHORT = Reason("too-short", "its contraction is too short to gain")
 _FEW_OUTPUTS = Reason(
     "few-outputs",
     "it is the last matmul, and has too few outputs to gain",
+    "name it in Policy(narrow=...)",
+)
+_RANKED = Reason(
+    "ranking",
+    "its result is ranked, and int16 would change a few answers, too few for the check to object",
     "name it in Policy(narrow=...)",
 )
 
@@ -142,6 +154,12 @@ def _judge(program: Program, node: Node, options: Autocast, sensitivity: Sensiti
     is_centred = is_to_be_centred(program, node, options.keep)
     means = ", and their means in f32" if is_centred else ""
     gains = _is_int16_wanted(options) and gains_from_int16(program, node, options.convolution)
+    if (
+        gains is True
+        and node in program.analysis(ranked_products)
+        and not sensitivity.narrow.covers(node)
+    ):
+        return _Verdict("kept", _RANKED)
     if gains is True:
         text = f"int16 operands with a scale for each block, and f32 accumulation{means}"
         return _Verdict("narrowed", Reason(INT16, text), is_centred=is_centred, is_int16=True)
@@ -189,6 +207,12 @@ def _has_few_outputs(node: Node) -> bool:
         for value in node.inputs[:2]
     )
     return size.batch == 1 and left != right and (size.m if left else size.n) <= MOST_OUTPUTS
+
+
+def ranked_products(program: Program) -> set[Node]:
+    """Those whose results a function with no gradient ranks, as a search for neighbours does."""
+    rankings = filter(is_ranking, () if takes_gradient(program) else program.with_role(Role.OTHER))
+    return {value.producer for value in upstream(operands_of(rankings), is_light)}
 
 
 # What "matmul#3:mean" in `keep` asks for: the product of the operands' means stays in f32.
