@@ -162,8 +162,9 @@ class Policy:
     )
     convolution: Field[ConvolutionMode, ConvolutionMode] = _one_of(
         ConvolutionMode,
-        "who runs convolutions on a CPU: auto calls oneDNN where it gains and the program stays on "
-        "this machine, and onednn does wherever it can, which is not portable",
+        "who runs convolutions on a CPU: auto calls a native kernel or oneDNN where it gains and "
+        "the program stays on this machine, and onednn calls oneDNN wherever it can, which is not "
+        "portable",
         3,
     )
     memory_budget: Field[float | str, Budget] = Field(

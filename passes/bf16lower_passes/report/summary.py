@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from bf16lower_passes.budgets import byte_size, scaled
 from bf16lower_passes.decisions import (
     MULTIPLIED_IN_F32,
+    NATIVE,
     ONEDNN,
     PLAIN_PRODUCT,
     WIDENED_AS_READ,
@@ -25,6 +26,7 @@ CHANGES = ("narrowed", "widened", "rounded", "compressed", "stored", "rewritten"
 # Each 16-bit matmul has one of these on a CPU, so a note stands for all of them.
 _CPU_FORMS = {
     MULTIPLIED_IN_F32: "This CPU emulates 16 bits for {}: it multiplies rounded operands in f32.",
+    NATIVE: "Native kernels run {} in place of XLA's.",
     ONEDNN: "oneDNN runs {} in place of XLA's convolution.",
     PLAIN_PRODUCT: "The CPU's bf16 kernels get {} as plain matrix products.",
     WIDENED_AS_READ: "This CPU widens bf16 weights as it reads them, with no copy, for {}.",

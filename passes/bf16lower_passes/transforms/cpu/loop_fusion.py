@@ -15,7 +15,7 @@ from bf16lower_passes.analysis.automatic_sharding import AutomaticSharding, auto
 from bf16lower_passes.analysis.host_memory import host_values
 from bf16lower_passes.analysis.memory import steps
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.decisions import NATIVE, Reason
+from bf16lower_passes.decisions import Reason
 from bf16lower_passes.exact import Rewrite, exact
 from bf16lower_passes.ir.graph import combiner
 from bf16lower_passes.ir.nodes import Block, Node, Place, Value
@@ -53,8 +53,8 @@ def fuse_loops(program: Program, native: Native) -> None:
         if count > before:
             _sort(program, block)
     if count:
-        text = f"norms, activations and updates run as {count} native loops"
-        program.record("rewritten", None, Reason(NATIVE, text))
+        text = f"norms, activations and updates run as native loops ({count})"
+        program.record("rewritten", None, Reason("native-loops", text))
 
 
 def _blocks(program: Program) -> Iterator[Block]:
