@@ -66,17 +66,19 @@ def last_loss_in_f32(name: str, steps: int, seed: int) -> float:
     return float(np.mean(losses[-10:]))
 
 
-def train(job: Job, in_bf16: bool, steps: int, period: int) -> tuple[float, float, float]:
+def train(
+    job: Job, in_bf16: bool, steps: int, period: int, matmul: Any = "all"
+) -> tuple[float, float, float]:
     """The first loss, the last, and the share of the step's FLOPs that are 16-bit."""
     gradients, update, step = functions(job)
 
-    policy, rng = Policy(matmul="all", check_every=period), np.random.default_rng(1)
+    policy, rng = Policy(matmul=matmul, check_every=period), np.random.default_rng(1)
     params = jax.tree.map(jax.numpy.array, job.params)
     state = params, job.optimizer.init(params)
     state = to_bf16(state) if in_bf16 else state
     lowered = precision_lower(step, policy, donate_argnums=0)
     lowered_gradients, lowered_update = precision_lower(gradients, policy), precision_lower(update)
-    predict = precision_lower(job.predict, Policy(matmul="all", check_every=1))
+    predict = precision_lower(job.predict, Policy(matmul=matmul, check_every=1))
     losses = []
     for number in range(steps):
         batch = job.batch(rng)
@@ -90,7 +92,7 @@ def train(job: Job, in_bf16: bool, steps: int, period: int) -> tuple[float, floa
         losses.append(float(metrics["loss"]))
     used = (lowered_gradients, state[0]) if job.returns_gradients else (lowered, state)
     report = used[0].report(used[1], batch)
-    assert report.check.startswith("checked"), report.check
+    assert matmul == "auto" or report.check.startswith("checked"), report.check
     return losses[0], float(np.mean(losses[-10:])), Totals.of(report.decisions).narrowed_share
 
 
@@ -118,7 +120,9 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("jobs", nargs="*", metavar="job", help=f"of {', '.join(JOBS)}")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--check-every", type=int, default=10)
+    parser.add_argument("--matmul", choices=["all", "auto"], default="all")
     options = parser.parse_args(arguments)
+    least = LEAST_NARROWED if options.matmul == "all" else 0  # Small matmuls do not gain.
     sys.path.append(str(Path(__file__).parents[2] / "examples"))
     rows, failed = [["program", "state", "loss", "f32's", "narrowed", *LIMITS]], []
     for name in options.jobs or JOBS:
@@ -126,7 +130,7 @@ def main(arguments: list[str] | None = None) -> int:
         f32_losses = [last_loss_in_f32(name, options.steps, seed=0)]
         for state in ("f32", "bf16"):
             figures, worst, said = measured(
-                job, state == "bf16", options.steps, options.check_every
+                job, state == "bf16", options.steps, options.check_every, options.matmul
             )
             first, last, narrowed = figures
             shares = (f"{worst[limit]:.0%}" if limit in worst else "" for limit in LIMITS)
@@ -141,7 +145,7 @@ def main(arguments: list[str] | None = None) -> int:
             is_off = abs(last - f32_losses[0]) > max(allowed, MOST_GAP * abs(f32_losses[0]))
             failed += [f"{name} with {state} state ends at f32's loss"] * is_off
             failed += [f"{name} with {state} state warns: {message}" for message in said]
-            failed += [f"{name} is {LEAST_NARROWED:.0%} narrowed"] * (narrowed < LEAST_NARROWED)
+            failed += [f"{name} is {least:.0%} narrowed"] * (narrowed < least)
     tables.show(rows)
     return tables.exit_status(failed)
 
