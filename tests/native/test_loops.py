@@ -94,6 +94,17 @@ def test_a_norm_and_its_gradient_are_one_loop():
     assert max(jax.tree.map(error, lowered(fun)(*args), fun(*args))) < 1e-5
 
 
+def test_sums_over_unrelated_groups_of_rows_and_a_shifted_iota():
+    def fun(x):
+        shifted = lax.broadcasted_iota(int, (60, 20), 1).reshape(30, 40)[:, 3:23]
+        y = jnp.tanh(x) * shifted
+        return y.reshape(2, 15, 20).sum(1), y.reshape(3, 10, 20).sum(1)
+
+    x = normal(30, 20)
+    assert kernels_in(lowered(fun).lower(x)) == ["loop"]
+    assert error(lowered(fun)(x), fun(x)) < 1e-5
+
+
 def test_nan_and_infinity_spread_as_they_did():
     def fun(x):
         return jax.nn.softmax(x), x.max(-1), jnp.maximum(x, 0).sum(0), jnp.minimum(0, x) * 2

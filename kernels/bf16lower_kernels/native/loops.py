@@ -146,7 +146,7 @@ def fused_loop(
         for number, each in enumerate(results)
         if terms[each.term].name == "column_sum"
     }
-    stretch = rows // max(summed.values(), default=1)
+    stretch = rows // math.lcm(*summed.values())
     at_once = max(ceil_div(_ELEMENTS_IN_A_TASK, columns), _FEWEST_SUMMED_ROWS * bool(summed))
     tasks = rows // stretch * ceil_div(stretch, at_once)
     written = [

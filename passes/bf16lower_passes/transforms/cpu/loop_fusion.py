@@ -138,10 +138,7 @@ class _Loop:
             bits = np.float32(number).view(np.int32) if base.is_float else number
             return self._number(Term("literal", base.dtype, (), int(bits)))
         varies = view.strides[-1] == 1
-        is_counting = (
-            node.name == "iota" and node.attribute("iota_dimension").value == len(base.shape) - 1
-        )
-        if is_counting and base.dtype == "i32" and varies and base.shape[-1] == view.shape[-1]:
+        if varies and _counts_columns(view):
             return self._number(Term("column", "i32"))
         key = base, Operand(view.offset, view.rows), varies
         number = self._operands.setdefault(key, len(self._operands))
@@ -203,6 +200,15 @@ class _Loop:
         for old, new in zip(self._results, made, strict=True):
             program.replace(old, new)
         _erase_unread(program, self._results)
+
+
+def _counts_columns(view: Strided) -> bool:
+    """Whether each of its rows is a whole row of an iota along the last axis."""
+    base, node, columns = view.base, view.base.producer, view.shape[-1]
+    if node.name != "iota" or base.dtype != "i32" or base.shape[-1] != columns:
+        return False
+    is_last = node.attribute("iota_dimension").value == len(base.shape) - 1
+    return is_last and not any(step % columns for step in (view.offset, *view.strides[:-1]))
 
 
 def _predecessor(program: Program, result: Value) -> Value | None:
