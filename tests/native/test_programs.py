@@ -180,6 +180,35 @@ def test_attention(name, target):
     assert_native_and_close(fun, *qkv, target=target, kinds=kinds, state=())
 
 
+@each_target
+@pytest.mark.parametrize(
+    ("offset", "length", "garbage"), [(5, 260, 1), (3, 2100, 1), (5, 260, 1e4)]
+)
+def test_keys_and_values_with_a_large_mean(offset, length, garbage, target):
+    def attend(q, k, v):
+        return variants.masked(q, k, v, (variants.distance(q, k) >= 0) & (jnp.arange(length) < 200))
+
+    q, k, v = (normal(1, length, 8 if length < 1000 else 1, 64, seed=seed) for seed in range(3))
+    k, v = (x + offset * normal(64, seed=seed) for seed, x in ((3, k), (4, v)))
+    k = k.at[:, 200:].multiply(garbage)
+
+    def fun(*args):
+        return jax.vjp(attend, *args)[1](normal(*q.shape, seed=5))[0]
+
+    lowered = precision_lower(fun, target=target, state=())
+    assert "attention_gradient" in kernels_in(lowered.lower(q, k, v))
+    assert error(lowered(q, k, v), fun(q, k, v)) < 1.5 * LIMITS[target]
+
+
+@each_target
+def test_attention_after_a_projection_that_widens(target):
+    def loss(w, x):
+        return variants.causal(*((x @ each).reshape(2, 512, 4, 64) for each in w)).var()
+
+    args = normal(3, 64, 256) / 8, normal(2, 512, 64, seed=1)
+    assert_native_and_close(jax.grad(loss), *args, target=target, kinds=["attention_gradient"])
+
+
 def test_what_keeps_its_bits_or_is_small_is_left_to_xla():
     weights, x = arguments()
     for fun, policy in [

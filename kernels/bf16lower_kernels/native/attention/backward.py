@@ -22,6 +22,7 @@ from bf16lower_kernels.native.compiling import routine
 from bf16lower_kernels.native.functions import exp
 from bf16lower_kernels.native.instructions import InstructionSet
 from bf16lower_kernels.native.language import (
+    F32,
     Int,
     Pointer,
     Value,
@@ -29,12 +30,16 @@ from bf16lower_kernels.native.language import (
     ceil_div,
     constant,
     fma,
+    larger,
     loop,
     unravel,
     vectors,
     when,
+    where,
 )
 from bf16lower_kernels.native.operands import Matrix, pack
+
+_SAMPLED_KEYS = 64
 
 
 class Gradients(NamedTuple):
@@ -63,6 +68,8 @@ def backward(settings: Settings, saved: Any, cotangent: jax.Array) -> tuple[Any,
         call.own("weights", TILE * TILE),
         call.own("slopes", TILE * TILE),
         call.own("means", call.queries),
+        call.own("leftovers", call.queries),
+        call.own("centre", call.size),
     )
     for _ in plan.attempts():
         pairings = [call.by_features(name, call.queries) for name in ("scores", "slopes")]
@@ -95,7 +102,11 @@ def _backward_part(
     tiles: tuple[Pointer, ...],
     flag: Pointer,
 ) -> None:
-    (q, k, v), (out, cotangent, statistics), (weights, slopes, means) = qkv, given, tiles
+    (q, k, v), (out, cotangent, statistics), (weights, slopes, means, leftovers, centre) = (
+        qkv,
+        given,
+        tiles,
+    )
     (scoring, sloping, to_q, to_k, to_v), (dk, dv, dq) = pairings, sums
     size, in_group, turned_size = q.size, q.heads // k.heads, ceil_div(q.size, TILE) * TILE * TILE
     sequences, groups, part = unravel(task, k.heads // shared[1], parts)
@@ -105,6 +116,7 @@ def _backward_part(
         scoring.pack_whole(isa, k.of(sequence, group), scoring.left, flag)
         sloping.pack_whole(isa, v.of(sequence, group), sloping.left, flag)
         to_q.pack_whole(isa, k.of(sequence, group).turned, to_q.left, flag)
+        _find_centre(isa, k.of(sequence, group), centre)
         for each in (dk, dv):
             packing.fill(isa, each, k.length * size, 0)
         for head in loop(group * in_group, (group + 1) * in_group):
@@ -117,6 +129,7 @@ def _backward_part(
                 along.pack_whole(isa, array.of(sequence, head).turned, along.right, flag)
             _row_products(isa, out.of(sequence, head), cotangent.of(sequence, head), means)
             packing.fill(isa, dq, ceil_div(q.length, TILE) * turned_size, 0)
+            packing.fill(isa, leftovers, q.length, 0)
             dbias = gradients.bias and gradients.bias + masks.bias_offset(sequence, head)
             for keys in tiles_of(k.length, part, parts):
                 for queries in tiles_of(q.length):
@@ -131,7 +144,9 @@ def _backward_part(
                         _add_by_queries(isa, to_v, weights, keys, queries, size, dv, flag)
             for queries in tiles_of(q.length):
                 share = gradients.q.of(sequence, head).moved(part * gradients.q_size)
-                store_turned(isa, dq + queries.number * turned_size, queries, share)
+                tile = dq + queries.number * turned_size
+                _take_out_centre(isa, tile, queries, leftovers, centre, size)
+                store_turned(isa, tile, queries, share)
         for keys in tiles_of(k.length, part, parts):
             for total, target in ((dk, gradients.k), (dv, gradients.v)):
                 rows = target.of(sequence, group).part(keys.start, keys.length, 0, size)
@@ -188,18 +203,60 @@ def _differentiate(
     dbias: Pointer | None,
 ) -> None:
     """Turn scores into weights, and the weights' gradient into that of the scores."""
-    (weights, slopes, means), lanes = tiles, isa.panel
+    (weights, slopes, means, leftovers, _), lanes = tiles, isa.panel
     for at, count in vectors(queries.length, lanes):
         query = queries.start + at
         top, inverse, mean = (
             (each + query).load(lanes, count) for each in (saved, saved + masks.queries, means)
         )
+        total = Variable((leftovers + query).load(lanes, count))
         for key in loop(keys.length):
             weight, slope = weights + key * TILE + at, slopes + key * TILE + at
             logits = masks.logits(weight.load(lanes), keys.start + key, query, count)
             weight.store(share := exp(logits - top) * inverse)
             of_logits = share * (slope.load(lanes) - mean)
-            slope.store(of_logits * masks.scale)
+            slope.store(of_scores := of_logits * masks.scale)
+            total.value += of_scores
             if dbias:
                 place = dbias + (keys.start + key) * masks.queries + query
                 place.store(place.load(lanes, count) + of_logits, count)
+        (leftovers + query).store(total.value, count)
+
+
+# A query's slopes add up to zero, but for what the output's rounding leaves over. That would be
+# multiplied by whatever the keys have in common, such as a bias, so its share is taken out again.
+
+
+@routine
+def _find_centre(isa: InstructionSet, keys: Matrix, centre: Pointer) -> None:
+    """The mean of a sample, without keys that are far longer than most: padding may be anything."""
+    step = ceil_div(keys.rows, _SAMPLED_KEYS)
+    sample, lengths = ceil_div(keys.rows, step), Pointer.on_stack("f32", _SAMPLED_KEYS)
+    inverses, taken = Variable(0.0), Variable(0.0)
+    for key in loop(sample):
+        _, lengths[key] = packing.measure_row(isa, keys.data + key * step * keys.stride, keys.depth)
+        inverses.value += where(lengths[key] > 0, 1 / lengths[key], 0.0)
+    packing.fill(isa, centre, keys.depth, 0)
+    for key in loop(sample):
+        with when((lengths[key] > 0) & (lengths[key] * inverses.value < 4 * sample.to(F32))):
+            taken.value += 1
+            for at, count in vectors(keys.depth, isa.panel):
+                x = (keys.data + key * step * keys.stride + at).load(isa.panel, count)
+                (centre + at).store(x + (centre + at).load(isa.panel, count), count)
+    for at in loop(keys.depth):
+        centre[at] /= larger(taken.value, 1)
+
+
+def _take_out_centre(
+    isa: InstructionSet,
+    tile: Pointer,
+    queries: Tile,
+    leftovers: Pointer,
+    centre: Pointer,
+    size: Value,
+) -> None:
+    for at, count in vectors(queries.length, isa.panel):
+        leftover = -(leftovers + queries.start + at).load(isa.panel, count)
+        for feature in loop(size):
+            place = tile + feature * TILE + at
+            place.store(fma(leftover, centre[feature], place.load(isa.panel)))

@@ -102,7 +102,13 @@ def _regions(
         for node in filter(makes_scores, products)
         if _length(node) >= shortest or budget.may_be_crowded_by(node.output, tiles.most_scores)
     }
-    return {node: region for node, region in regions.items() if region.is_attention()}
+    found = {node: region for node, region in regions.items() if region.is_attention()}
+
+    def is_projection(head: Node) -> bool:
+        """One that widens its input looks like scores, but the real ones after it are larger."""
+        return any(n in found and n.output.size > head.output.size for n in found[head].members)
+
+    return {head: region for head, region in found.items() if not is_projection(head)}
 
 
 def _part_layers(program: Program, regions: dict[Node, Region]) -> bool:
