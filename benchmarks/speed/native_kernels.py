@@ -21,6 +21,7 @@ SHAPES = [  # Batch, m, k and n.
         for k, n in ((16, 16), (64, 64), (32, 512), (512, 10), (512, 72), (100, 100))
     ),
     *((64, m, k, n) for m, k, n in ((32, 32, 32), (128, 64, 128), (128, 128, 64), (256, 128, 256))),
+    (1, 64, 65536, 64),
     (1, 256, 256, 32768),
     (1, 256, 32768, 256),
 ]
@@ -54,14 +55,15 @@ def main() -> None:
     if instructions is None:
         sys.exit("This CPU has no AVX2, and so no native kernels.")
     costs, losses = Costs(instructions, cpu.speed(instructions)), 0
-    rows = [["batch × m × k × n", "chosen", *LAYOUTS]]
+    rows = [["batch × m × k × n", *LAYOUTS]]
     for shape in SHAPES:
-        is_chosen = 2 * np.prod(shape) >= FEWEST_FLOPS and costs.matmul_gains(*shape)
-        gains = [speedup(costs, shape, contracted) for contracted in LAYOUTS.values()]
-        losses += is_chosen and min(gains) < NOISE
-        rows.append([" × ".join(map(str, shape)), "yes" if is_chosen else "no"])
-        rows[-1] += (f"{gain:.2f}×" for gain in gains)
-    tables.show(rows, f"{instructions.name} on {cpu.family}")
+        rows.append([" × ".join(map(str, shape))])
+        for contracted in LAYOUTS.values():
+            is_large, gain = 2 * np.prod(shape) >= FEWEST_FLOPS, speedup(costs, shape, contracted)
+            is_chosen = is_large and costs.matmul_gains(*shape, is_turned=contracted[0] == 1)
+            losses += is_chosen and gain < NOISE
+            rows[-1].append(f"{gain:.2f}×" if is_chosen else f"({gain:.2f}×)")
+    tables.show(rows, f"{instructions.name} on {cpu.family}. Those in brackets are left to XLA")
     if losses:
         sys.exit(f"{losses} of the chosen shapes lose to f32: fit native/costs.py to this CPU.")
 

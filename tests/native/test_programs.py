@@ -44,6 +44,10 @@ def recurrent(weights, x):
     return jnp.square(lax.scan(lambda h, _: (layer(h, w), None), x, length=3)[0]).mean()
 
 
+def narrow(weights, x):
+    return unrolled(weights[:, :64, :64] * 2, jnp.tile(x.reshape(-1, 64), (4, 1)))
+
+
 def batched(weights, x):
     return jnp.square(jnp.einsum("rei,eio->ero", x.reshape(-1, 2, 256), weights)).mean()
 
@@ -62,7 +66,7 @@ def assert_native_and_close(fun, *args, target, policy=None, kinds=("matmul",), 
 
 
 @each_target
-@pytest.mark.parametrize("loss", [unrolled, scanned, recurrent, batched])
+@pytest.mark.parametrize("loss", [unrolled, scanned, recurrent, batched, narrow])
 def test_every_matmul_of_a_gradient(loss, target):
     kinds = ["matmul", *["loop"] * (loss is not batched), *["packing"] * (loss is recurrent)]
     lowered = assert_native_and_close(jax.grad(loss), *arguments(), target=target, kinds=kinds)

@@ -11,7 +11,7 @@ from bf16lower_kernels.convolution.geometry import Geometry
 from bf16lower_kernels.native.instructions import InstructionSet
 
 _CALL = 2**18
-_FEW_ROWS = 64  # With so few, reading the weights takes all the time.
+_XLA_PACKING, _TRANSPOSE = 1.5, 8  # What XLA's own take, for each element and lane.
 _MOST_REGIONS = 512  # Of a result, each with its own taps.
 _MOST_PADDING = 4  # Of images, as a multiple of their own size.
 
@@ -26,11 +26,11 @@ class Costs:
     def matmul(self, batch: int, m: int, k: int, n: int) -> float:
         return batch * (self._product(m, k, n) + self._packing(k * (m + n))) + _CALL
 
-    def matmul_gains(self, batch: int, m: int, k: int, n: int) -> bool:
-        """Against XLA's in f32, which packs its operands too."""
-        in_f32 = batch * k * (m * n + self.instructions.lanes * (m + n))
-        is_thin = batch == 1 and min(m, n) <= _FEW_ROWS < k
-        return not is_thin and self.matmul(batch, m, k, n) < in_f32
+    def matmul_gains(self, batch: int, m: int, k: int, n: int, is_turned: bool) -> bool:
+        """Against XLA's in f32. That packs its operands too, and first transposes a left one that
+        `is_turned`, as in a weight's gradient."""
+        moved = _XLA_PACKING * (m + n) + _TRANSPOSE * min(m, n) * is_turned
+        return self.matmul(batch, m, k, n) < batch * k * (m * n + self.instructions.lanes * moved)
 
     def convolution(self, geometry: Geometry) -> float | None:
         """None if it does not fit."""
@@ -69,4 +69,4 @@ class Costs:
         return rows * depth * columns / self.speed * (1.1 if isa.is_int16 else 1)
 
     def _packing(self, elements: int) -> float:
-        return elements * self.instructions.lanes * (3.5 if self.instructions.is_int16 else 1.25)
+        return elements * self.instructions.lanes * (3 if self.instructions.is_int16 else 1.25)

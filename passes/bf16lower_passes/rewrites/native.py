@@ -13,9 +13,10 @@ from bf16lower_passes.decisions import NATIVE, Reason
 from bf16lower_passes.exact import Rewrite
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.geometry import geometry_of
-from bf16lower_passes.ir.nodes import Mark, Node
+from bf16lower_passes.ir.nodes import Mark, Node, Value
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.targets import HARDWARE, FusedAttention
+from bf16lower_passes.ir.walks import origin
+from bf16lower_passes.targets import FEW_ROWS, HARDWARE, FusedAttention
 
 FEWEST_FLOPS = 2**22  # A smaller op saves nothing, and is no reason to load a compiler.
 SHORTEST_ATTENTION = 64  # In queries, and in keys.
@@ -53,7 +54,12 @@ class Native:
         """Against f32."""
         size = contraction.extent(node)
         if not contraction.is_convolution(node):
-            return self.costs.matmul_gains(size.batch, size.m, size.k, size.n)
+            left, larger = node.inputs[0], max(node.inputs, key=lambda value: value.size)
+            is_turned = len(left.shape) - 1 not in contraction.dot_axes(node).contracted[0]
+            # A few rows gain little, and would need more scratch space than all else together.
+            if min(size.m, size.n) <= FEW_ROWS and not is_turned and is_stored(larger):
+                return False
+            return self.costs.matmul_gains(size.batch, size.m, size.k, size.n, is_turned)
         geometry, cost = geometry_of(node), self.cost(node)
         slowdown = _SLOWER_WEIGHT_GRADIENT if geometry.is_weight_gradient else 1
         return cost is not None and cost < slowdown * geometry.multiply_adds / geometry.gaps
@@ -140,6 +146,14 @@ def native_for(program: Program, node: Node) -> Native | Reason | None:
     if isinstance(found, Native) and automatic_sharding(program, node.block) in unknown:
         return SHARDED
     return found
+
+
+def is_stored(value: Value) -> bool:
+    """Whether it is an argument or a constant, or a part or a cast of one."""
+    source = origin(value, (Role.LAYOUT, Role.EXTRACT, Role.CAST)).producer
+    if source.name == "func.call" and source.inputs:  # A kernel of ours that rounds it.
+        return is_stored(source.inputs[0])
+    return source.role in (Role.ARGUMENT, Role.CONSTANT)
 
 
 def is_called(program: Program) -> bool:

@@ -16,14 +16,19 @@ from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.geometry import geometry_of
 from bf16lower_passes.ir.nodes import Mark, Node, Place, Value
 from bf16lower_passes.ir.op_table import Role
-from bf16lower_passes.ir.walks import origin, other_input
+from bf16lower_passes.ir.walks import other_input
 from bf16lower_passes.rewrites.kernel_calls import VendorKernel
-from bf16lower_passes.rewrites.native import Native, fuses_loops, is_called, native_kernels
+from bf16lower_passes.rewrites.native import (
+    Native,
+    fuses_loops,
+    is_called,
+    is_stored,
+    native_kernels,
+)
 from bf16lower_passes.rewrites.retype import round_afterwards
 from bf16lower_passes.transforms.cpu.dot_kernels import claim_for_native_kernels
 from bf16lower_passes.transforms.cpu.loop_fusion import fuse_loops
 
-_HOLDS_WEIGHTS = {Role.LAYOUT, Role.EXTRACT, Role.CAST}
 _LEFT = Reason("no-native-kernel", "it runs in f32 after all, since no int16 kernel gains on it")
 _FEW_WEIGHTS = 2**22
 _Packed = dict[tuple[Node, Value, Any], list[Value]]  # By loop, weights and their axes.
@@ -164,12 +169,5 @@ def _is_cast_by_kernel(cast: Node, native: Native) -> bool:
 
 def _side_of_weights(node: Node) -> int | None:
     """The operand that is stored, if the other is computed."""
-    is_stored = [_is_stored(value) for value in node.inputs]
-    return is_stored.index(True) if sum(is_stored) == 1 else None
-
-
-def _is_stored(value: Value) -> bool:
-    source = origin(value, _HOLDS_WEIGHTS).producer
-    if source.name == "func.call" and source.inputs:  # A kernel of ours that rounds it.
-        return _is_stored(source.inputs[0])
-    return source.role in (Role.ARGUMENT, Role.CONSTANT)
+    stored = [side for side, value in enumerate(node.inputs) if is_stored(value)]
+    return stored[0] if len(stored) == 1 else None
