@@ -1,11 +1,13 @@
-/* Preloaded, this makes a process see a CPU with AVX2 and nothing later. XLA's matmuls obey no flag.
+/* Preloaded, this makes Python see a CPU with AVX2 and nothing later. XLA's matmuls obey no flag.
    Linux then traps each CPUID, which needs `cpuid_fault` in /proc/cpuinfo. */
 #define _GNU_SOURCE
 #include <asm/prctl.h>
 #include <cpuid.h>
+#include <errno.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <ucontext.h>
 #include <unistd.h>
@@ -27,6 +29,8 @@ static void answer(int number, siginfo_t *info, void *context) {
 }
 
 __attribute__((constructor)) static void hold(void) {
+  /* The compiler that PyTorch starts has its own use for that signal. */
+  if (strncmp(program_invocation_short_name, "python", 6)) return;
   struct sigaction action = {.sa_sigaction = answer, .sa_flags = SA_SIGINFO};
   sigaction(SIGSEGV, &action, NULL);
   if (syscall(SYS_arch_prctl, ARCH_SET_CPUID, 0)) {

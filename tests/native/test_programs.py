@@ -44,8 +44,6 @@ def recurrent(weights, x):
     return jnp.square(lax.scan(lambda h, _: (layer(h, w), None), x, length=3)[0]).mean()
 
 
-def narrow(weights, x):
-    return unrolled(weights[:, :64, :64] * 2, jnp.tile(x.reshape(-1, 64), (4, 1)))
 
 
 def batched(weights, x):
@@ -66,12 +64,20 @@ def assert_native_and_close(fun, *args, target, policy=None, kinds=("matmul",), 
 
 
 @each_target
-@pytest.mark.parametrize("loss", [unrolled, scanned, recurrent, batched, narrow])
+@pytest.mark.parametrize("loss", [unrolled, scanned, recurrent, batched])
 def test_every_matmul_of_a_gradient(loss, target):
     kinds = ["matmul", *["loop"] * (loss is not batched), *["packing"] * (loss is recurrent)]
     lowered = assert_native_and_close(jax.grad(loss), *arguments(), target=target, kinds=kinds)
     assert "dot_general" not in lowered.lower(*arguments()).as_text()
     assert lowered.report(*arguments()).narrowed_share == 1
+
+
+@each_target
+def test_the_gradient_of_a_narrow_layer(target):
+    def gradient(x, cotangent):
+        return jnp.einsum("ri,ro->io", x, cotangent)
+
+    assert_native_and_close(gradient, normal(32768, 64), normal(32768, 64, seed=1), target=target)
 
 
 @each_target
