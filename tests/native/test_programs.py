@@ -44,8 +44,6 @@ def recurrent(weights, x):
     return jnp.square(lax.scan(lambda h, _: (layer(h, w), None), x, length=3)[0]).mean()
 
 
-
-
 def batched(weights, x):
     return jnp.square(jnp.einsum("rei,eio->ero", x.reshape(-1, 2, 256), weights)).mean()
 
