@@ -12,7 +12,7 @@ from bf16lower_passes.analysis.memory import Liveness
 from bf16lower_passes.analysis.memory.liveness import footprint
 from bf16lower_passes.analysis.program import Caller, Program
 from bf16lower_passes.analysis.rounding import rounds_anything
-from bf16lower_passes.decisions import INT16, Decision, PassError, Reason
+from bf16lower_passes.decisions import INT16, NATIVE, Decision, PassError, Reason
 from bf16lower_passes.declarations import FitMemory, NativeKernels, Pass
 from bf16lower_passes.exact import Changes
 from bf16lower_passes.footprint import Footprint
@@ -30,6 +30,8 @@ class Outcome:
     key_added: bool  # The entry point has a new last argument, of type tensor<2xui32>.
     changes: Changes = field(default_factory=Changes)
     memory: Footprint | None = None  # If --bf16-fit-memory ran.
+    # The temporaries that it counted, if native kernels have changed them since.
+    planned: int | None = None
 
 
 def run_passes(
@@ -80,7 +82,11 @@ def _run_stages(
         program.module.operation.verify()
     result = program.module if changed else module
     changes = Changes(rounds, frozenset(program.rewrites.applied), has_other_edits)
-    return Outcome(result, tuple(program.decisions), changed, program.key_added, changes, memory)
+    planned = (
+        program.temporaries_as_planned if any(d.code == NATIVE for d in program.decisions) else None
+    )
+    decisions = tuple(program.decisions)
+    return Outcome(result, decisions, changed, program.key_added, changes, memory, planned)
 
 
 @contextlib.contextmanager

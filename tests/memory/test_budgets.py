@@ -60,15 +60,17 @@ def test_a_budget_is_saved_only_if_it_is_set(tmp_path):
         assert Policy.load(path) == Policy(memory_budget=budget)
 
 
-def test_a_tighter_budget_recomputes_more_and_each_is_met():
-    roomy, repeats = total(gradient()), []
-    for share in (1.01, 0.8, 0.5):
-        step = gradient(share * roomy)
+@pytest.mark.parametrize(("native", "shares"), [(False, (0.7, 0.4)), (True, (0.9, 0.55))])
+def test_a_tighter_budget_recomputes_more_and_each_is_met(native, shares):
+    roomy, repeats = total(gradient(native_kernels=native)), []
+    for share in (1.01, *shares):
+        step = gradient(share * roomy, native_kernels=native)
         memory = step.report(*ARGS).memory
         assert memory.is_compiled
         assert memory.total == total(step) <= share * roomy
         repeats.append(codes(step, *ARGS).count("recomputed"))
-    assert repeats[0] == repeats[1] == 0 < repeats[2]
+    assert repeats[0] == repeats[1] == 0 <= repeats[2]
+    assert native or repeats[2]  # Without the kernels, as on some CPUs, its last share is roomy.
 
 
 def test_with_room_to_spare_nothing_changes_and_nothing_is_compiled(compiles):
@@ -169,7 +171,8 @@ def test_an_accelerator_states_its_own_limit_or_has_none(monkeypatch, said, limi
 def test_the_check_runs_inside_the_budget_too(monkeypatch):
     from bf16lower._check import devices
 
-    monkeypatch.setattr(devices, "free_host_bytes", lambda: 0.7 * held(gradient("off"), *ARGS))
+    in_xla = held(gradient("off", native_kernels=False), *ARGS)  # As the reference runs.
+    monkeypatch.setattr(devices, "free_host_bytes", lambda: 0.7 * in_xla)
     for budget, verdict in (("off", "not checked"), ("min", "checked")):
         step = gradient(budget, matmul="all")
         step(*ARGS)

@@ -111,6 +111,7 @@ class Program(Builder):
         self.key_added = False
         self.native_request: NativeKernels | None = None  # That pass, if it is to follow.
         self.temporaries_as_written = math.inf  # In bytes, if a pass is to ask.
+        self.temporaries_as_planned: int | None = None  # As --bf16-fit-memory left them.
         self.kernels: dict[Any, ir.Module] = {}
         self.shared_kernels: dict[Any, tuple[ir.Attribute, list[ir.Type]]] = {}
         self.matched_patterns: set[str] = set()

@@ -52,8 +52,10 @@ def fitted(
         if last.memory.total <= allowed or last.rewritten.budget == "min":
             break
         share = (allowed - last.memory.arguments) / max(last.memory.temporaries, 1)
-        aim = int(compiler.margin ** (1 + number**2) * share * last.estimate.temporaries)
-        is_least = aim <= 0 or number == _MOST_TIGHTENINGS or last.estimate.shortfall() is not None
+        planned = last.rewritten.planned or last.estimate.temporaries  # In the passes' own terms.
+        aim = int(compiler.margin ** (1 + number**2) * share * planned)
+        shortfall = dataclasses.replace(last.estimate, temporaries=planned).shortfall()
+        is_least = aim <= 0 or number == _MOST_TIGHTENINGS or shortfall is not None
         tighter = rewrite("min" if is_least else estimate.arguments + aim)
         if tighter.report.memory is None:  # The passes have failed, and have said so.
             break

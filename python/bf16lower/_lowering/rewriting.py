@@ -45,6 +45,7 @@ class Rewritten:
     report: Report
     changes: Changes = dataclasses.field(default_factory=Changes)
     budget: Budget = "auto"  # The one that the passes aimed for.
+    planned: int | None = None  # As `Outcome` has it.
     # For a nested function that calls a library: puts a form that can be saved into its caller.
     make_portable: Callable[[ir.Module], None] | None = None
 
@@ -87,15 +88,15 @@ def rewrite(
         outcome = _run(entry.module, pipeline, caller, settings)
         module = entry.finish(outcome.module) if outcome.changed else None
         decisions = (*_tracing_decisions(entry), *outcome.decisions, *_disabled(settings))
-        changes, memory = outcome.changes, outcome.memory
+        changes, memory, planned = outcome.changes, outcome.memory, outcome.planned
     except MissingKeyError:
         raise
     except Exception as error:
         module, decisions = None, (warn_of_fallback(settings.name, error),)
-        changes, memory = Changes(), None
+        changes, memory, planned = Changes(), None, None
     check = f"not checked: {_why_unchecked(settings, changes)}"
     report = Report(settings.name, settings.policy, target, decisions, check, memory)
-    return Rewritten(module, report, changes, budget)
+    return Rewritten(module, report, changes, budget, planned)
 
 
 def budget_of(settings: Settings) -> Budget:

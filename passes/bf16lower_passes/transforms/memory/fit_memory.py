@@ -55,6 +55,7 @@ def run(program: Program, options: FitMemory) -> None:
     if budget.is_short and program.version:
         program.module.operation.attributes[FITTED] = ir.StringAttr.get(str(options.memory_budget))
     explain_large_values(program, options, budget.is_short)
+    program.temporaries_as_planned = program.analysis(Liveness, options.target).temporaries
 
 
 @exact(Rewrite.RECOMPUTATION)
