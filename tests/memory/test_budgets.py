@@ -69,8 +69,9 @@ def test_a_tighter_budget_recomputes_more_and_each_is_met(native, shares):
         assert memory.is_compiled
         assert memory.total == total(step) <= share * roomy
         repeats.append(codes(step, *ARGS).count("recomputed"))
-    assert repeats[0] == repeats[1] == 0 <= repeats[2]
-    assert native or repeats[2]  # Without the kernels, as on some CPUs, its last share is roomy.
+    assert repeats[0] == repeats[1] == 0
+    if native == ("native-kernel" in codes(step, *ARGS)):  # Some CPUs have none for this program.
+        assert repeats[2]
 
 
 def test_with_room_to_spare_nothing_changes_and_nothing_is_compiled(compiles):

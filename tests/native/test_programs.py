@@ -106,6 +106,16 @@ def test_on_several_devices(how, target):
     assert "all-gather" not in lowered.lower(*args).compile().as_text()
 
 
+def test_a_product_that_is_cut_two_ways_stays_f32_and_the_report_says_so():
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Auto,) * 2)
+    shardings = jax.NamedSharding(mesh, P("x")), jax.NamedSharding(mesh, P(None, "y"))
+    args = jax.device_put((normal(1024, 512), normal(512, 512, seed=1)), shardings)
+    lowered = precision_lower(lambda x, w: x @ w, target="cpu")
+    assert error(lowered(*args), args[0] @ args[1]) < 1e-6
+    assert lowered.report(*args).narrowed_share == 0
+    assert "sharded" in str(lowered.report(*args))
+
+
 @each_target
 def test_a_budget_counts_the_scratch_space(target):
     def total(lowered):

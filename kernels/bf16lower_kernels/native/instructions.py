@@ -57,12 +57,12 @@ INSTRUCTION_SETS = {
 # and with 256 bits a third port for the add, which 512 bits close.
 _SPEED_BY_FAMILY = {
     re.compile(r"znver([3-9]|\d\d)"): {8: 2.0, 16: 2.0},
-    re.compile(r"(?!.*(haswell|broadwell)).*(lake|rapids).*|cascadelake"): {8: 1.5, 16: 1.0},
+    re.compile(r".*(lake|rapids).*"): {8: 1.5, 16: 1.0},
 }
 # What XLA's own limit, `--xla_cpu_max_isa`, rules out. A lower one rules out everything.
 _FEATURES_ABOVE = {
-    "AVX2": {"avx512f", "avxvnni", "amx-bf16"},
-    "AVX512": {"avx512vnni", "avxvnni", "avx512bf16", "amx-bf16"},
+    "AVX2": {"avx512f", "avxvnni", "avx512vnni", "avx512bf16", "amx-bf16"},
+    "AVX512": {"avxvnni", "avx512vnni", "avx512bf16", "amx-bf16"},
     "AVX512_VNNI": {"avx512bf16", "amx-bf16"},
     "AVX512_BF16": {"amx-bf16"},
     "AMX": set(),
@@ -102,11 +102,8 @@ class Cpu:
 def features_ruled_out() -> set[str]:
     """By XLA's flags, which hold our kernels as they hold its own."""
     limits = re.findall(r"--xla_cpu_max_isa=(\w+)", os.environ.get("XLA_FLAGS", ""))
-    everything = {"avx2", *_FEATURES_ABOVE["AVX2"], *_FEATURES_ABOVE["AVX512"]}
-    if not limits:
-        return set()
-    above = _FEATURES_ABOVE.get(limits[-1].upper(), everything)
-    return above | ({"avx512vnni", "avx512bf16"} if "avx512f" in above else set())
+    everything = {"avx2", *_FEATURES_ABOVE["AVX2"]}
+    return _FEATURES_ABOVE.get(limits[-1].upper(), everything) if limits else set()
 
 
 @functools.cache

@@ -147,18 +147,12 @@ class _Loop:
     def _place_of(self, result: Value) -> int | None:
         """The operand whose memory a result must take, as a loop's carry or donated state does."""
         earlier = _predecessor(self._program, result)
-        reading = [(key, n) for key, n in self._operands.items() if key[0] is earlier]
-        whole = earlier, Operand(0, Strided.whole(result).rows), True
-        is_alike = earlier is not None and (earlier.shape, earlier.dtype) == (
-            result.shape,
-            result.dtype,
-        )
         is_full = self._grouping.members[result].kind is Kind.FULL
-        return (
-            reading[0][1]
-            if is_alike and is_full and [key for key, _ in reading] == [whole]
-            else None
-        )
+        if earlier is None or earlier.handle.type != result.handle.type or not is_full:
+            return None
+        whole = earlier, Operand(0, Strided.whole(result).rows), True
+        is_read_once = [key for key in self._operands if key[0] is earlier] == [whole]
+        return self._operands[whole] if is_read_once else None
 
     def gains(self) -> bool:
         """Whether it saves passes over memory, and makes XLA store nothing that it would not."""

@@ -5,12 +5,13 @@ The earlier passes only mark those ops, so every analysis sees an ordinary progr
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from bf16lower_passes.analysis.memory.budget import FITTED
 from bf16lower_passes.analysis.program import Program
-from bf16lower_passes.decisions import Reason
+from bf16lower_passes.decisions import INT16, Reason
 from bf16lower_passes.declarations import NativeKernels
 from bf16lower_passes.ir import contraction
 from bf16lower_passes.ir.geometry import geometry_of
@@ -29,7 +30,9 @@ from bf16lower_passes.rewrites.retype import round_afterwards
 from bf16lower_passes.transforms.cpu.dot_kernels import claim_for_native_kernels
 from bf16lower_passes.transforms.cpu.loop_fusion import fuse_loops
 
-_LEFT = Reason("no-native-kernel", "it runs in f32 after all, since no int16 kernel gains on it")
+_LEFT = Reason(
+    "no-native-kernel", "no int16 kernel takes it as it is tiled or sharded, or gains on it"
+)
 _FEW_WEIGHTS = 2**22
 _Packed = dict[tuple[Node, Value, Any], list[Value]]  # By loop, weights and their axes.
 
@@ -37,13 +40,10 @@ _Packed = dict[tuple[Node, Value, Any], list[Value]]  # By loop, weights and the
 def run(program: Program, options: NativeKernels) -> None:
     if options is not program.native_request:  # It is named again, later.
         return
-    claim_for_native_kernels(program)
-    products = program.with_role(Role.CONTRACTION)
-    for node in (node for node in products if node.has(Mark.INT16) and not node.has(Mark.NATIVE)):
-        if node.inputs[0].dtype == "f32":
-            program.record("kept", node, _LEFT)
-            round_afterwards(program, node, node.output.dtype)
-    chosen = [node for node in products if node.has(Mark.NATIVE)]
+    if options.instructions != "auto":  # In the pipeline, --bf16-legalize-cpu has done so.
+        claim_for_native_kernels(program)
+    _leave_to_xla(program)
+    chosen = [node for node in program.with_role(Role.CONTRACTION) if node.has(Mark.NATIVE)]
     fuses = fuses_loops(program)
     if not is_called(program) or not isinstance(native := native_kernels(program), Native):
         return
@@ -60,6 +60,21 @@ def run(program: Program, options: NativeKernels) -> None:
             program.erase(node)
     if fuses:
         fuse_loops(program, native)
+
+
+def _leave_to_xla(program: Program) -> None:
+    """The products that were narrowed to int16, and that no kernel has taken in their last form."""
+    marked = [node for node in program.with_role(Role.CONTRACTION) if node.has(Mark.INT16)]
+    left = [n for n in marked if not n.has(Mark.NATIVE) and n.inputs[0].dtype == "f32"]
+    for node in left:
+        round_afterwards(program, node, node.output.dtype)
+    names = {*map(program.ids.get, left)} - {
+        program.ids.get(n) for n in marked if n.has(Mark.NATIVE)
+    }
+    for number, decision in enumerate(program.decisions):
+        if decision.code == INT16 and decision.id in names:
+            fields: dict[str, Any] = {"action": "kept", "code": _LEFT.code, "reason": _LEFT.text}
+            program.decisions[number] = dataclasses.replace(decision, **fields)
 
 
 def _multiply(
@@ -160,11 +175,9 @@ def _is_cast_by_kernel(cast: Node, native: Native) -> bool:
     (source,) = cast.inputs
     if source.dtype == "bf16":
         return cast.output.dtype in ("bf16", "f32")
-    is_rounding = (source.dtype, cast.output.dtype) == (
-        "f32",
-        "bf16",
-    ) and not native.instructions.is_int16
-    return is_rounding and source.producer.role is Role.ARGUMENT and len(cast.output.users) == 1
+    is_rounding = source.dtype == "f32" and cast.output.dtype == "bf16"
+    is_lone = source.producer.role is Role.ARGUMENT and len(cast.output.users) == 1
+    return is_rounding and is_lone and not native.instructions.is_int16
 
 
 def _side_of_weights(node: Node) -> int | None:
