@@ -10,6 +10,7 @@ from jax import lax
 
 from bf16lower import Policy, precision_lower
 from bf16lower_passes.rewrites import native
+from bf16lower_passes.targets import has_early_cpu_backend
 from bf16lower_passes.transforms.cpu import loop_groups, native_kernels
 from support import error, normal
 
@@ -84,12 +85,14 @@ def test_any_program(seed):
 
 def test_a_norm_and_its_gradient_are_one_loop():
     def loss(scale, x):
-        return (jnp.tanh(jax.nn.standardize(x, algorithm="stable") * scale) ** 2).sum(-1)
+        centred = x - x.mean(-1, keepdims=True)
+        normed = centred * lax.rsqrt((centred * centred).mean(-1, keepdims=True) + 1e-5)
+        return (jnp.tanh(normed * scale) ** 2).sum(-1)
 
-    def fun(scale, x):
-        return jax.vjp(loss, scale, x)[1](x[:, 0])
+    def fun(scale, x, cotangent):
+        return jax.vjp(loss, scale, x)[1](cotangent)
 
-    args = normal(64), normal(200, 64)
+    args = normal(64), normal(200, 64), normal(200)
     assert kernels_in(lowered(fun).lower(*args)) == ["loop"]
     assert max(jax.tree.map(error, lowered(fun)(*args), fun(*args))) < 1e-5
 
@@ -127,6 +130,7 @@ def test_bf16_is_rounded_where_it_was():
     np.testing.assert_allclose(total, want_total, 1e-5, 1e-5)
 
 
+@pytest.mark.skipif(has_early_cpu_backend(), reason="that version would copy the state")
 def test_donated_state_is_updated_in_place():
     def update(weights, state, gradient):
         steps, state = optax.adamw(0.1).update(gradient, state, weights)

@@ -25,6 +25,7 @@ from bf16lower_passes.ir.semantics import comparison_direction, splat_value
 from bf16lower_passes.ir.walks import walk
 from bf16lower_passes.rewrites.kernel_calls import VendorKernel
 from bf16lower_passes.rewrites.native import Native
+from bf16lower_passes.targets import has_early_cpu_backend
 from bf16lower_passes.transforms.cpu.loop_groups import Group, Grouping, Kind, space_of
 from bf16lower_passes.transforms.cpu.strided import Strided
 
@@ -161,6 +162,8 @@ class _Loop:
         full = (value for value in self._results if members[value].kind is Kind.FULL)
         if not self._results or not all(varies[self._numbers[value]] for value in full):
             return False
+        if has_early_cpu_backend() and any(place is not None for place in self._places):
+            return False  # It would copy the state that a custom call updates in place.
         if not names.isdisjoint({"row_sum", "row_maximum", "column_sum"}):
             return True
         large = [base for base, *_ in self._operands if base.is_float and 2 * base.size >= size]
