@@ -120,7 +120,8 @@ class Grouping:
         results, read = steps.results_of(program, node), steps.read_by(program, node)
         is_plain = len(results) == 1 and not node.links and node.attribute(METADATA) is None
         is_plain = is_plain and all(value.is_static and value.size for value in (*read, *results))
-        if is_plain and len(read) == 1 and (view := self.view_of(read[0]).through(node)):
+        has_one_array = len(read) == 1 or node.name == "reduce"
+        if is_plain and has_one_array and (view := self.view_of(read[0]).through(node)):
             self._views[node.output] = view
         elif is_plain and (member := self._as_member(node)):
             self.members[node.output] = member

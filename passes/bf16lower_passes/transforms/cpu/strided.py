@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from bf16lower_passes.ir.nodes import Node, Value
+from bf16lower_passes.ir.reductions import is_plain_sum
 
 Axes = tuple[tuple[int, int], ...]  # The size and the stride of each.
 
@@ -55,9 +56,15 @@ class Strided:
             start = sum(map(int.__mul__, node.attribute("start_indices"), self.strides))
             strides = list(map(int.__mul__, node.attribute("strides"), self.strides))
             return Strided(self.base, shape, tuple(strides), self.offset + start)
-        elif node.name != "reshape" or (strides := _split(self.axes, shape)) is None:  # type: ignore[assignment]
+        elif not _only_reshapes(node) or (strides := _split(self.axes, shape)) is None:  # type: ignore[assignment]
             return None
         return replace(self, shape=shape, strides=tuple(strides))
+
+
+def _only_reshapes(node: Node) -> bool:
+    """Early versions of JAX drop an axis of size 1 by a sum."""
+    is_idle_sum = is_plain_sum(node) and node.output.size == node.inputs[0].size
+    return node.name == "reshape" or is_idle_sum
 
 
 def _widens(cast: Node) -> bool:
