@@ -19,9 +19,12 @@ if __name__ == "__main__":
     def is_wanted(options):
         return options.target == "cpu" and options.compute == "bfloat16" and options.matmul != "off"
 
+    def fits(kernels, node):
+        return node.name != "convolution" or kernels.cost(node) is not None
+
     Cpu.speed = lambda *_: 2.0
     autocast._is_int16_wanted = is_wanted
-    native.Native.gains = lambda kernels, node: kernels.cost(node) is not None
+    native.Native.gains = fits
     native.FEWEST_FLOPS, convolution_kernels._SET_UP = 1, float("inf")
     sys.argv.pop(0)
     sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))

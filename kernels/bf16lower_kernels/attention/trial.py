@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from bf16lower_kernels import attention
+from bf16lower_kernels.apart import call_apart, cause_of
 from bf16lower_kernels.attention import plain
 from bf16lower_kernels.attention.call import FusedCall
 
@@ -23,13 +23,10 @@ def failure(
     call: FusedCall, given: Signature, has_gradients: bool, device: Any, can_run: bool
 ) -> str:
     """Compile it for `device`. If it `can_run`, compare one group of heads with the plain form."""
-    # A thread of its own is free of the mesh, the flags and the trace that the user is in.
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            return thread.submit(_try, call, given, has_gradients, device, can_run).result()
-        except jax.errors.JaxRuntimeError as error:
-            cause = str(error).strip().partition("\n")[0].rstrip(".")[:200]
-            return f"the compiler refuses it ({cause})"
+    try:
+        return call_apart(_try, call, given, has_gradients, device, can_run)
+    except jax.errors.JaxRuntimeError as error:
+        return f"the compiler refuses it ({cause_of(error)})"
 
 
 def _try(call: FusedCall, given: Signature, has_gradients: bool, device: Any, can_run: bool) -> str:

@@ -30,6 +30,7 @@ from bf16lower_kernels.native.operands import (
 from bf16lower_kernels.native.packing import LONGEST_BLOCK
 from bf16lower_kernels.native.plan import DTYPES, Plan
 from bf16lower_kernels.native.product import Block
+from bf16lower_kernels.native.strides import row_major
 
 
 def convolve(
@@ -81,10 +82,6 @@ def _size(region: Sequence[Stretch]) -> int:
     return math.prod(stretch.count for stretch in region)
 
 
-def _strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-
-
 def _blocks(
     isa: InstructionSet,
     region: Sequence[Stretch],
@@ -94,7 +91,7 @@ def _blocks(
     shape: Sequence[int],
 ) -> list[Block]:
     """Those of each tap that meets a pixel. `numbers` says where each tap is in the kernel."""
-    blocks, strides = list[Block](), _strides(shape[1:-1])
+    blocks, strides = list[Block](), row_major(shape[1:-1])
     by_channel = tasks.blocks_of(isa, left, right, shape[-1])
     for met in itertools.product(*(stretch.met for stretch in region)):
         taps, places = zip(*met, strict=True)
@@ -129,10 +126,10 @@ def _rows(
 ) -> tuple[tasks.Rows, int]:
     """With where the first lies in the result. `apart` is the words from one pixel to the next."""
     sizes = [images[0], *(stretch.count for stretch in region)]
-    in_pixels = list(map(int.__mul__, [1, *(each.step for each in region)], _strides(images[:-1])))
-    in_result = list(map(int.__mul__, [1, *(span.period for span in spans)], _strides(result)))
-    start = sum(map(int.__mul__, (each.first for each in region), _strides(result)[1:]))
-    # A table is filled fastest along a long axis. The result's own order is kept for the cache.
+    in_pixels = list(map(int.__mul__, [1, *(each.step for each in region)], row_major(images[:-1])))
+    in_result = list(map(int.__mul__, [1, *(span.period for span in spans)], row_major(result)))
+    start = sum(map(int.__mul__, (each.first for each in region), row_major(result)[1:]))
+    # A table is filled fastest when its last axis is long, so those of size 1 go first.
     kept = [axis for axis, size in enumerate(sizes) if size > 1]
     tables = ([stride * apart for stride in in_pixels], in_pixels, in_result)
     axes = (

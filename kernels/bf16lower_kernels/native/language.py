@@ -86,9 +86,8 @@ class Value:
         resize = emit.trunc if element.width < self.element.width else emit.sext
         return Value(resize(self.ir, type_))
 
-    def bits_as(self, element: ir.Type, lanes: int | None = None) -> Value:
-        type_ = vector_type(element, self.lanes if lanes is None else lanes)
-        return Value(builder.get().bitcast(self.ir, type_))
+    def bits_as(self, element: ir.Type) -> Value:
+        return Value(builder.get().bitcast(self.ir, vector_type(element, self.lanes)))
 
     def repeated(self, lanes: int) -> Value:
         if self.lanes == lanes:

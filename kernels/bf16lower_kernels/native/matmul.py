@@ -21,6 +21,7 @@ from bf16lower_kernels.native.operands import (
     plan_right,
 )
 from bf16lower_kernels.native.plan import DTYPES, Buffer, Plan
+from bf16lower_kernels.native.strides import merged, row_major
 
 Axes = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]  # Batch, free and contracted.
 
@@ -108,11 +109,5 @@ def _stack(plan: Plan, array: jax.Array, axes: Axes) -> Stack:
 
 
 def _merged(shape: Sequence[int], axes: Sequence[int]) -> list[Axis]:
-    """With neighbours in memory as one, and without axes of size 1."""
-    merged: list[Axis] = []
-    for axis in (axis for axis in axes if shape[axis] > 1):
-        size, stride = shape[axis], math.prod(shape[axis + 1 :])
-        if merged and merged[-1].stride == size * stride:
-            size *= merged.pop().size
-        merged.append(Axis(size, stride))
-    return merged
+    strides = row_major(shape)
+    return [Axis(*each) for each in merged([shape[a] for a in axes], [strides[a] for a in axes])]

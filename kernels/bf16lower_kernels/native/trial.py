@@ -1,24 +1,21 @@
 """Try the native kernels once, before a program depends on them."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 
+from bf16lower_kernels.apart import call_apart, cause_of
 from bf16lower_kernels.native.instructions import InstructionSet
 
 
 @functools.cache
 def failure(instructions: InstructionSet) -> str:
     """Empty if a matmul can be compiled and called here, and is right."""
-    # A thread of its own is free of the mesh, the flags and the trace that the user is in.
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            is_right = thread.submit(_is_right, instructions).result()
-        except (ImportError, OSError, RuntimeError) as error:
-            cause = str(error).strip().partition("\n")[0].rstrip(".")[:200]
-            return f"it failed ({cause})"
+    try:
+        is_right = call_apart(_is_right, instructions)
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"it failed ({cause_of(error)})"
     return "" if is_right else "its result was wrong"
 
 

@@ -45,13 +45,15 @@ def is_convolution(node: Node) -> bool:
 
 
 def is_convolution_call(node: Node) -> bool:
-    target = node.attribute("call_target_name").value if node.name == "custom_call" else ""
-    return target.startswith(CONVOLUTION_CALLS)
+    return _call_target(node).startswith(CONVOLUTION_CALLS)
 
 
 def is_native_call(node: Node) -> bool:
-    target = node.attribute("call_target_name").value if node.name == "custom_call" else ""
-    return target.startswith(TARGET_PREFIX)
+    return _call_target(node).startswith(TARGET_PREFIX)
+
+
+def _call_target(node: Node) -> str:
+    return str(node.attribute("call_target_name").value) if node.name == "custom_call" else ""
 
 
 def dot_axes(node: Node) -> DotAxes:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from jaxlib.mlir import ir
 
+from bf16lower_kernels.apart import call_apart
 from bf16lower_passes.analysis.program import Program
 from bf16lower_passes.decisions import Reason
 from bf16lower_passes.formats import numpy_name
@@ -112,11 +112,7 @@ def _drop_shape_assertions(module: ir.Module) -> None:
 def _lowered(
     kernel: Callable[..., Any], signature: _Signature, static: tuple[Any, ...], platform: str | None
 ) -> str:
-    # A thread of its own is free of the mesh, the flags and the trace that the user is in.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(
-            _lower, functools.partial(kernel, **dict(static)), signature, platform
-        ).result()
+    return call_apart(_lower, functools.partial(kernel, **dict(static)), signature, platform)
 
 
 def _lower(kernel: Callable[..., Any], signature: _Signature, platform: str | None) -> str:

@@ -12,9 +12,8 @@ class Library:
     """All that the driver knows of one. Its forms, their costs and their trials are `Offer`s."""
 
     code: str  # Of the decision that records a call of it.
-    can_be_saved: Callable[
-        [], bool
-    ]  # Whether another process can load an executable that calls it.
+    # Whether another process can load an executable that calls it.
+    can_be_saved: Callable[[], bool]
 
 
 _LIBRARIES = Library(ONEDNN, onednn.can_be_saved), Library(NATIVE, lambda: False)

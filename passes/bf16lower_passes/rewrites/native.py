@@ -40,10 +40,7 @@ class Native:
         return all(value.dtype == "bf16" for value in node.inputs[:2])
 
     def cost(self, node: Node) -> float | None:
-        """In f32 multiply-adds. None if no kernel fits."""
-        if not contraction.is_convolution(node):
-            size = contraction.extent(node)
-            return self.costs.matmul(size.batch, size.m, size.k, size.n)
+        """Of a convolution, in f32 multiply-adds. None if no kernel fits."""
         geometry = geometry_of(node)
         if not geometry.is_weight_gradient:
             return self.costs.convolution(geometry)
@@ -52,8 +49,8 @@ class Native:
 
     def gains(self, node: Node) -> bool:
         """Against f32."""
-        size = contraction.extent(node)
         if not contraction.is_convolution(node):
+            size = contraction.extent(node)
             left, larger = node.inputs[0], max(node.inputs, key=lambda value: value.size)
             is_turned = len(left.shape) - 1 not in contraction.dot_axes(node).contracted[0]
             # A few rows gain little, and would need more scratch space than all else together.

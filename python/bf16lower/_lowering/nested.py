@@ -24,13 +24,13 @@ from bf16lower._lowering.records import Record
 from bf16lower._lowering.rewriting import Rewritten, budget_of, rewrite
 from bf16lower._lowering.saving import (
     FOR_SAVING,
+    libraries_in,
     replace_function,
     with_portable_callees,
     without_modules,
 )
 from bf16lower._lowering.target import Surroundings
 from bf16lower_passes.ir.inlining import copy_module, signature_attribute
-from bf16lower_passes.rewrites.libraries import libraries_called
 
 _outermost = contextvars.ContextVar[tuple[Settings | None, list[Rewritten]] | None](
     "", default=None
@@ -77,12 +77,12 @@ def _lower_for(
         return emit(_compat.context_for(_module_like(outer.module), ctx, parameters))
 
     if known is None:
-        _, so_far = _outermost.get() or (None, [])
-        earlier = len(so_far)
+        outermost, nested = _outermost.get() or (None, [])
+        earlier = len(nested)
         parameters = outer.lowering_parameters
         context, results = lower_with_overrides(emit_apart, params["jaxpr"], parameters)
         entry, mark = _entry(context.module, shardings, params), params["name"]
-        settings, (outermost, nested) = mark.settings, _outermost.get() or (None, [])
+        settings = mark.settings
         outermost = outermost or settings
         settings = settings.replace(disabled=settings.disabled | outermost.disabled)
         if outermost.spares_nested:
@@ -105,7 +105,7 @@ def _lower_for(
         symbol = mlir.merge_mlir_modules(outer.module, name, module, outer.symbol_table)
         if settings.inspect is None:
             inside = nested[earlier:]
-            if libraries_called(d for each in (*inside, rewritten) for d in each.report.decisions):
+            if libraries_in([*inside, rewritten]):
                 again = functools.partial(rewrite_for, rewritten.budget, **FOR_SAVING)
                 nested[earlier:] = (
                     dataclasses.replace(each, make_portable=None) for each in inside

@@ -20,6 +20,7 @@ from bf16lower._lowering.rewriting import Rewritten, budget_of, rewrite
 from bf16lower._lowering.saving import (
     FOR_SAVING,
     can_be_saved,
+    libraries_in,
     with_portable_callees,
     without_modules,
 )
@@ -32,7 +33,6 @@ from bf16lower._lowering.target import (
 from bf16lower_passes.budgets import Budget
 from bf16lower_passes.exact import Changes
 from bf16lower_passes.report import Report
-from bf16lower_passes.rewrites.libraries import libraries_called
 
 # Each is told the name and the jaxpr of every program that is about to run without our passes.
 unmarked_listeners: list[Callable[[str, Any], None]] = []
@@ -150,7 +150,7 @@ def _rewrite(
         module = with_portable_callees(original, inside)
         return rewrite_for(own.budget, module, **FOR_SAVING).module or module
 
-    if libraries_called(decision for part in parts for decision in part.report.decisions):
+    if libraries_in(parts):
         record.for_saving = for_saving
     _describe(record, nested, rewritten)
 

@@ -8,14 +8,17 @@ from jaxlib.mlir import ir
 
 from bf16lower._lowering.rewriting import Rewritten
 from bf16lower_passes.ir.inlining import copy_module
-from bf16lower_passes.rewrites.libraries import libraries_called
+from bf16lower_passes.rewrites.libraries import Library, libraries_called
 
 FOR_SAVING = {"is_saved": True, "is_serialized": True}  # Fields of `Caller`.
 
 
+def libraries_in(parts: Iterable[Rewritten]) -> list[Library]:
+    return libraries_called(decision for part in parts for decision in part.report.decisions)
+
+
 def can_be_saved(parts: Iterable[Rewritten]) -> bool:
-    decisions = (decision for part in parts for decision in part.report.decisions)
-    return all(library.can_be_saved() for library in libraries_called(decisions))
+    return all(library.can_be_saved() for library in libraries_in(parts))
 
 
 def with_portable_callees(module: ir.Module, nested: Iterable[Rewritten]) -> ir.Module:

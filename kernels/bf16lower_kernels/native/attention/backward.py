@@ -17,6 +17,7 @@ from bf16lower_kernels.native.attention.tiles import (
     add_by_keys,
     multiply_features,
     store_turned,
+    turned_size,
 )
 from bf16lower_kernels.native.compiling import routine
 from bf16lower_kernels.native.functions import exp
@@ -63,7 +64,7 @@ def backward(settings: Settings, saved: Any, cotangent: jax.Array) -> tuple[Any,
     dk, dv = (call.result(dtype, k.shape) for _ in range(2))
     dbias = plan.result("f32", (*bias.shape[:2], call.keys, call.queries)) if is_biased else None
     sums = [call.own(name, call.keys * call.size) for name in ("dk", "dv")]
-    sums += [call.own("dq", ceil_div(call.queries, TILE) * call.turned_size)]
+    sums += [call.own("dq", ceil_div(call.queries, TILE) * turned_size(call.size))]
     tiles = (
         call.own("weights", TILE * TILE),
         call.own("slopes", TILE * TILE),
@@ -102,13 +103,10 @@ def _backward_part(
     tiles: tuple[Pointer, ...],
     flag: Pointer,
 ) -> None:
-    (q, k, v), (out, cotangent, statistics), (weights, slopes, means, leftovers, centre) = (
-        qkv,
-        given,
-        tiles,
-    )
+    (q, k, v), (out, cotangent, statistics) = qkv, given
+    weights, slopes, means, leftovers, centre = tiles
     (scoring, sloping, to_q, to_k, to_v), (dk, dv, dq) = pairings, sums
-    size, in_group, turned_size = q.size, q.heads // k.heads, ceil_div(q.size, TILE) * TILE * TILE
+    size, in_group, tile_size = q.size, q.heads // k.heads, turned_size(q.size)
     sequences, groups, part = unravel(task, k.heads // shared[1], parts)
     for number in loop(shared[0] * shared[1]):
         sequence, group = unravel(number, shared[1])
@@ -120,15 +118,13 @@ def _backward_part(
         for each in (dk, dv):
             packing.fill(isa, each, k.length * size, 0)
         for head in loop(group * in_group, (group + 1) * in_group):
-            masks, saved = (
-                all_masks.of(sequence, head),
-                statistics + (sequence * q.heads + head) * 2 * q.length,
-            )
+            masks = all_masks.of(sequence, head)
+            saved = statistics + (sequence * q.heads + head) * 2 * q.length
             for array, across, along in ((q, scoring, to_k), (cotangent, sloping, to_v)):
                 pack(isa, array.of(sequence, head), across.factors, across.right, flag)
                 along.pack_whole(isa, array.of(sequence, head).turned, along.right, flag)
             _row_products(isa, out.of(sequence, head), cotangent.of(sequence, head), means)
-            packing.fill(isa, dq, ceil_div(q.length, TILE) * turned_size, 0)
+            packing.fill(isa, dq, ceil_div(q.length, TILE) * tile_size, 0)
             packing.fill(isa, leftovers, q.length, 0)
             dbias = gradients.bias and gradients.bias + masks.bias_offset(sequence, head)
             for keys in tiles_of(k.length, part, parts):
@@ -138,13 +134,13 @@ def _backward_part(
                             right = pairing.right.moved(isa, row=queries.start)
                             multiply_features(isa, pairing, right, keys, queries, size, tile)
                         _differentiate(isa, masks, keys, queries, saved, tiles, dbias)
-                        target = dq + queries.number * turned_size
+                        target = dq + queries.number * tile_size
                         add_by_keys(isa, to_q, slopes, keys, queries, size, target, flag)
                         _add_by_queries(isa, to_k, slopes, keys, queries, size, dk, flag)
                         _add_by_queries(isa, to_v, weights, keys, queries, size, dv, flag)
             for queries in tiles_of(q.length):
                 share = gradients.q.of(sequence, head).moved(part * gradients.q_size)
-                tile = dq + queries.number * turned_size
+                tile = dq + queries.number * tile_size
                 _take_out_centre(isa, tile, queries, leftovers, centre, size)
                 store_turned(isa, tile, queries, share)
         for keys in tiles_of(k.length, part, parts):
@@ -165,10 +161,8 @@ def _add_by_queries(
 ) -> None:
     factors = pairing.factors and pairing.factors + queries.start
     pack(isa, Matrix(tile, keys.length, queries.length, TILE, True), factors, pairing.left, flag)
-    right, sizes = (
-        pairing.right.moved(isa, block=queries.number),
-        (keys.length, queries.length, size),
-    )
+    right = pairing.right.moved(isa, block=queries.number)
+    sizes = keys.length, queries.length, size
     pairing.multiply(isa, pairing.left, right, sizes, target + keys.start * size, 1)
 
 

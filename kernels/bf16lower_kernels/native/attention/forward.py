@@ -18,6 +18,7 @@ from bf16lower_kernels.native.attention.tiles import (
     add_by_keys,
     multiply_features,
     store_turned,
+    turned_size,
 )
 from bf16lower_kernels.native.compiling import routine
 from bf16lower_kernels.native.functions import exp
@@ -46,7 +47,7 @@ def forward(settings: Settings, *arrays: Any) -> tuple[jax.Array, jax.Array]:
     statistics = call.plan.result("f32", (len(q), q.shape[2], 2, call.queries))
     tiles = (
         call.own("scores", TILE * TILE),
-        call.own("sums", call.turned_size),
+        call.own("sums", turned_size(call.size)),
         call.own("sizes", call.size),
     )
     for _ in call.plan.attempts():

@@ -123,10 +123,10 @@ class Call:
     ) -> None:
         q, k, v, segments, bias = arrays
         (batch, self.queries, _, self.size), (_, self.keys, groups, _) = q.shape, k.shape
-        self.units = batch // shared[0] * (groups // shared[1])
+        units = batch // shared[0] * (groups // shared[1])
         shortest = min(self.queries, self.keys)
-        self.parts = max(1, min(_FEWEST_TASKS // self.units, shortest // _SHORTEST_PART))
-        work, self.tasks = 2 * q.size * self.keys, self.units * self.parts
+        self.parts = max(1, min(_FEWEST_TASKS // units, shortest // _SHORTEST_PART))
+        work, self.tasks = 2 * q.size * self.keys, units * self.parts
         plan = self.plan = Plan(name, settings.instructions, work, self.tasks)
         self.qkv = tuple(map(self.heads, (q, k, v)))
         strides: Any = 0, 0
@@ -172,10 +172,10 @@ class Call:
         )
         return Pairing.plan(self.plan, name, left, right, TILE, self.size)
 
-    @property
-    def turned_size(self) -> int:
-        """Of a tile of [size, queries], which `transpose` reads in whole squares."""
-        return int(ceil_div(self.size, TILE) * TILE * TILE)
+
+def turned_size(size: Int) -> Int:
+    """Of a tile of [size, queries], which `transpose` reads in whole squares."""
+    return ceil_div(size, TILE) * TILE * TILE
 
 
 def multiply_features(

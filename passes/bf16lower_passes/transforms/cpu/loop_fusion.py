@@ -88,15 +88,9 @@ class _Loop:
         self._operands: dict[tuple[Value, Operand, bool], int] = {}
         self._numbers: dict[Value, int] = {}
         self._results = self._needed_results()
-        members = grouping.members
-
-        def inline(value: Value) -> list[Value]:
-            views = members[value].inputs
-            return [v.base for v in views if grouping.is_inline(v, members[value], group.level)]
-
-        needed = set(walk(self._results, inline))
+        needed = set(walk(self._results, lambda value: grouping.inline_inputs(value, group.level)))
         for value in filter(needed.__contains__, group.computed):
-            self._numbers[value] = self._term_of(value, set(inline(value)))
+            self._numbers[value] = self._term_of(value)
         self._places = [self._place_of(value) for value in self._results]
 
     def _needed_results(self) -> list[Value]:
@@ -116,11 +110,11 @@ class _Loop:
                 gone.add(value.producer)
         return results[::-1]
 
-    def _term_of(self, value: Value, inline: set[Value]) -> int:
+    def _term_of(self, value: Value) -> int:
         node, member = value.producer, self._grouping.members[value]
         inputs = tuple(
             self._numbers[view.base]
-            if view.base in inline and self._grouping.is_inline(view, member, self._group.level)
+            if self._grouping.is_inline(view, member, self._group.level)
             else self._read(view)
             for view in member.inputs
         )

@@ -21,7 +21,7 @@ from bf16lower_passes.ir.op_table import Role
 from bf16lower_passes.ir.reductions import is_plain_sum, starts_at
 from bf16lower_passes.ir.semantics import splat_value
 from bf16lower_passes.ir.walks import walk
-from bf16lower_passes.transforms.cpu.strided import Strided, merged
+from bf16lower_passes.transforms.cpu.strided import Strided, axes_of
 
 FEWEST_ELEMENTS = 2**15
 _FEWEST_ROWS, _FEWEST_COLUMNS = 16, 16
@@ -208,13 +208,13 @@ class Grouping:
             return True
         return steps.kind_of(user) not in _FUSED_BY_XLA and user.output not in self.members
 
-    def _inline_inputs(self, value: Value, level: int) -> list[Value]:
+    def inline_inputs(self, value: Value, level: int) -> list[Value]:
         member = self.members[value]
         return [view.base for view in member.inputs if self.is_inline(view, member, level)]
 
     def _computed_for(self, stored: set[Value]) -> set[Value]:
         level = self.members[next(iter(stored))].level
-        return set(walk(stored, lambda value: self._inline_inputs(value, level)))
+        return set(walk(stored, lambda value: self.inline_inputs(value, level)))
 
     def _touched_by(self, stored: Value) -> set[Value]:
         """The values of its level that it is computed from, and the large arrays that it reads."""
@@ -232,7 +232,7 @@ class Grouping:
         arrays: dict[Value, set[Value]] = {}
         ops: dict[Value, int] = {}
         for value, member in self.members.items():
-            inline = self._inline_inputs(value, -1)
+            inline = self.inline_inputs(value, -1)
             read = {view.base for view in member.inputs if _is_large(view)}.difference(inline)
             arrays[value] = read.union(*(arrays[base] for base in inline))
             ops[value] = 1 + max((ops[base] for base in inline), default=0)
@@ -261,7 +261,7 @@ def _lines_up(view: Strided, member: Member, space: Space) -> bool:
         return False
     if member.kind is Kind.FULL:
         return view.is_whole and view.shape[-1] == space[1]
-    return view.strides[-1] == 0 and view.rows == merged([space[0]], [1]) and not view.offset
+    return view.strides[-1] == 0 and view.rows == axes_of([space[0]], [1]) and not view.offset
 
 
 def _is_large(view: Strided) -> bool:

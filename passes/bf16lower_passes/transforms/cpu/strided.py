@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from bf16lower_kernels.native.strides import Axes, merged, row_major
 from bf16lower_passes.ir.nodes import Node, Value
 from bf16lower_passes.ir.reductions import is_plain_sum
-
-Axes = tuple[tuple[int, int], ...]  # The size and the stride of each.
 
 
 @dataclass(frozen=True)
@@ -23,21 +21,20 @@ class Strided:
 
     @classmethod
     def whole(cls, value: Value) -> Strided:
-        strides = (math.prod(value.shape[axis + 1 :]) for axis in range(len(value.shape)))
-        return cls(value, value.shape, tuple(strides))
+        return cls(value, value.shape, row_major(value.shape))
 
     @property
     def axes(self) -> Axes:
-        return merged(self.shape, self.strides)
+        return axes_of(self.shape, self.strides)
 
     @property
     def rows(self) -> Axes:
-        return merged(self.shape[:-1], self.strides[:-1])
+        return axes_of(self.shape[:-1], self.strides[:-1])
 
     @property
     def is_whole(self) -> bool:
         """Whether it has all of the base's elements, once and in order."""
-        return self.axes == merged([self.base.size], [1])
+        return self.axes == axes_of([self.base.size], [1])
 
     def through(self, node: Node) -> Strided | None:
         """The result of `node`, whose operand this is, if that is strided too."""
@@ -71,14 +68,9 @@ def _widens(cast: Node) -> bool:
     return (cast.inputs[0].dtype, cast.output.dtype) == ("bf16", "f32")
 
 
-def merged(shape: Sequence[int], strides: Sequence[int]) -> Axes:
-    """With neighbours as one where a single stride describes both. There is at least one."""
-    axes: list[tuple[int, int]] = []
-    for size, stride in zip(shape, strides, strict=True):
-        if size > 1:
-            is_joined = axes and axes[-1][1] == size * stride
-            axes.append((size * axes.pop()[0] if is_joined else size, stride))
-    return tuple(axes) or ((1, 0),)
+def axes_of(shape: Sequence[int], strides: Sequence[int]) -> Axes:
+    """As few as can be, but at least one."""
+    return merged(shape, strides) or ((1, 0),)
 
 
 def _split(axes: Axes, shape: Sequence[int]) -> list[int] | None:
